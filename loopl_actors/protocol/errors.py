@@ -1,0 +1,50 @@
+"""The errors that users may catch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from loopl_actors.protocol.result import AgentResult
+
+
+class LooplError(Exception):
+    """The base of our errors. One that ended a run carries its `result`."""
+
+    result: AgentResult | None = None
+
+
+class EventLoopError(LooplError):
+    """A run failed. The original error, if there was one, is the `__cause__`."""
+
+
+class MaxTokensReachedError(LooplError):
+    """The reply hit the output limit. It is stored, and a prompt with no text continues."""
+
+
+class ContextWindowOverflowError(LooplError):
+    """From a model: the request does not fit. From a run: nothing more could be trimmed."""
+
+
+class ModelThrottledError(LooplError):
+    """The model cannot answer now. It is retried, no sooner than `retry_after` seconds."""
+
+    def __init__(self, message: str = "the model is busy", retry_after: float | None = None):
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class ModelCrashedError(ModelThrottledError):
+    """The worker died, fell silent or ran out of device memory. The retry gets a new one."""
+
+
+class ModelUnavailableError(LooplError):
+    """The model is missing, corrupt or unsupported. One line gives the cause and the remedy."""
+
+
+class StoreError(LooplError):
+    """The store cannot be opened, read or written."""
+
+
+class RefusedError(LooplError):
+    """A command was not carried out, and changed nothing."""

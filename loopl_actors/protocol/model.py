@@ -1,0 +1,56 @@
+"""What the loop asks of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import msgspec
+
+from loopl_actors.protocol.content import Message, ToolSpec
+from loopl_actors.protocol.stream import Loading, StreamEvent
+
+
+class ModelRequest(msgspec.Struct, frozen=True):
+    """Everything that one reply depends on.
+
+    With `output_schema`, a reply that calls no tool must be JSON of that schema. `store` is the
+    absolute path of the conversation's store file; without one, a model must keep nothing of the
+    conversation on disk.
+    """
+
+    conversation: str
+    messages: tuple[Message, ...]
+    system_prompt: str = ""
+    tools: tuple[ToolSpec, ...] = ()
+    output_schema: dict[str, Any] | None = None
+    store: str | None = None
+
+
+class Model(ABC):
+    """Turns a request into stream events. Only `stream` has to be written."""
+
+    context_length: int = 8192
+
+    @abstractmethod
+    def stream(
+        self, request: ModelRequest
+    ) -> Iterator[StreamEvent | Loading] | AsyncIterator[StreamEvent | Loading]:
+        """Generate one reply; several calls may be under way at once.
+
+        A generator runs on a pool thread, and is cancelled by being closed at its next `yield`.
+        An async generator runs on an event loop that models share, and its task is cancelled.
+        Raise `ModelThrottledError` to be retried, or `ContextWindowOverflowError` for a shorter
+        window.
+        """
+
+    def open(self) -> None:  # noqa: B027
+        """A supervisor starts to use this model. Several may, and each calls `close` once."""
+
+    def prepare(self, request: ModelRequest) -> None:  # noqa: B027
+        """A hint that a later request will start like this one, which may have no messages."""
+
+    def forget(self, conversation: str, store: str | None) -> None:  # noqa: B027
+        """Erase whatever is kept of a conversation, and return when it is gone."""
+
+    def close(self) -> None:  # noqa: B027
+        """A supervisor is done with this model. After the last one, release everything."""

@@ -1,0 +1,67 @@
+"""The six events that a model streams, and its progress while it loads.
+
+A reply is `MessageStart`, then for each block a `ContentBlockStart`, its deltas and a
+`ContentBlockStop`, then `MessageStop` and `Metadata`. Blocks do not interleave.
+"""
+
+from typing import Literal
+
+import msgspec
+
+StopReason = Literal[
+    "end_turn", "stop_sequence", "tool_use", "max_tokens", "content_filtered", "cancelled"
+]
+
+
+class Usage(msgspec.Struct, frozen=True):
+    """Tokens of one model call. `input_tokens` includes the `cached_tokens`."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+
+
+class MessageStart(msgspec.Struct, frozen=True, tag=True):
+    role: Literal["assistant"] = "assistant"
+
+
+class ContentBlockStart(msgspec.Struct, frozen=True, tag=True):
+    """Opens a block. A call has a `name`; the loop gives it an id if it has none."""
+
+    kind: Literal["text", "reasoning", "tool_use"] = "text"
+    name: str = ""
+    tool_use_id: str = ""
+
+
+class ContentBlockDelta(msgspec.Struct, frozen=True, tag=True):
+    """More of the open block. The deltas of a call join to its arguments, as JSON."""
+
+    delta: str
+
+
+class ContentBlockStop(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class MessageStop(msgspec.Struct, frozen=True, tag=True):
+    stop_reason: StopReason = "end_turn"
+
+
+class Metadata(msgspec.Struct, frozen=True, tag=True):
+    """What the call cost. Without `latency_s`, the loop times the call itself."""
+
+    usage: Usage | None = None
+    latency_s: float | None = None
+
+
+class Loading(msgspec.Struct, frozen=True, tag=True):
+    """Sent before `MessageStart` by a model that is not ready. `fraction` runs from 0 to 1."""
+
+    stage: Literal["download", "import", "load"]
+    name: str
+    fraction: float | None = None
+
+
+StreamEvent = (
+    MessageStart | ContentBlockStart | ContentBlockDelta | ContentBlockStop | MessageStop | Metadata
+)
