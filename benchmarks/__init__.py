@@ -1,0 +1,1 @@
+"""Speed and accuracy beside other stacks: `python -m benchmarks --help`."""
