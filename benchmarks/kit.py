@@ -1,0 +1,69 @@
+"""Tools and tasks in a form that belongs to neither side, so both see the same schemas."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
+
+Call = tuple[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A tool: its function, and the schema that the model is shown."""
+
+    function: Callable[..., str]
+    schema: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @property
+    def description(self) -> str:
+        return self.function.__doc__
+
+
+def offer(**parameters: str) -> Callable[[Callable[..., str]], Offer]:
+    """Make a function a tool. The keywords describe its parameters, which are all required."""
+
+    def wrap(function):
+        properties = {
+            name: {"type": JSON_TYPES[function.__annotations__[name]], "description": text}
+            for name, text in parameters.items()
+        }
+        schema = {"type": "object", "properties": properties, "required": list(parameters)}
+        return Offer(function, schema)
+
+    return wrap
+
+
+@dataclass(frozen=True)
+class Task:
+    """A prompt, the calls that it needs, and what the answer must say.
+
+    A call lists only the arguments that matter. With `calls=[]`, any call is wrong. Each of
+    `says` must be in the answer, and may give alternatives between bars.
+    """
+
+    prompt: str
+    calls: Sequence[Call] | None = None
+    says: Sequence[str] = ()
+
+    def passed(self, answer: str, made: Sequence[Call]) -> bool:
+        if not answer.strip() or (self.calls == [] and made):
+            return False
+        said = all(any(plain(a) in plain(answer) for a in fact.split("|")) for fact in self.says)
+        return said and all(any(fits(call, m) for m in made) for call in self.calls or ())
+
+
+def fits(wanted: Call, made: Call) -> bool:
+    return wanted[0] == made[0] and all(
+        plain(made[1].get(name)) == plain(value) for name, value in wanted[1].items()
+    )
+
+
+def plain(value: Any) -> Any:
+    """Letter case, commas and the space around a text do not make it wrong."""
+    return value.casefold().replace(",", "").strip() if isinstance(value, str) else value
