@@ -1,0 +1,198 @@
+"""A model's way of talking: requests to prompts, and tokens to replies."""
+
+import json
+from collections.abc import Sequence
+from functools import lru_cache
+from importlib.resources import files
+from itertools import takewhile
+
+import msgspec
+
+from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolSpec
+from loopl_actors.protocol.errors import ModelUnavailableError
+from loopl_actors.protocol.model import ModelRequest
+from model_worker import dialects
+from model_worker.abilities import probe, tool_entry, turn
+from model_worker.encoder import SEAM, Encoder
+from model_worker.grammar import Grammar
+from model_worker.history import History, reasoning_of
+from model_worker.llama import Vocabulary
+from model_worker.outline import outline
+from model_worker.parser import Opening, Parser
+from model_worker.reply import Reply
+from model_worker.schema import Schema
+from model_worker.template import Template, Turn
+
+_TOOL_PROMPT = """You can call these tools:
+<tools>
+{tools}
+</tools>
+
+To call a tool, reply in this form and wait for its result:
+{example}
+If no tool is needed, answer in plain text."""
+
+_OUTPUT_PROMPT = "Give your final answer as JSON that follows this schema:\n{schema}"
+
+
+class Chat:
+    """A prompt depends only on its request and the date, so a saved cache fits after a restart.
+
+    `reasoning` is on, off, or a budget of tokens. Raises `ModelUnavailableError` for an unknown
+    dialect, or a template that is missing or broken.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        *,
+        dialect: str | None = None,
+        template: str | None = None,
+        reasoning: bool | int = True,
+        stop: Sequence[str] = (),
+    ) -> None:
+        source = template or _own_template(vocabulary)
+        self.dialect = dialects.named(dialect) if dialect else dialects.detect(source)
+        if self.dialect.template and not template:
+            source = (files(dialects) / self.dialect.template).read_text(encoding="utf-8")
+        self._vocabulary = vocabulary
+        self._stop = stop
+        self._budget = None if reasoning is True else int(reasoning)
+        self._template = Template(source, _variables(vocabulary, bool(reasoning)))
+        self._encoder = Encoder(vocabulary, self.dialect.markup)
+        self._can = probe(self._template, self.dialect.own_prompt)
+        opener, closer = self.dialect.think
+        ending = self._template.render([turn("user", "u")]).rstrip()
+        self._opens_thinking = ending.endswith(opener)
+        # A prompt that ends with an empty think block keeps it in the next cycle's history.
+        blank = "\n" if ending.endswith(f"{opener}\n\n{closer}") else ""
+        self._history = History(self.dialect, self._can, self._encoder.guard, blank)
+        self._shown = lru_cache(maxsize=16)(self._show_tools)
+        self._grammar = lru_cache(maxsize=16)(self._make_grammar)
+
+    def prompt(self, request: ModelRequest) -> list[int]:
+        return self._encoder.encode(self._render(request))
+
+    def prefix(self, request: ModelRequest) -> list[int]:
+        """The tokens that the prompt will start with once the request has its next message."""
+        messages = request.messages
+        if messages and messages[-1].role == "user":
+            return self.prompt(request)
+        uses = messages[-1].tool_uses if messages else ()
+        prompts = []
+        for text in ("a", "1"):
+            after = Message("user", [ToolResult(use.id, text) for use in uses] or [TextBlock(text)])
+            prompts.append(
+                self.prompt(msgspec.structs.replace(request, messages=(*messages, after)))
+            )
+        return [
+            a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*prompts, strict=False))
+        ]
+
+    def reply(self, request: ModelRequest) -> Reply:
+        dialect, structured = self.dialect, request.output_schema is not None
+        _, unfinished = self._split(request)
+        opening = (
+            Opening(not unfinished.text, True) if unfinished else Opening(self._opens_thinking)
+        )
+        tools = {tool.name: tool.input_schema for tool in request.tools}
+        parser = Parser(dialect, tools, self._stop, opening, structured)
+        grammar = self._grammar(msgspec.json.encode((tools, request.output_schema)))
+        wrap_up = dialect.think[1] + dialect.after_think
+        return Reply(self._vocabulary, parser, grammar, self._budget, wrap_up, structured)
+
+    def _render(self, request: ModelRequest) -> str:
+        messages, unfinished = self._split(request)
+        if request.output_schema is not None:
+            messages = _ask_for(request.output_schema, messages)
+        tools, tool_prompt = self._shown(msgspec.json.encode(request.tools))
+        system = "\n\n".join(
+            filter(None, (self._encoder.guard(request.system_prompt), tool_prompt))
+        )
+        text = self._template.render(self._history.turns(system, messages), tools)
+        return text + self._resume(unfinished) if unfinished else text
+
+    def _split(self, request: ModelRequest) -> tuple[Sequence[Message], Message | None]:
+        """The window, apart from a last reply that the model should take up where it stopped.
+
+        A structured answer has to be whole, so it is asked for again instead.
+        """
+        messages = request.messages
+        replies = list(takewhile(lambda m: m.role == "assistant", reversed(messages)))[::-1]
+        joined = Message("assistant", [block for reply in replies for block in reply.content])
+        written = joined.text.strip() or reasoning_of(joined).strip()
+        if not written or joined.tool_uses or request.output_schema is not None:
+            return messages, None
+        return messages[: -len(replies)], joined
+
+    def _resume(self, reply: Message) -> str:
+        """An unfinished reply as the model wrote it, to follow the template's prompt."""
+        dialect, guard = self.dialect, self._encoder.guard
+        reasoning, text = reasoning_of(reply), ""
+        if reasoning or self._opens_thinking:
+            text = ("" if self._opens_thinking else dialect.think[0] + "\n") + guard(reasoning)
+            if reply.text:
+                text += "\n" + dialect.think[1] + dialect.after_think
+        return text + dialect.before_answer + guard(reply.text) if reply.text else text
+
+    def _show_tools(self, encoded: bytes) -> tuple[list[Turn], str]:
+        """Tools for the template, or else our own prompt for them."""
+        dialect, tools = self.dialect, []
+        for spec in msgspec.json.decode(encoded, type=list[ToolSpec]):
+            parameters = outline(spec.input_schema, dialect.plain_schemas)
+            _reveal(parameters, dialect.hidden_names)
+            tools.append(self._encoder.guard(tool_entry(spec.name, spec.description, parameters)))
+        if self._can.tools or not tools:
+            return tools, ""
+        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+        example = dialect.write([("tool_name", {"parameter_name": "value"}, "a1b2c3d4e")])
+        return [], _TOOL_PROMPT.format(tools=listed, example=example)
+
+    def _make_grammar(self, encoded: bytes) -> Grammar:
+        tools, output = msgspec.json.decode(encoded)
+        return Grammar(self._vocabulary, self.dialect, tools, output)
+
+
+def _own_template(vocabulary: Vocabulary) -> str:
+    for key in ("tokenizer.chat_template.tool_use", "tokenizer.chat_template"):
+        if source := vocabulary.metadata.get(key):
+            return source
+    raise ModelUnavailableError(
+        "the model has no chat template; choose its instruct version, or give one as `template`"
+    )
+
+
+def _variables(vocabulary: Vocabulary, thinking: bool) -> dict[str, object]:
+    ends = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
+    return {
+        **{
+            name: "" if token is None else vocabulary.piece(token).decode(errors="replace")
+            for name, token in ends.items()
+        },
+        "enable_thinking": thinking,
+        **({} if thinking else {"reasoning_effort": "low"}),
+        # Llama 3 would otherwise put the tools in the first user message, which a trim replaces.
+        "tools_in_user_message": False,
+    }
+
+
+def _ask_for(schema: Schema, messages: Sequence[Message]) -> list[Message]:
+    """Add the output schema to the latest prompt, so that the system block stays as it was."""
+    asked = list(messages)
+    note = _OUTPUT_PROMPT.format(schema=json.dumps(outline(schema), ensure_ascii=False))
+    for index in reversed(range(len(asked))):
+        if asked[index].role == "user" and asked[index].text:
+            asked[index] = Message("user", (*asked[index].content, TextBlock(note)))
+            return asked
+    return [*asked, Message("user", [TextBlock(note)])]
+
+
+def _reveal(schema: object, names: tuple[str, ...]) -> None:
+    """End each of these property names with a seam, so that the template does not know it."""
+    if names and isinstance(schema, dict):
+        _reveal(schema.get("items"), names)
+        members = schema.get("properties", {})
+        for name in list(members):
+            _reveal(members[name], names)
+            if name in names:
+                members[name + SEAM] = members.pop(name)

@@ -1,0 +1,72 @@
+"""What differs from one model family to the next, as data."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from model_worker.dialects.notation import JSON, Notation
+
+NAME, ARGS, ID = "$NAME", "$ARGS", "$ID"
+HOLES = re.compile(r"(\$NAME|\$ARGS|\$ID)")
+MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+
+
+class Dialect(msgspec.Struct, frozen=True, kw_only=True):
+    name: str
+    signs: tuple[str, ...] = ()
+    """A template that holds all of these speaks this dialect."""
+
+    forms: tuple[str, ...]
+    """The ways to write one call, with holes. We write the first and accept all."""
+    notation: Notation = JSON
+    before: str = ""
+    between: str | None = ""
+    """`None` when a reply holds one call at most."""
+    after: str = ""
+
+    openers: tuple[str, ...] = ()
+    """Text that commits the model to a call. Each is how `before` and some form begin."""
+    first_openers: tuple[str, ...] = ()
+    """Openers that count only where the answer would begin."""
+    bare: bool = False
+    """Whether an answer that reads as a form, up to its arguments, is a call."""
+
+    think: tuple[str, str] = ("<think>", "</think>")
+    after_think: str = "\n\n"
+    before_answer: str = ""
+    silent: tuple[str, ...] = ()
+    """Markup that is left out of the answer."""
+
+    template: str | None = None
+    """A file beside this one, used instead of the model's own template."""
+    own_prompt: bool = False
+    """Keep tools, calls and results from the template, and write them as text."""
+    result: str = "<tool_response>\n{}\n</tool_response>"
+    """A result written as text."""
+    plain_schemas: bool = False
+    """The template rewrites schemas, and understands little beyond one `type` for each value."""
+    hidden_names: tuple[str, ...] = ()
+    """Parameter names that the template mistakes for keywords and would leave out."""
+    preamble_is_reasoning: bool = False
+    """The template has no place for text before a call, except as reasoning."""
+    bridge: str | None = None
+    """The reply that the template needs between results and a user's text."""
+
+    def write(self, calls: Iterable[tuple[str, dict[str, Any], str]]) -> str:
+        """Calls, each a name, arguments and an id, as the model would write them."""
+        parts = HOLES.split(self.forms[0])
+        fillings = (
+            {NAME: name, ARGS: self.notation.write(arguments), ID: call_id}
+            for name, arguments, call_id in calls
+        )
+        written = ("".join(holes.get(part, part) for part in parts) for holes in fillings)
+        return self.before + (self.between or "").join(written) + self.after
+
+    @property
+    def markup(self) -> set[str]:
+        """The tags that carry meaning, whether or not a vocabulary has tokens for them."""
+        syntax = (self.before, self.after, self.result, *self.think, *self.notation.member)
+        text = " ".join((*syntax, *HOLES.split(" ".join(self.forms)), "<tools></tools>"))
+        return {*MARKER.findall(text), *re.findall(r"<\w+=", text)}

@@ -1,0 +1,73 @@
+"""Text to tokens, such that only the template's own markup becomes markers.
+
+Before a template sees anyone's text, a seam is put inside each spelling of a marker. The rendered
+prompt is tokenised piece by piece between the seams. The model reads the same characters, but
+never the marker's tokens.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable
+from functools import lru_cache
+from itertools import groupby, pairwise
+from typing import Any
+
+from model_worker.llama import Vocabulary
+
+# Digits pass unchanged through whatever a template does to a string: JSON, repr, upper case.
+SEAM = str(secrets.randbelow(9 * 10**29) + 10**29)
+
+
+def _heads(spellings: Iterable[str], size: int, end: str = "") -> list[str]:
+    """Patterns for the first `size` characters of each spelling. `end` may replace its last."""
+    patterns = []
+    for head, group in groupby(sorted(spellings), key=lambda spelling: spelling[:size]):
+        rests = (f"{re.escape(s[size:-1])}(?:{re.escape(s[-1])}{end})" for s in group)
+        patterns.append(f"{re.escape(head)}(?={'|'.join(rests)})")
+    return patterns
+
+
+class Encoder:
+    def __init__(self, vocabulary: Vocabulary, markup: set[str]) -> None:
+        """`markup` is a dialect's tags, which the vocabulary may know only as ordinary text."""
+        self._vocabulary = vocabulary
+        # Some vocabularies list runs of white space as user-defined tokens.
+        markers = {s for s in vocabulary.markers if len(s) > 1 and not s.isspace()}
+        # A plain tag is cut inside its first word, where no tokeniser would cut it. A template
+        # may supply the last character of a marker itself, as in "<parameter=" + key + ">".
+        guarded = _heads(markers, 1, r"|\s*\Z") + _heads(markup - markers, 3)
+        self._guarded = re.compile("|".join(guarded) or "(?!)")
+        self._cores = {spelling[1:-1] for spelling in markers}
+        self._starts = re.compile("|".join(_heads(markers, 1)) or "(?!)")
+        self._piece = lru_cache(maxsize=4096)(self._tokenize)
+
+    def guard(self, value: Any) -> Any:
+        """A copy of some JSON data in which no string, and no key, spells a marker."""
+        if isinstance(value, str):
+            return self._guarded.sub(rf"\g<0>{SEAM}", value)
+        if isinstance(value, dict):
+            # One template writes a schema's keys as tags.
+            return {
+                (SEAM + key if key in self._cores else self.guard(key)): self.guard(item)
+                for key, item in value.items()
+            }
+        return [self.guard(item) for item in value] if isinstance(value, list) else value
+
+    def encode(self, text: str) -> list[int]:
+        """A prompt's tokens. Turns that were in a recent prompt are not tokenised again."""
+        tokens: list[int] = []
+        for index, part in enumerate(text.split(SEAM)):
+            cuts = [0, *(found.start() for found in self._starts.finditer(part)), len(part)]
+            for number, (start, end) in enumerate(pairwise(cuts)):
+                tokens += self._piece(part[start:end], index > 0 and number == 0)
+        bos = self._vocabulary.bos
+        if self._vocabulary.add_bos and bos is not None and tokens[:1] != [bos]:
+            tokens.insert(0, bos)
+        return tokens
+
+    def _tokenize(self, text: str, after_seam: bool) -> list[int]:
+        vocabulary = self._vocabulary
+        if after_seam and len(lead := vocabulary.tokenize("\n", False)) > 1:
+            # SentencePiece puts a space before every text. Let a line break take it.
+            return vocabulary.tokenize("\n" + text, True)[len(lead) :]
+        return vocabulary.tokenize(text, True)

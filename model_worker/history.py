@@ -1,0 +1,147 @@
+"""Any window that the loop can produce, as turns that a given template accepts."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from loopl_actors.protocol.content import Message, ReasoningBlock, TextBlock, ToolResult, ToolUse
+from model_worker.abilities import Abilities, call_entry, turn
+from model_worker.dialects import Dialect
+from model_worker.template import Turn
+
+CONTINUE = "Continue."
+
+
+class History:
+    """`guard` is applied to all text. `blank_reasoning` stands in where a call has none."""
+
+    def __init__(
+        self,
+        dialect: Dialect,
+        abilities: Abilities,
+        guard: Callable[[Any], Any],
+        blank_reasoning: str,
+    ) -> None:
+        self._dialect = dialect
+        self._can = abilities
+        self._guard = guard
+        self._blank_reasoning = blank_reasoning
+
+    def turns(self, system: str, messages: Sequence[Message]) -> list[Turn]:
+        """Turns that start with the user and await a reply. `system` is already guarded."""
+        turns: list[Turn] = []
+        for message, results in _exchanges(messages):
+            if message.role == "user":
+                strays = [_result_text(result) for result in results]
+                self._user(
+                    turns, self._guard("\n\n".join(filter(None, [*strays, *_texts(message)])))
+                )
+            elif message.tool_uses or message.text.strip():
+                self._await_reply(turns)
+                self._assistant(turns, message, results)
+        self._await_reply(turns)
+        if system and self._can.system:
+            turns.insert(0, turn("system", system))
+        elif system:
+            turns[0]["content"] = f"{system}\n\n{turns[0]['content']}"
+        return turns
+
+    def _await_reply(self, turns: list[Turn]) -> None:
+        if not turns or turns[-1]["role"] == "assistant":
+            turns.append(turn("user", CONTINUE))
+
+    def _user(self, turns: list[Turn], text: str) -> None:
+        if not text:
+            return
+        last = turns[-1]["role"] if turns else None
+        if last == "user" and not self._can.repeated_user:
+            turns[-1]["content"] += f"\n\n{text}"
+            return
+        if last == "tool" and self._dialect.bridge is not None:
+            turns.append(turn("assistant", self._dialect.bridge))
+        turns.append(turn("user", text))
+
+    def _assistant(self, turns: list[Turn], message: Message, results: list[ToolResult]) -> None:
+        text, reasoning = self._guard(message.text), self._guard(reasoning_of(message))
+        if not message.tool_uses:
+            turns.append(turn("assistant", text))
+            return
+        if self._dialect.preamble_is_reasoning and self._can.reasoning_key:
+            text, reasoning = "", "\n\n".join(filter(None, (reasoning, text)))
+        pairs = list(zip(message.tool_uses, results, strict=True))
+        together = self._can.parallel_calls and self._dialect.between is not None
+        for group in [pairs] if together else [[pair] for pair in pairs]:
+            turns.append(self._calls(text, reasoning, [use for use, _ in group]))
+            self._results(turns, group)
+            text = reasoning = ""
+
+    def _calls(self, text: str, reasoning: str, uses: list[ToolUse]) -> Turn:
+        calls = [(self._guard(u.name), self._guard(_arguments(u)), _short_id(u)) for u in uses]
+        if not self._can.calls:
+            return turn("assistant", "\n".join(filter(None, (text, self._dialect.write(calls)))))
+        entry = turn("assistant", text, tool_calls=[call_entry(*call) for call in calls])
+        if self._can.reasoning_key and (reasoning := reasoning or self._blank_reasoning):
+            entry[self._can.reasoning_key] = reasoning
+        return entry
+
+    def _results(self, turns: list[Turn], pairs: list[tuple[ToolUse, ToolResult]]) -> None:
+        texts = [self._guard(_result_text(result)) for _, result in pairs]
+        if not self._can.results:
+            turns.append(turn("user", "\n".join(map(self._dialect.result.format, texts))))
+            return
+        for (use, _), text in zip(pairs, texts, strict=True):
+            turns.append(
+                turn("tool", text, name=self._guard(use.name), tool_call_id=_short_id(use))
+            )
+
+
+def reasoning_of(message: Message) -> str:
+    return "".join(block.text for block in message.content if isinstance(block, ReasoningBlock))
+
+
+def _texts(message: Message) -> list[str]:
+    return [block.text for block in message.content if isinstance(block, TextBlock)]
+
+
+def _exchanges(messages: Sequence[Message]) -> list[tuple[Message, list[ToolResult]]]:
+    """Pair each reply with one result for each call, and each user message with its other ones."""
+    exchanges: list[tuple[Message, list[ToolResult]]] = []
+    for message in messages:
+        if message.role == "assistant":
+            missing = [
+                ToolResult(u.id, "no result was recorded", "error") for u in message.tool_uses
+            ]
+            exchanges.append((message, missing))
+            continue
+        strays = list(message.tool_results)
+        if exchanges and exchanges[-1][0].role == "assistant":
+            slots = exchanges[-1][1]
+            for index, slot in enumerate(slots):
+                if result := next((r for r in strays if r.tool_use_id == slot.tool_use_id), None):
+                    slots[index] = result
+                    strays.remove(result)
+        exchanges.append((message, strays))
+    return exchanges
+
+
+def _result_text(result: ToolResult) -> str:
+    """No template has a place for the status, so the text has to say it."""
+    unmarked = result.status == "error" and not result.content.lower().startswith("error")
+    return f"Error: {result.content}" if unmarked else result.content
+
+
+def _arguments(use: ToolUse) -> dict[str, Any]:
+    """Templates need a mapping. Text that holds none is shown as it was written."""
+    if not isinstance(use.input, str):
+        return use.input
+    try:
+        return msgspec.json.decode(use.input.strip() or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return {"malformed_arguments": use.input}
+
+
+def _short_id(use: ToolUse) -> str:
+    """Mistral's templates insist on nine letters or digits, and the others do not mind."""
+    return hashlib.sha256(use.id.encode()).hexdigest()[:9]

@@ -1,0 +1,121 @@
+"""One reply, token by token: what may come next, what must, and what it means."""
+
+import codecs
+
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from loopl_actors.protocol.stream import MessageStop, StopReason, StreamEvent
+from model_worker.grammar import Grammar
+from model_worker.llama import Vocabulary
+from model_worker.parser import Hold, Parser
+
+# How many characters into a call we keep trying to bring it under the grammar. The first try
+# fails when the model spells out a marker that it has a token for.
+_PATIENCE = 80
+
+
+class Reply:
+    """Free text costs no grammar work. A matcher exists only while the parser asks for a hold.
+
+    After `budget` tokens of reasoning, the markup `wrap_up` is forced. When `structured`, the
+    turn cannot end before its answer.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        parser: Parser,
+        grammar: Grammar,
+        budget: int | None,
+        wrap_up: str,
+        structured: bool,
+    ) -> None:
+        self.ended: StopReason | None = None
+        self._vocabulary = vocabulary
+        self._parser = parser
+        self._grammar = grammar
+        self._budget = budget
+        self._wrap_up = wrap_up
+        self._structured = structured
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._hold: Hold | None = None
+        self._matcher: LLMatcher | None = None
+        self._owed: list[int] = []
+        self._thought = 0
+        self._follow_parser()
+
+    def allows(self, token: int) -> bool:
+        """Whether `token` may come next. Never looks at the rest of the vocabulary."""
+        if self._owed:
+            return token == self._owed[0]
+        if token in self._vocabulary.eog:
+            if self._matcher:
+                return self._matcher.is_accepting()
+            return not (self._structured and self._parser.thinking)
+        return self._matcher is None or self._matcher.validate_tokens([token]) == 1
+
+    def mask(self, logits: NDArray[np.float32]) -> None:
+        """Set the logits of the tokens that may not come next to -inf, in place."""
+        allowed = np.zeros(len(logits), dtype=np.bool_)
+        if self._owed:
+            allowed[self._owed[0]] = True
+        elif self._matcher:
+            bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
+            allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(np.bool_)
+            if self._matcher.is_error():
+                self._matcher = None  # past llguidance's limits; the loop still checks the call
+                return
+        else:
+            allowed[:] = True
+        for token in self._vocabulary.eog:
+            allowed[token] = self.allows(token)
+        logits[~allowed] = -np.inf
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next. The caller pushes them like any others."""
+        if self.ended:
+            return []
+        if self._owed or self._matcher is None:
+            return list(self._owed)
+        tokens = self._matcher.compute_ff_tokens()
+        return tokens[: self._matcher.validate_tokens(tokens)] if tokens else []
+
+    def push(self, token: int) -> list[StreamEvent]:
+        """Accept the next token. One that `allows` refuses is read too, and lifts the grammar."""
+        if token in self._vocabulary.eog:
+            self.ended = self._reason("end_turn")
+            return []
+        self._owed = self._owed[1:] if self._owed[:1] == [token] else []
+        self._thought += self._parser.thinking
+        if self._matcher and not self._matcher.try_consume_tokens([token]):
+            self._matcher = None
+        events = self._parser.feed(self._decoder.decode(self._vocabulary.piece(token)))
+        self._follow_parser()
+        if self._parser.stopped:
+            self.ended = self._reason("stop_sequence")
+        elif self._matcher and self._matcher.is_stopped() and not self._matcher.is_error():
+            self.ended = self._reason("end_turn")
+        return events
+
+    def close(self, reason: StopReason) -> list[StreamEvent]:
+        """The events still owed, ending with `MessageStop`."""
+        events = self._parser.feed(self._decoder.decode(b"", final=True))
+        events += self._parser.close(cut=reason in ("max_tokens", "cancelled"))
+        return [*events, MessageStop(self._reason(reason))]
+
+    def _reason(self, reason: StopReason) -> StopReason:
+        finished = reason in ("end_turn", "stop_sequence")
+        return "tool_use" if finished and self._parser.blocks.called else reason
+
+    def _follow_parser(self) -> None:
+        hold, text = self._parser.hold, self._parser.scanner.text
+        if hold is None:
+            self._matcher = None
+        elif hold != self._hold or (not self._matcher and len(text) - hold.start < _PATIENCE):
+            self._matcher = self._grammar.matcher(hold.goal, text[hold.start :])
+        self._hold = hold
+        spent = self._budget is not None and self._thought >= self._budget
+        if spent and self._parser.thinking and not self._owed and not self._decoder.getstate()[0]:
+            self._owed = self._grammar.spell(self._wrap_up)

@@ -1,0 +1,106 @@
+"""Reads JSON Schemas as they come in practice. What is not understood allows anything."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+_PYTHON_TYPES = dict(zip((str, int, float, bool, type(None), list, dict), TYPES, strict=True))
+_IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
+_SHAPES: dict[str, type | tuple[type, ...]] = {
+    "$ref": str,
+    "type": (str, list),
+    "properties": dict,
+    **dict.fromkeys(("required", "enum", "anyOf", "oneOf", "allOf", "prefixItems"), list),
+    **dict.fromkeys(("minItems", "maxItems"), int),
+}
+_MAX_VARIANTS = 256
+
+
+def type_of(value: object) -> str:
+    return _PYTHON_TYPES[type(value)]
+
+
+def well_formed(schema: object) -> Schema:
+    """A copy without the keywords whose values have the wrong shape."""
+    if not isinstance(schema, dict):
+        return {}
+    return {k: v for k, v in schema.items() if isinstance(v, _SHAPES.get(k, object))}
+
+
+def lookup(reference: str, root: Schema) -> Schema:
+    """What a `$ref` points at. Only references into the same document are followed."""
+    if reference != "#" and not reference.startswith("#/"):
+        return {}
+    found: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(found, list):
+            found = {str(index): item for index, item in enumerate(found)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        found = found.get(key) if isinstance(found, dict) else None
+    return well_formed(found)
+
+
+def merged(first: Schema, second: Schema) -> Schema:
+    """Allows at least what both allow. Where they disagree, the second wins."""
+    both = first | second
+    if "properties" in first and "properties" in second:
+        ours, theirs = first["properties"], second["properties"]
+        both["properties"] = {
+            key: {"allOf": [ours[key], value]} if key in ours and key in theirs else value
+            for key, value in (ours | theirs).items()
+        }
+    if "required" in first and "required" in second:
+        both["required"] = first["required"] + second["required"]
+    return both
+
+
+def variants(schema: object, root: Schema) -> list[Schema]:
+    """The alternatives that a schema allows, each with one `type` and no combinator on top."""
+    found: list[Schema] = []
+    for option in _options(well_formed(schema), root, frozenset()):
+        found += _by_type(option)
+        if len(found) > _MAX_VARIANTS * len(TYPES):
+            return _by_type({})
+    return found or _by_type({})
+
+
+def parameter_types(schema: Schema, key: str) -> set[str]:
+    """The types that an object's member may have."""
+    objects = [option for option in variants(schema, schema) if option["type"] == "object"]
+    members = [o["properties"][key] for o in objects if key in o.get("properties", {})]
+    members = members or [option.get("additionalProperties") for option in objects]
+    return {option["type"] for option in variants({"anyOf": members}, schema)}
+
+
+def _options(schema: Schema, root: Schema, seen: frozenset[str]) -> Iterator[Schema]:
+    rest = dict(schema)
+    if (reference := rest.pop("$ref", None)) is not None:
+        target = {} if reference in seen else lookup(reference, root)
+        for option in _options(target, root, seen | {reference}):
+            yield from _options(merged(option, rest), root, seen)
+    elif parts := rest.pop("allOf", None):
+        for option in _options(well_formed(parts[0]), root, seen):
+            yield from _options(merged(option, rest) | {"allOf": parts[1:]}, root, seen)
+    elif choices := rest.pop("anyOf", None) or rest.pop("oneOf", None):
+        for choice in choices:
+            for option in _options(well_formed(choice), root, seen):
+                yield from _options(merged(rest, option), root, seen)
+    else:
+        yield rest
+
+
+def _by_type(schema: Schema) -> list[Schema]:
+    given = schema.get("type") or [kind for key, kind in _IMPLIED.items() if key in schema]
+    types = [kind for kind in TYPES if kind in ([given] if isinstance(given, str) else given)]
+    nullable = [{"type": "null"}] if schema.get("nullable") is True else []
+    if values := [schema["const"]] if "const" in schema else schema.get("enum"):
+        allowed = {*types, "integer"} if "number" in types else {*(types or TYPES)}
+        groups = {kind: [v for v in values if type_of(v) == kind] for kind in TYPES}
+        listed = [{"type": k, "enum": v} for k, v in groups.items() if v and k in allowed]
+        if listed:
+            return listed + nullable
+    loose = {key: value for key, value in schema.items() if key != "enum"}
+    return [loose | {"type": kind} for kind in types or TYPES] + nullable

@@ -1,0 +1,78 @@
+"""A model's chat template, run in Jinja's sandbox under the conventions it was written for."""
+
+import json
+from datetime import date
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from loopl_actors.protocol.errors import ModelUnavailableError
+
+Turn = dict[str, Any]
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks what to train on, and changes nothing in a prompt."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    """The date alone: a time of day would change the start of every prompt."""
+    return date.today().strftime(pattern)
+
+
+class Template:
+    """Raises `ModelUnavailableError` for a template that does not compile or render."""
+
+    def __init__(self, source: str, variables: dict[str, object]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            extensions=[_Generation, "jinja2.ext.loopcontrols"],
+        )
+        environment.filters["tojson"] = _tojson
+        helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
+        try:
+            self._template = environment.from_string(source, helpers | variables)
+        except jinja2.TemplateSyntaxError as error:
+            raise _broken(f"line {error.lineno}: {error.message}") from error
+
+    def render(self, turns: list[Turn], tools: list[Turn] | None = None) -> str:
+        """The prompt for the reply that follows `turns`."""
+        offered = {"tools": tools} if tools else {}
+        try:
+            return self._template.render(messages=turns, add_generation_prompt=True, **offered)
+        except Exception as error:  # a template is a program, and can raise anything
+            raise _broken(f"{type(error).__name__}: {error}") from error
+
+    def shows(self, text: str, turns: list[Turn], tools: list[Turn] | None = None) -> bool:
+        """Whether the template accepts a conversation and puts `text` in the prompt."""
+        try:
+            return text in self.render(turns, tools)
+        except ModelUnavailableError:
+            return False
+
+
+def _broken(cause: str) -> ModelUnavailableError:
+    return ModelUnavailableError(
+        f"the chat template failed ({' '.join(cause.split())}); "
+        "give a working one as `template`, or choose another GGUF"
+    )
