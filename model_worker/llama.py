@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import os
+import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import llama_cpp
+import numpy as np
 
-from loopl_actors.protocol.errors import ModelUnavailableError
+from loopl_actors.protocol.errors import ModelCrashedError, ModelUnavailableError
 
 if TYPE_CHECKING:
     import llguidance
+    from numpy.typing import NDArray
 
 lib: Any = llama_cpp.llama_cpp
 
@@ -36,7 +39,7 @@ lib.llama_backend_init()
 
 
 def _cause() -> str:
-    """The first error that llama.cpp logged since `_errors` was cleared; the rest follow from it."""
+    """The first error that llama.cpp logged since `_errors` was cleared; others follow it."""
     return _errors[0] if _errors else "llama.cpp gave no reason"
 
 
@@ -123,7 +126,119 @@ class Vocabulary:
         from llguidance.llamacpp import lltokenizer_from_vocab
 
         ends = sorted(self.eog, key=lambda token: (token != self.eos, token))
-        return lltokenizer_from_vocab(self._vocab, eos_token=ends)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            return lltokenizer_from_vocab(self._vocab, eos_token=ends)
+
+
+class Weights:
+    """A loaded model. It lasts as long as the process."""
+
+    def __init__(self, path: Path, gpu_layers: int | None, progress: Callable[[float], None]):
+        def report(fraction: float, _: object) -> bool:
+            progress(fraction)
+            return True
+
+        self.on_gpu: bool = gpu_layers != 0 and lib.llama_supports_gpu_offload()
+        params = lib.llama_model_default_params()
+        params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
+        params.progress_callback = lib.llama_progress_callback(report)
+        if not self.on_gpu:
+            # The CPU backend repacks most tensors, so a mapped file would be resident twice.
+            params.load_mode = int(os.environ.get("LM", lib.LLAMA_LOAD_MODE_NONE))
+        self.handle = model = _load(path, params)
+        if lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model):
+            raise ModelUnavailableError(f"{path} is not a chat model; choose an instruct GGUF")
+        self.trained_context: int = lib.llama_model_n_ctx_train(model)
+        self.recurrent: bool = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(
+            model
+        )
+        self.window: int = lib.llama_model_n_swa(model)
+        self.vocabulary_size: int = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
+
+
+class Context:
+    """One pool of cells, shared by numbered sequences. Use it from one thread."""
+
+    def __init__(self, weights: Weights, *, cells: int, sequences: int, width: int, threads: int):
+        params = lib.llama_context_default_params()
+        params.n_ctx, params.n_seq_max = cells, sequences
+        params.n_batch = params.n_ubatch = width
+        params.n_outputs_max_per_seq = 0
+        params.n_threads = params.n_threads_batch = threads
+        # Together these make a token cost at most one cell in every layer's cache.
+        params.kv_unified = params.swa_full = True
+        params.offload_kqv = params.op_offload = weights.on_gpu
+        params.flash_attn_type = int(os.environ.get("FA", -1))
+        _errors.clear()
+        self._context = lib.llama_init_from_model(weights.handle, params)
+        if not self._context:
+            raise ModelUnavailableError(
+                f"cannot make a cache of {cells} tokens ({_cause()}); "
+                "lower context_length, kv_tokens or gpu_layers"
+            )
+        self._weights = weights
+        self._memory = lib.llama_get_memory(self._context)
+        self._batch = lib.llama_batch_ext_init(self._context)
+
+    def decode(self, runs: Sequence[tuple[int, int, Sequence[int], int]]) -> None:
+        """Evaluate runs of (sequence, position, tokens, how many of the last need logits).
+
+        Raises `ModelCrashedError`, after which the context cannot be trusted.
+        """
+        lib.llama_batch_ext_clear(self._batch)
+        for sequence, start, tokens, outputs in runs:
+            for offset, token in enumerate(tokens):
+                row = lib.llama_batch_ext_add_token(self._batch, sequence, token)
+                lib.llama_batch_ext_set_pos(self._batch, row, lib.llama_pos(start + offset))
+                lib.llama_batch_ext_set_output_logits(
+                    self._batch, row, offset >= len(tokens) - outputs
+                )
+        _errors.clear()
+        code = lib.llama_process(self._context, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
+        if code:
+            raise ModelCrashedError(
+                f"llama.cpp failed to decode with code {code} ({_cause()}); "
+                "if memory ran out, lower context_length, kv_tokens or gpu_layers"
+            )
+        lib.llama_synchronize(self._context)
+
+    def logits(self, row: int) -> NDArray[np.float32]:
+        """The logits after a row of the last batch: a writable view, good until the next."""
+        pointer = lib.llama_get_logits_ith(self._context, row)
+        return np.ctypeslib.as_array(pointer, (self._weights.vocabulary_size,))
+
+    def shortest(self, sequence: int) -> int:
+        """The shortest prefix of a sequence that it can still be rewound to."""
+        first: int = lib.llama_memory_seq_pos_min(self._memory, sequence)
+        if self._weights.recurrent:
+            return first + 1
+        return first + self._weights.window if first > 0 else 0
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        """Let an empty sequence share the first cells of another."""
+        lib.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+    def cut(self, sequence: int, length: int) -> None:
+        if not lib.llama_memory_seq_rm(self._memory, sequence, length, -1):
+            raise ModelCrashedError(f"llama.cpp could not rewind a sequence to {length} tokens")
+
+    def state_size(self, sequence: int) -> int:
+        return int(lib.llama_state_seq_get_size(self._context, sequence))
+
+    def save(self, sequence: int, path: Path) -> bool:
+        name = os.fsencode(path)
+        return bool(lib.llama_state_seq_save_file(self._context, name, sequence, None, 0))
+
+    def restore(self, sequence: int, path: Path) -> bool:
+        """Fill an empty sequence from `save`. Check the file first: llama.cpp trusts it."""
+        tokens, count = (lib.llama_token * 1)(), ctypes.c_size_t()
+        name = os.fsencode(path)
+        return bool(lib.llama_state_seq_load_file(self._context, name, sequence, tokens, 0, count))
+
+
+def build() -> str:
+    """Names this version of llama.cpp and the backends that it was built with."""
+    return f"{llama_cpp.__version__} {lib.llama_print_system_info().decode()}"
 
 
 def quantize(source: Path, target: Path, kind: str) -> None:

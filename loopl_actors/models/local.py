@@ -1,0 +1,220 @@
+"""A llama.cpp model that runs in a process of its own."""
+
+import itertools
+import os
+import threading
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Self
+
+import msgspec
+
+from loopl_actors.log import log
+from loopl_actors.models.worker import Answer, Worker, is_last
+from loopl_actors.protocol import wire
+from loopl_actors.protocol.errors import (
+    ContextWindowOverflowError,
+    ModelCrashedError,
+    ModelUnavailableError,
+)
+from loopl_actors.protocol.model import Model, ModelRequest
+from loopl_actors.protocol.stream import Loading, StreamEvent
+
+_ERRORS = {
+    "unavailable": ModelUnavailableError,
+    "overflow": ContextWindowOverflowError,
+    "crashed": ModelCrashedError,
+}
+# Far more than any text needs. A larger request is refused without being tokenised.
+_BYTES_PER_TOKEN = 256
+
+
+class LocalModel(Model):
+    """A GGUF model, served by a worker process that many conversations and agents can share.
+
+    `source` is a `.gguf` file, a weights folder, `org/repo` or `org/repo:QUANT`; docs/models.md
+    describes the other settings. The constructor starts nothing, and raises `ValueError` for a
+    bad setting. Use the model as a context manager to keep it loaded between agents.
+    """
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str] | None = None,
+        *,
+        context_length: int = 8192,
+        kv_tokens: int | None = None,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        min_p: float | None = None,
+        repeat_penalty: float | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] = (),
+        reasoning: bool | int = True,
+        dialect: str | None = None,
+        template: str | None = None,
+        threads: int | None = None,
+        gpu_layers: int | None = None,
+        state_bytes: int = 4 * 2**30,
+        silence_timeout: float = 120.0,
+        idle_timeout: float | None = None,
+    ) -> None:
+        given = {**locals(), "source": _anchor(source)}
+        given["stop"] = (stop,) if isinstance(stop, str) else stop
+        try:
+            self.settings = msgspec.convert(given, wire.Settings)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"bad LocalModel setting: {str(error).replace('$.', '')}") from None
+        if kv_tokens is not None and kv_tokens < context_length:
+            raise ValueError(
+                f"kv_tokens ({kv_tokens}) must be at least context_length ({context_length})"
+            )
+        self.context_length = context_length
+        self._lock = threading.RLock()
+        self._ids = itertools.count()
+        self._worker: Worker | None = None
+        self._users = 0
+        self._closed = False
+
+    @property
+    def pid(self) -> int | None:
+        """The worker's process id, or None when there is no worker."""
+        worker = self._worker
+        return worker.pid if worker and worker.serving else None
+
+    def stats(self) -> wire.Stats:
+        """The totals of the latest worker, as of its last step. Never blocks."""
+        return self._worker.stats if self._worker else wire.Stats()
+
+    def __enter__(self) -> Self:
+        self.open()
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def open(self) -> None:
+        """Start loading in the background. A failure is raised by the next request."""
+        with self._lock, suppress(ModelCrashedError):
+            self._users += 1
+            self._closed = False
+            self._running()
+
+    def close(self) -> None:
+        """Undo one `open`. The last ends the worker, and blocks while it saves state."""
+        with self._lock:
+            self._users = max(0, self._users - 1)
+            self._closed = not self._users
+            worker = self._worker if self._closed else None
+        if worker:
+            worker.close()
+
+    async def stream(self, request: ModelRequest) -> AsyncGenerator[StreamEvent | Loading, None]:
+        """Generate a reply, on any event loop. Cancelling the task or `aclose` abandons it.
+
+        Raises `ModelUnavailableError`, `ContextWindowOverflowError` or `ModelCrashedError`.
+        """
+        import asyncio
+
+        loop = asyncio.get_running_loop()
+        answers: asyncio.Queue[Answer] = asyncio.Queue()
+
+        def listener(answer: Answer) -> None:
+            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                loop.call_soon_threadsafe(answers.put_nowait, answer)
+
+        id = next(self._ids)
+        frame = wire.encode(wire.Generate(id, self._encode(request)))
+        while not (worker := self._running()).ask(id, frame, listener):
+            pass  # It left between the two calls, so the next call starts another.
+        try:
+            while True:
+                match answer := await answers.get():
+                    case Loading():
+                        yield answer
+                    case wire.Events():
+                        for event in answer.events:
+                            yield event
+                    case wire.Failed():
+                        raise _ERRORS[answer.kind](answer.message)
+                if is_last(answer):
+                    return
+        finally:
+            worker.cancel(id)
+
+    def prepare(self, request: ModelRequest) -> None:
+        """Have the worker read this much of a prompt when it has nothing else to do."""
+        # Whatever is wrong with a hint, the request that follows it will say.
+        with suppress(ModelCrashedError, ModelUnavailableError, ContextWindowOverflowError):
+            frame = wire.encode(wire.Prepare(self._encode(request)))
+            self._running().tell(frame)
+
+    def forget(self, conversation: str, store: str | None) -> None:
+        """Drop the conversation from the worker, and erase its saved state."""
+        if worker := self._worker:
+            worker.forget(wire.Forget(next(self._ids), conversation, store))
+        for path in wire.state_files(store, conversation) if store else ():
+            with suppress(FileNotFoundError, NotADirectoryError):
+                path.unlink()
+
+    def pull(self, progress: Callable[[Loading], None] = lambda loading: None) -> Path:
+        """Download and import the model without loading it, and return the GGUF's path.
+
+        Blocks, and calls `progress` on this thread. Raises `ModelUnavailableError`.
+        """
+        answers: SimpleQueue[Answer] = SimpleQueue()
+        worker = Worker(self.settings)
+        try:
+            if not worker.ask(0, wire.encode(wire.Pull(0, self.settings.source)), answers.put):
+                raise ModelUnavailableError("the model worker ended as it started; try again")
+            while isinstance(answer := answers.get(), Loading):
+                progress(answer)
+        finally:
+            worker.close()
+        if isinstance(answer, wire.Failed):
+            raise ModelUnavailableError(answer.message)
+        assert isinstance(answer, wire.Pulled)
+        return Path(answer.path)
+
+    def _encode(self, request: ModelRequest) -> msgspec.Raw:
+        data = msgspec.json.encode(request)
+        if len(data) > self.context_length * _BYTES_PER_TOKEN:
+            raise ContextWindowOverflowError(
+                f"a request of {len(data)} bytes cannot fit {self.context_length} tokens; "
+                "shorten it or raise context_length"
+            )
+        return msgspec.Raw(data)
+
+    def _running(self) -> Worker:
+        with self._lock:
+            if self._closed:
+                raise ModelUnavailableError("the model is closed; open it again to use it")
+            if self._worker is None or not self._worker.serving:
+                worker = Worker(
+                    self.settings, after=self._worker, on_ready=self._fit, on_crash=self._replace
+                )
+                worker.tell(wire.encode(wire.Load(self.settings)))
+                self._worker = worker
+            return self._worker
+
+    def _fit(self, context_length: int) -> None:
+        if context_length < self.context_length:
+            log.warning("context_shortened", asked=self.context_length, trained=context_length)
+        self.context_length = context_length
+
+    def _replace(self) -> None:
+        with suppress(ModelCrashedError, ModelUnavailableError):
+            self._running()
+
+
+def _anchor(source: str | os.PathLike[str] | None) -> object:
+    """A path that still holds if the host changes directory before a worker starts."""
+    if not isinstance(source, str | os.PathLike) or not source:
+        return source
+    path = os.path.expanduser(source)
+    return (
+        os.path.abspath(path) if isinstance(source, os.PathLike) or os.path.exists(path) else path
+    )

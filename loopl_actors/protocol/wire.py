@@ -1,0 +1,143 @@
+"""What `LocalModel` and its worker process say to each other: one JSON object to a line."""
+
+import hashlib
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from loopl_actors.protocol.stream import Loading, StreamEvent
+
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_Positive = Annotated[int, msgspec.Meta(ge=1, lt=2**31)]
+_Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+_Seconds = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    """`LocalModel`'s arguments, with the range of each."""
+
+    source: Annotated[str, msgspec.Meta(min_length=1)] | None = None
+    context_length: Annotated[int, msgspec.Meta(ge=16, le=2**24)] = 8192
+    kv_tokens: Annotated[int, msgspec.Meta(ge=16, le=2**24)] | None = None
+    max_tokens: _Positive | None = None
+    temperature: Annotated[float, msgspec.Meta(ge=0, le=100)] | None = None
+    top_p: _Share | None = None
+    top_k: _Count | None = None
+    min_p: _Share | None = None
+    repeat_penalty: Annotated[float, msgspec.Meta(gt=0, le=100)] | None = None
+    seed: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    stop: tuple[Annotated[str, msgspec.Meta(min_length=1)], ...] = ()
+    reasoning: bool | _Count = True
+    dialect: str | None = None
+    template: str | None = None
+    threads: Annotated[int, msgspec.Meta(ge=1, le=512)] | None = None
+    gpu_layers: Annotated[int, msgspec.Meta(ge=-1, lt=2**31)] | None = None
+    state_bytes: Annotated[int, msgspec.Meta(ge=0)] = 4 * 2**30
+    silence_timeout: _Seconds = 120.0
+    idle_timeout: _Seconds | None = None
+
+
+class Load(msgspec.Struct, frozen=True, tag=True):
+    """The first command of a worker that will serve. Answered by `Ready`."""
+
+    settings: Settings
+
+
+class Pull(msgspec.Struct, frozen=True, tag=True):
+    """The only command of a worker that just fetches weights. Answered by `Pulled`."""
+
+    id: int
+    source: str | None
+
+
+class Generate(msgspec.Struct, frozen=True, tag=True):
+    """`request` is a `ModelRequest`, left encoded so that a bad one fails alone."""
+
+    id: int
+    request: msgspec.Raw
+
+
+class Prepare(msgspec.Struct, frozen=True, tag=True):
+    request: msgspec.Raw
+
+
+class Cancel(msgspec.Struct, frozen=True, tag=True):
+    """Not answered. Events that were already sent may still arrive."""
+
+    id: int
+
+
+class Forget(msgspec.Struct, frozen=True, tag=True):
+    """Answered by `Forgotten`, after which the worker writes nothing of the conversation."""
+
+    id: int
+    conversation: str
+    store: str | None
+
+
+class Quit(msgspec.Struct, frozen=True, tag=True):
+    """Save state, then exit."""
+
+
+class Ready(msgspec.Struct, frozen=True, tag=True):
+    """`context_length` is less than was asked for if the model was trained on less."""
+
+    context_length: int
+
+
+class Pulled(msgspec.Struct, frozen=True, tag=True):
+    id: int
+    path: str
+
+
+class Events(msgspec.Struct, frozen=True, tag=True):
+    """More of a reply. `Metadata` is the last event."""
+
+    id: int
+    events: list[StreamEvent]
+
+
+class Forgotten(msgspec.Struct, frozen=True, tag=True):
+    id: int
+
+
+class Failed(msgspec.Struct, frozen=True, tag=True):
+    """Ends one request or, with no `id`, the worker."""
+
+    id: int | None
+    kind: Literal["unavailable", "overflow", "crashed"]
+    message: str
+
+
+class Alive(msgspec.Struct, frozen=True, tag=True):
+    """Work is going on that has nothing to show yet."""
+
+
+class Stats(msgspec.Struct, tag=True):
+    """A worker's totals since it started. `prefilled_tokens` includes those read ahead of need."""
+
+    prefilled_tokens: int = 0
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    steps: int = 0
+    evaluation_s: float = 0.0
+
+
+Command = Load | Pull | Generate | Prepare | Cancel | Forget | Quit
+Report = Loading | Ready | Pulled | Events | Forgotten | Failed | Alive | Stats
+
+decode_command = msgspec.json.Decoder[Command](Command).decode
+decode_report = msgspec.json.Decoder[Report](Report).decode
+
+
+def encode(message: Command | Report) -> bytes:
+    return msgspec.json.encode(message) + b"\n"
+
+
+def state_files(store: str, conversation: str) -> tuple[Path, Path]:
+    """The index and the data of a conversation's saved state, in a folder beside its store."""
+    name = hashlib.sha256(conversation.encode(errors="surrogatepass")).hexdigest()[:32]
+    folder = Path(f"{store}-kv")
+    return folder / f"{name}.json", folder / f"{name}.kv"

@@ -1,0 +1,211 @@
+"""Which tokens each of llama.cpp's sequences holds, and how many cells they fill together."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import compress, count, islice
+from operator import ne
+from typing import Literal, Protocol
+
+Owner = tuple[str, str | None]
+"""A conversation and the path of its store."""
+
+Kind = Literal["latest", "checkpoint", "system"]
+
+WORTH_A_FILE = 32
+"""Fewer tokens than this are as quick to evaluate as to write or read."""
+
+
+class Memory(Protocol):
+    def shortest(self, sequence: int) -> int: ...
+    def copy(self, source: int, target: int, length: int) -> None: ...
+    def cut(self, sequence: int, length: int) -> None: ...
+
+
+class Archive(Protocol):
+    def tokens(self, owner: Owner) -> list[int]: ...
+    def save(self, owner: Owner, sequence: int, tokens: list[int]) -> None: ...
+    def restore(self, owner: Owner, sequence: int) -> list[int]: ...
+
+
+def common(one: Sequence[int], other: Sequence[int]) -> int:
+    """The length of the prefix that two lists share."""
+    return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))
+
+
+@dataclass(eq=False)
+class Slot:
+    """One sequence. Slots that share a prefix list the same `cells` for it."""
+
+    sequence: int
+    owner: Owner
+    kind: Kind
+    busy: bool = False
+    unsaved: bool = False
+    tokens: list[int] = field(default_factory=list)
+    cells: list[int] = field(default_factory=list)
+
+
+class Cache:
+    """Hands out slots that start with whatever is already evaluated.
+
+    Cells are only ever reused for equal tokens at equal positions, whoever owns them. A model
+    that cannot be rewound at will is `checkpointed`: what it keeps on disk is its checkpoint.
+    """
+
+    def __init__(
+        self, memory: Memory, archive: Archive, *, capacity: int, slots: int, checkpointed: bool
+    ) -> None:
+        self.capacity = capacity
+        self.checkpointed = checkpointed
+        self.slots: list[Slot] = []  # The least recently used is first.
+        self._memory, self._archive = memory, archive
+        self._sequences = list(range(slots))
+        self._holders: Counter[int] = Counter()
+        self._cell_ids = count()
+
+    @property
+    def free(self) -> int:
+        return self.capacity - len(self._holders)
+
+    def match(self, tokens: Sequence[int]) -> tuple[Slot | None, int]:
+        """The slot that can give the longest prefix of `tokens`, and the length of that."""
+        best, longest = None, 0
+        for slot in self.slots:
+            length = common(slot.tokens, tokens)
+            if length and length >= longest and self._rewinds(slot, length):
+                best, longest = slot, length
+        return best, longest
+
+    def pinned(self, tokens: Sequence[int]) -> int:
+        """The cells that could not be evicted if `tokens` were evaluated beside the busy slots."""
+        source, length = self.match(tokens)
+        cells = set(source.cells[:length] if source else ())
+        cells.update(*(slot.cells for slot in self.slots if slot.busy))
+        return len(cells) + len(tokens) - length
+
+    def acquire(self, owner: Owner, kind: Kind, tokens: Sequence[int], spare: int) -> Slot:
+        """A busy slot holding a prefix of `tokens`, which takes over from the owner's last one.
+
+        State is read from disk if that is worth it and takes no more than `spare` cells.
+        """
+        source, length = self.match(tokens)
+        saved = self._archive.tokens(owner) if kind == "latest" else []
+        slot = self._new(owner, kind, sparing=source)
+        assert slot, "the scheduler leaves two slots idle"
+        slot.busy = True
+        if common(saved, tokens) >= length + WORTH_A_FILE and len(saved) <= spare:
+            self._drop_older(slot)
+            self._restore(slot, tokens, len(saved))
+            source, length = self.match(tokens)
+        if source and source is not slot:
+            self._share(source, slot, length)
+        self._drop_older(slot)
+        return slot
+
+    def checkpoint(self, slot: Slot, kind: Kind) -> None:
+        """Keep the slot's present state, so that a later prompt can part from it here."""
+        for other in self.slots:
+            mine = kind == "system" or other.owner == slot.owner
+            if mine and other.kind == kind and other.tokens == slot.tokens:
+                return
+        if copy := self._new(slot.owner, kind, sparing=None):
+            self._share(slot, copy, len(slot.tokens))
+            copy.unsaved = kind == "checkpoint"
+            self._drop_older(copy)
+
+    def release(self, slot: Slot) -> None:
+        slot.busy = False
+        slot.unsaved = slot.kind == "latest" and not self.checkpointed
+        self._touch(slot)
+        if not slot.tokens:
+            self._drop(slot)
+
+    def extend(self, slot: Slot, tokens: Sequence[int]) -> None:
+        """Record tokens that have just been evaluated."""
+        self._hold(slot, tokens, list(islice(self._cell_ids, len(tokens))))
+
+    def cut(self, slot: Slot, length: int) -> None:
+        """Keep the first `length` tokens, or none if the model cannot go back there."""
+        if length >= len(slot.tokens):
+            return
+        length = length if self._rewinds(slot, length) else 0
+        self._memory.cut(slot.sequence, length)
+        for cell in slot.cells[length:]:
+            self._holders[cell] -= 1
+            if not self._holders[cell]:
+                self._holders.pop(cell)
+        del slot.tokens[length:], slot.cells[length:]
+
+    def make_room(self, cells: int) -> bool:
+        """Evict idle slots until that many cells are free. False if they run out first."""
+        while self.free < cells:
+            if not self._evict(sparing=None):
+                return False
+        return True
+
+    def forget(self, owner: Owner) -> None:
+        """Drop the owner's idle slots without saving them."""
+        for slot in [slot for slot in self.slots if slot.owner == owner and not slot.busy]:
+            self._drop(slot)
+
+    def save(self) -> None:
+        """Write out the idle slots, the most recently used first in case time runs out."""
+        for slot in reversed(self.slots):
+            self._save(slot)
+
+    def _rewinds(self, slot: Slot, length: int) -> bool:
+        return length == len(slot.tokens) or length >= self._memory.shortest(slot.sequence)
+
+    def _new(self, owner: Owner, kind: Kind, sparing: Slot | None) -> Slot | None:
+        if not self._sequences and not self._evict(sparing):
+            return None
+        self.slots.append(Slot(self._sequences.pop(), owner, kind))
+        return self.slots[-1]
+
+    def _hold(self, slot: Slot, tokens: Sequence[int], cells: list[int]) -> None:
+        slot.tokens += tokens
+        slot.cells += cells
+        self._holders.update(cells)
+
+    def _share(self, source: Slot, target: Slot, length: int) -> None:
+        self.cut(target, 0)
+        self._memory.copy(source.sequence, target.sequence, length)
+        self._hold(target, source.tokens[:length], source.cells[:length])
+        if length == len(source.tokens):
+            self._touch(source)
+
+    def _restore(self, slot: Slot, tokens: Sequence[int], cells: int) -> None:
+        if self.make_room(cells):
+            self.extend(slot, self._archive.restore(slot.owner, slot.sequence))
+            self.cut(slot, common(slot.tokens, tokens))
+
+    def _touch(self, slot: Slot) -> None:
+        self.slots.remove(slot)
+        self.slots.append(slot)
+
+    def _drop_older(self, slot: Slot) -> None:
+        for other in list(self.slots):
+            same = (other.owner, other.kind) == (slot.owner, slot.kind)
+            if same and other is not slot and not other.busy:
+                self._drop(other)
+
+    def _evict(self, sparing: Slot | None) -> bool:
+        for slot in self.slots:
+            if not slot.busy and slot is not sparing:
+                self._save(slot)
+                self._drop(slot)
+                return True
+        return False
+
+    def _save(self, slot: Slot) -> None:
+        if slot.unsaved:
+            slot.unsaved = False
+            self._archive.save(slot.owner, slot.sequence, slot.tokens)
+
+    def _drop(self, slot: Slot) -> None:
+        self.cut(slot, 0)
+        self.slots.remove(slot)
+        self._sequences.append(slot.sequence)

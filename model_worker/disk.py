@@ -1,0 +1,109 @@
+"""Sequences saved beside a conversation's store, so that it resumes without a prefill."""
+
+import os
+import shutil
+import zlib
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from loopl_actors.protocol.wire import state_files
+from model_worker.cache import WORTH_A_FILE, Owner, common
+from model_worker.llama import Context
+
+_DISK_RESERVE = 2**30  # The store must never find its disk filled by a cache.
+
+
+class _Index(msgspec.Struct, frozen=True):
+    model: str
+    tokens: list[int]
+    checksum: int
+
+
+class Disk:
+    """One state for each conversation that has a store, and `limit` bytes for each store.
+
+    `model` names all that a state depends on. Any fault here only means that nothing is saved
+    or restored.
+    """
+
+    def __init__(self, context: Context, model: str, limit: int) -> None:
+        self._context, self._model, self._limit = context, model, limit
+
+    def tokens(self, owner: Owner) -> list[int]:
+        """What the owner's saved state claims to hold."""
+        index = self._index(owner)
+        return index.tokens if index else []
+
+    def save(self, owner: Owner, sequence: int, tokens: list[int]) -> None:
+        files = self._files(owner)
+        if not files or len(tokens) - common(self.tokens(owner), tokens) < WORTH_A_FILE:
+            return
+        index, data = files
+        try:
+            data.parent.mkdir(mode=0o700, exist_ok=True)
+            if not self._make_room(data, self._context.state_size(sequence)):
+                return
+            _erase(data)
+            data.touch(mode=0o600, exist_ok=False)
+            if not self._context.save(sequence, data):
+                raise OSError("llama.cpp could not write the state")
+            index.touch(mode=0o600, exist_ok=False)
+            record = _Index(self._model, tokens, _checksum(tokens, data))
+            index.write_bytes(msgspec.json.encode(record))
+        except OSError:
+            _erase(data)
+
+    def restore(self, owner: Owner, sequence: int) -> list[int]:
+        """Fill an empty sequence and return its tokens, or leave it empty."""
+        files, index = self._files(owner), self._index(owner)
+        if not files or not index:
+            return []
+        data = files[1]
+        with suppress(OSError):
+            os.utime(data)
+            intact = _checksum(index.tokens, data) == index.checksum
+            if intact and self._context.restore(sequence, data):
+                return index.tokens
+        self._context.cut(sequence, 0)
+        _erase(data)
+        return []
+
+    def _files(self, owner: Owner) -> tuple[Path, Path] | None:
+        conversation, store = owner
+        return state_files(store, conversation) if store and self._limit else None
+
+    def _index(self, owner: Owner) -> _Index | None:
+        if files := self._files(owner):
+            with suppress(OSError, ValueError):
+                index = msgspec.json.decode(files[0].read_bytes(), type=_Index)
+                return index if index.model == self._model else None
+        return None
+
+    def _make_room(self, data: Path, size: int) -> bool:
+        """Erase the least recently used states until one of `size` bytes fits."""
+        stats = {path: path.stat() for path in data.parent.glob("*.kv")}
+        used = sum(stat.st_size for stat in stats.values())
+        limit = min(self._limit, used + shutil.disk_usage(data.parent).free - _DISK_RESERVE)
+        if size > limit:
+            return False
+        for path in sorted(stats, key=lambda path: (path != data, stats[path].st_mtime_ns)):
+            if used + size > limit:
+                _erase(path)
+                used -= stats[path].st_size
+        return True
+
+
+def _erase(data: Path) -> None:
+    for path in (data.with_suffix(".json"), data):
+        with suppress(OSError):
+            path.unlink()
+
+
+def _checksum(tokens: list[int], data: Path) -> int:
+    checksum = zlib.crc32(msgspec.json.encode(tokens))
+    with data.open("rb", buffering=0) as file:
+        while chunk := file.read(2**18):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum

@@ -1,0 +1,67 @@
+"""A worker's life: find the weights, load them, then take commands between steps."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from loopl_actors.protocol import wire
+from loopl_actors.protocol.errors import ModelCrashedError, ModelUnavailableError
+from model_worker.connection import Connection
+from model_worker.weights import resolve
+
+if TYPE_CHECKING:
+    from model_worker.engine import Engine
+
+# A quick tool's result comes within this time, and one batch is cheaper than two.
+_PREFILL_AHEAD_AFTER_S = 0.05
+_SAVE_AFTER_S = 10.0
+
+
+def serve(connection: Connection) -> None:
+    try:
+        match connection.receive(None):
+            case wire.Pull(id, source):
+                connection.send(wire.Pulled(id, str(_resolve(source, connection))))
+                connection.receive(None)
+            case wire.Load(settings):
+                path = _resolve(settings.source, connection)
+                from model_worker.loading import load
+
+                engine = load(path, settings, connection.send)
+                connection.send(wire.Ready(engine.context_length))
+                _work(engine, connection)
+    except ModelUnavailableError as error:
+        connection.send(wire.Failed(None, "unavailable", str(error)))
+    except ModelCrashedError as error:
+        connection.send(wire.Failed(None, "crashed", str(error)))
+
+
+def _resolve(source: str | None, connection: Connection) -> Path:
+    with connection.pulsing():
+        return resolve(source, connection.send)
+
+
+def _work(engine: Engine, connection: Connection) -> None:
+    """Commands come first, then requests, then hints, then saving."""
+    while True:
+        if engine.busy:
+            wait_s, task = 0.0, engine.step
+        elif engine.hints:
+            wait_s, task = _PREFILL_AHEAD_AFTER_S, engine.take_hint
+        else:
+            wait_s, task = _SAVE_AFTER_S, engine.save
+        match connection.receive(wait_s):
+            case None:
+                task()
+            case wire.Generate(id, request):
+                engine.generate(id, request)
+            case wire.Prepare(request):
+                engine.prepare(request)
+            case wire.Cancel(id):
+                engine.cancel(id)
+            case wire.Forget(id, conversation, store):
+                engine.forget((conversation, store))
+                connection.send(wire.Forgotten(id))
+            case wire.Quit():
+                return engine.shut_down()
