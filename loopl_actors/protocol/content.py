@@ -5,6 +5,12 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import force_setattr
+
+# What stands in the history for a call that the output limit cut off.
+CUT_CALL_NOTE = (
+    "\n[My call of {} did not run: the output limit cut me off. I must write less at once.]"
+)
 
 
 def new_id() -> str:
@@ -12,12 +18,36 @@ def new_id() -> str:
     return os.urandom(12).hex()
 
 
+def clean(text: str) -> str:
+    """Text that can be stored and sent: each lone surrogate becomes U+FFFD."""
+    if not isinstance(text, str):
+        raise TypeError(f"expected text, not {type(text).__name__}")
+    if text.isascii():
+        return text
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def clip(text: str, limit: int) -> str:
+    """At most `limit` characters of a text: its head and tail, with a note of what is missing."""
+    if len(text) <= limit:
+        return text
+    kept = max(limit - 64, 0) // 2
+    note = f"\n[{len(text) - 2 * kept} characters left out: too long to show]\n"
+    return text[:kept] + note + text[len(text) - kept :]
+
+
 class TextBlock(msgspec.Struct, frozen=True, tag="text"):
     text: str
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "text", clean(self.text))
 
 
 class ReasoningBlock(msgspec.Struct, frozen=True, tag="reasoning"):
     text: str
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "text", clean(self.text))
 
 
 class ToolUse(msgspec.Struct, frozen=True, tag="tool_use"):
@@ -32,6 +62,9 @@ class ToolResult(msgspec.Struct, frozen=True, tag="tool_result"):
     tool_use_id: str
     content: str
     status: Literal["success", "error"] = "success"
+
+    def __post_init__(self) -> None:
+        force_setattr(self, "content", clean(self.content))
 
 
 Block = TextBlock | ReasoningBlock | ToolUse | ToolResult
@@ -49,7 +82,7 @@ class Message(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         given: Any = self.content
         blocks = (TextBlock(given),) if isinstance(given, str) else tuple(given)
-        msgspec.structs.force_setattr(self, "content", blocks)
+        force_setattr(self, "content", blocks)
 
     @property
     def text(self) -> str:
@@ -70,3 +103,32 @@ class ToolSpec(msgspec.Struct, frozen=True):
     name: str
     description: str
     input_schema: dict[str, Any]
+
+
+def checked(value: Any, kind: Any, name: str) -> Any:
+    """A deep copy of a value from user code, as the store would give it back.
+
+    Constructors check nothing, so this stands wherever such a value enters the loop.
+    """
+    try:
+        return msgspec.json.decode(msgspec.json.encode(value), type=kind)
+    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise ValueError(f"{name} is not valid: {error}") from None
+
+
+def history_fault(messages: Sequence[Message]) -> str | None:
+    """Why a model would refuse these messages, if it would."""
+    asked: list[str] = []
+    for index, message in enumerate(messages):
+        answered = [result.tool_use_id for result in message.tool_results]
+        if answered != asked:
+            return (
+                f"message {index} has results for {answered}, but the message before it made "
+                f"the calls {asked}; keep or drop a call and its result together"
+            )
+        asked = [use.id for use in message.tool_uses]
+        if asked if message.role == "user" else answered:
+            return f"message {index} has the wrong role: the assistant calls, the user has results"
+    if asked:
+        return f"the calls {asked} of the last message have no results; add them or drop it"
+    return None

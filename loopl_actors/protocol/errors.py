@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import traceback
 from typing import TYPE_CHECKING
+
+from loopl_actors.protocol.content import clean
 
 if TYPE_CHECKING:
     from loopl_actors.protocol.result import AgentResult
@@ -48,3 +51,12 @@ class StoreError(LooplError):
 
 class RefusedError(LooplError):
     """A command was not carried out, and changed nothing."""
+
+
+def describe(error: BaseException) -> str:
+    """An error in words, even one whose `__str__` raises or holds lone surrogates."""
+    if isinstance(error, LooplError):
+        return clean(str(error))
+    summary = traceback.TracebackException(type(error), error, None, compact=True)
+    words = clean(str(summary))
+    return f"{type(error).__name__}: {words}" if words else type(error).__name__

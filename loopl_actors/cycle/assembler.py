@@ -1,0 +1,103 @@
+"""Folds stream events into one assistant message."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from loopl_actors.cycle.chain import Link, unroll
+from loopl_actors.protocol import events, stream
+from loopl_actors.protocol.content import (
+    CUT_CALL_NOTE,
+    Block,
+    Message,
+    ReasoningBlock,
+    TextBlock,
+    ToolUse,
+)
+
+
+class Draft(msgspec.Struct, frozen=True):
+    """A reply so far: its block starts and deltas, and the block that is open."""
+
+    parts: Link[stream.ContentBlockStart | str] | None = None
+    block: stream.ContentBlockStart | None = None
+    chars: int = 0
+    stop_reason: stream.StopReason | None = None
+    metadata: stream.Metadata = stream.Metadata()
+
+
+def fold(draft: Draft, event: stream.StreamEvent) -> tuple[Draft, events.Delta | None]:
+    """The draft after an event, and the delta to pass on."""
+    match event:
+        case stream.ContentBlockDelta(delta) if delta:
+            block = draft.block or stream.ContentBlockStart()
+            parts = Link(delta, draft.parts if draft.block else Link(block, draft.parts))
+            draft = replace(draft, parts=parts, block=block, chars=draft.chars + len(delta))
+            return draft, _delta(block, delta)
+        case stream.ContentBlockStart():
+            parts = Link(event, draft.parts)
+            return replace(draft, parts=parts, block=event, chars=draft.chars + 1), None
+        case stream.ContentBlockStop():
+            return replace(draft, block=None), None
+        case stream.MessageStop(stop_reason):
+            return replace(draft, stop_reason=stop_reason), None
+        case stream.Metadata():
+            return replace(draft, metadata=event), None
+    return draft, None
+
+
+def _delta(block: stream.ContentBlockStart, delta: str) -> events.Delta:
+    if block.kind == "tool_use":
+        return events.ToolUseStream(delta, block.name, block.tool_use_id)
+    return events.Text(delta) if block.kind == "text" else events.Reasoning(delta)
+
+
+def assemble(draft: Draft, max_depth: int) -> Message:
+    pieces: list[tuple[stream.ContentBlockStart, list[str]]] = []
+    for part in unroll(draft.parts):
+        if isinstance(part, str):
+            pieces[-1][1].append(part)
+        else:
+            pieces.append((part, []))
+    blocks: list[Block] = []
+    for start, deltas in pieces:
+        text = "".join(deltas)
+        if start.kind == "tool_use":
+            blocks.append(ToolUse(start.name, _arguments(text, max_depth), start.tool_use_id))
+        elif text:
+            blocks.append(TextBlock(text) if start.kind == "text" else ReasoningBlock(text))
+    return Message("assistant", blocks)
+
+
+def _arguments(text: str, max_depth: int) -> dict[str, Any] | str:
+    try:
+        return parse_arguments(text, max_depth)
+    except ValueError:
+        return text
+
+
+def parse_arguments(text: str, max_depth: int) -> dict[str, Any]:
+    """Raises `ValueError`, in words for the model."""
+    too_deep = ValueError(f"the arguments nest more than {max_depth} levels deep")
+    try:
+        arguments = msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
+    except RecursionError:
+        raise too_deep from None
+    except msgspec.DecodeError as error:
+        raise ValueError(f"the arguments are not a JSON object ({error})") from None
+    level: list[Any] = [arguments]
+    for _ in range(max_depth):
+        values = (v for node in level for v in (node.values() if isinstance(node, dict) else node))
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return arguments
+    raise too_deep
+
+
+def recovered(message: Message) -> Message:
+    """A reply that hit the output limit, with each call turned into text that says so."""
+    blocks = [
+        TextBlock(CUT_CALL_NOTE.format(block.name)) if isinstance(block, ToolUse) else block
+        for block in message.content
+    ]
+    return Message("assistant", blocks)

@@ -1,0 +1,227 @@
+"""One call, through its stages: waiting, before, perhaps asking, running, after, done."""
+
+from msgspec.structs import replace
+
+from loopl_actors.cycle import guards
+from loopl_actors.cycle.assembler import parse_arguments
+from loopl_actors.cycle.effects import Answer, Cancel, Delegate, RunTool, StartTimer
+from loopl_actors.cycle.inputs import ApprovalExpired, HooksDone, ToolDone
+from loopl_actors.cycle.state import State
+from loopl_actors.cycle.transition import Transition
+from loopl_actors.protocol import events, hooks, records
+from loopl_actors.protocol.answers import Decided
+from loopl_actors.protocol.commands import Decide, Stop
+from loopl_actors.protocol.content import ToolResult, clip
+from loopl_actors.protocol.events import RunRef
+from loopl_actors.protocol.records import Call, Lineage, Task
+from loopl_actors.protocol.tool import SubAgent, Tool
+
+CAUSES: dict[str | None, str] = {
+    "cancelled": "the run was stopped",
+    "budget": "the run's budget is used up",
+    "repeated_action": "the same call was repeated, and the run was halted",
+    "content_filtered": "the reply was filtered",
+    "hook_error": "a hook failed",
+}
+
+
+def cause(t: Transition) -> str:
+    return CAUSES.get(t.ending.reason if t.ending else None, "the run ended")
+
+
+def not_run(t: Transition) -> str:
+    return f"Not run: {cause(t)}."
+
+
+def denied(why: bool | str) -> str:
+    return f"Not run: it was denied. {why if isinstance(why, str) else ''}".rstrip()
+
+
+def error(call: Call, why: str) -> ToolResult:
+    return ToolResult(call.use.id, why, "error")
+
+
+def begin(t: Transition, index: int, call: Call) -> None:
+    job = t.call_hooks(hooks.BeforeToolCallEvent(call.use, t.run.plan.tools.get(call.use.name)))
+    _update(t, index, replace(call, stage="before", job=job))
+
+
+def on_before(t: Transition, done: HooksDone, event: hooks.BeforeToolCallEvent) -> None:
+    index, call = _waiting_for(t, done.job)
+    tool = event.selected_tool
+    t.run.selected = {**t.run.selected, index: tool}
+    # After a restart, the decision is still about the call that was put up for approval.
+    use = call.approval.tool_use if call.approval else replace(event.tool_use, id=call.use.id)
+    call = replace(call, use=use)
+    if why := _obstacle(t, call, done, event):
+        refuse(t, index, call, why)
+    elif call.approval or event.needs_approval or (tool and tool.needs_approval is True):
+        _ask(t, index, call)
+    else:
+        _start(t, index, call)
+
+
+def _obstacle(
+    t: Transition, call: Call, done: HooksDone, event: hooks.BeforeToolCallEvent
+) -> str | None:
+    if done.error:
+        return f"Not run: a hook failed ({type(done.error).__name__})."
+    if t.ending:
+        return not_run(t)
+    if event.cancel_tool:
+        return denied(event.cancel_tool)
+    if event.selected_tool is None:
+        names = ", ".join(t.run.plan.tools) or "none"
+        return f"There is no tool named {call.use.name!r}. The tools are: {names}."
+    if isinstance(call.use.input, str):
+        fault = "the arguments are text"
+        try:
+            parse_arguments(call.use.input, t.config.limits.max_argument_depth)
+        except ValueError as problem:
+            fault = str(problem)
+        return f"Not run: {fault}. Call it again with a plain JSON object."
+    return None
+
+
+def _ask(t: Transition, index: int, call: Call) -> None:
+    if call.allowed is not None:
+        _obey(t, index, call)
+        return
+    deadline = t.now + t.config.approval_timeout
+    approval = call.approval or events.ApprovalNeeded(t.new_job(), call.use, deadline)
+    t.emit(approval := replace(approval))
+    job = t.new_job()
+    t.effects.append(StartTimer(job, t.run.task, approval.deadline - t.now, ApprovalExpired))
+    _update(t, index, replace(call, stage="asking", job=job, approval=approval), save=True)
+
+
+def on_decide(t: Transition, command: Decide) -> None:
+    """A suspended run keeps the decision until it is resumed."""
+    for index, call in enumerate(t.conversation.calls):
+        approval = call.approval
+        undecided = call.allowed is None and call.stage in ("waiting", "before", "asking")
+        if approval and approval.approval_id == command.approval_id and undecided:
+            if t.now >= approval.deadline:
+                break
+            call = replace(call, allowed=command.allow, denial=command.reason)
+            t.writes.append(records.SaveCall(index, replace(call, stage="asking")))
+            t.effects.append(Answer(command, Decided(command.approval_id, "applied")))
+            _update(t, index, call)
+            if t.conversation.state is State.RUNNING_TOOLS and call.stage == "asking" and call.job:
+                t.effects.append(Cancel(call.job))
+                _obey(t, index, call)
+            return
+    t.effects.append(Answer(command, Decided(command.approval_id, "expired")))
+
+
+def on_expired(t: Transition, message: ApprovalExpired) -> None:
+    refuse(t, *_waiting_for(t, message.job), denied("Nobody approved it in time."))
+
+
+def _obey(t: Transition, index: int, call: Call) -> None:
+    if call.allowed:
+        _start(t, index, call)
+    else:
+        refuse(t, index, call, denied(call.denial))
+
+
+def _start(t: Transition, index: int, call: Call) -> None:
+    run, tool = t.run, t.run.selected[index]
+    assert tool is not None
+    most = run.plan.budget.max_tool_calls
+    if not call.child:
+        if most is not None and run.progress.tool_calls >= most:
+            refuse(t, index, call, f"Not run: {CAUSES['budget']}.")
+            return
+        run.progress.tool_calls += 1
+    call = replace(call, stage="running", job=(job := t.new_job()))
+    if isinstance(tool.handler, SubAgent):
+        _delegate(t, index, call, tool, tool.handler)
+        return
+    _update(t, index, call, save=True)
+    t.emit(events.ToolStarted(call.use))
+    t.effects.append(RunTool(job, run.task, tool, call.use))
+
+
+def _delegate(t: Transition, index: int, call: Call, tool: Tool, agent: SubAgent) -> None:
+    run, name = t.run, t.conversation.id
+    path = (*(run.task.lineage.path if run.task.lineage else ()), tool.name)
+    text = call.use.input.get("task") if isinstance(call.use.input, dict) else None
+    if len(path) > (deepest := t.config.limits.max_agent_depth):
+        refuse(t, index, call, f"Not run: agents may nest {deepest} deep. Do this task yourself.")
+    elif run.plan.tools.get(tool.name) is not tool:
+        refuse(t, index, call, f"Not run: the sub-agent {tool.name} is not a tool of this run.")
+    elif not isinstance(text, str):
+        refuse(t, index, call, 'Not run: give the task as text, as in {"task": "..."}.')
+    else:
+        assert call.job is not None
+        child = call.child or RunRef(f"{tool.name}/{call.job}", call.job)
+        asked = (run.plan.tools.get(other.use.name) for other in t.conversation.calls)
+        children = sum(1 for other in asked if other and isinstance(other.handler, SubAgent))
+        task = Task(
+            child.run_id,
+            text,
+            guards.share(agent.budget, run.plan.budget, run.progress, max(children, 1)),
+            system_prompt=agent.system_prompt,
+            context=run.task.context,
+            lineage=Lineage(RunRef(name, run.task.run_id), path, run.plan.denied),
+        )
+        _update(t, index, replace(call, child=child), save=True)
+        t.emit(events.ToolStarted(call.use))
+        t.effects.append(Delegate(call.job, run.task, child.conversation, task, tool.timeout))
+
+
+def on_done(t: Transition, message: ToolDone) -> None:
+    index, call = _waiting_for(t, message.job)
+    if spent := message.spent:
+        progress = t.run.progress
+        progress.tool_calls += spent.tool_calls
+        progress.input_tokens += spent.input_tokens
+        progress.cached_tokens += spent.cached_tokens
+        progress.output_tokens += spent.output_tokens
+    if message.error:
+        stop_child(t, call)
+    result = ToolResult(call.use.id, message.content, "error" if message.failed else "success")
+    event = hooks.AfterToolCallEvent(call.use, t.run.selected[index], result, message.error)
+    _update(t, index, replace(call, stage="after", job=t.call_hooks(event)))
+
+
+def refuse(t: Transition, index: int, call: Call, why: str) -> None:
+    """End a call whose Before hooks have run, by way of its After hooks."""
+    stop_child(t, call)
+    tool = t.run.selected[index]
+    event = hooks.AfterToolCallEvent(call.use, tool, error(call, why), cancel_message=why)
+    _update(t, index, replace(call, stage="after", job=t.call_hooks(event)))
+
+
+def on_after(t: Transition, done: HooksDone, event: hooks.AfterToolCallEvent) -> None:
+    index, call = _waiting_for(t, done.job)
+    if done.error:
+        why = f"A hook failed ({type(done.error).__name__}), so the result is withheld."
+        finish(t, index, call, error(call, why))
+    elif event.retry and not (t.ending or event.cancel_message):
+        _update(t, index, Call(t.conversation.window[-1].tool_uses[index]))
+    else:
+        finish(t, index, call, event.result)
+
+
+def finish(t: Transition, index: int, call: Call, result: ToolResult) -> None:
+    content = clip(result.content, t.config.limits.max_result_chars)
+    result = ToolResult(call.use.id, content, result.status)
+    _update(t, index, Call(call.use, "done", result=result), save=True)
+    t.emit(events.ToolFinished(call.use, result))
+
+
+def stop_child(t: Transition, call: Call) -> None:
+    if call.child:
+        t.effects.append(Stop(call.child.conversation))
+
+
+def _waiting_for(t: Transition, job: str) -> tuple[int, Call]:
+    return next((i, call) for i, call in enumerate(t.conversation.calls) if call.job == job)
+
+
+def _update(t: Transition, index: int, call: Call, save: bool = False) -> None:
+    t.conversation.calls[index] = call
+    if save:
+        t.writes.append(records.SaveCall(index, call))

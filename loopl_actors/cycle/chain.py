@@ -1,0 +1,18 @@
+"""An immutable list that appends in constant time, so that a long run does not slow down."""
+
+from typing import Generic, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Link(NamedTuple, Generic[T]):
+    last: T
+    rest: "Link[T] | None"
+
+
+def unroll(link: Link[T] | None) -> tuple[T, ...]:
+    items = []
+    while link is not None:
+        items.append(link.last)
+        link = link.rest
+    return tuple(reversed(items))

@@ -1,0 +1,55 @@
+"""Reducing the window: before it is too large, or after the model has said that it is."""
+
+from loopl_actors.cycle import endings
+from loopl_actors.cycle.effects import ReduceContext
+from loopl_actors.cycle.inputs import Reduced
+from loopl_actors.cycle.measure import size_of
+from loopl_actors.cycle.state import State
+from loopl_actors.cycle.transition import Transition
+from loopl_actors.protocol.config import Window
+from loopl_actors.protocol.content import Message, history_fault
+from loopl_actors.protocol.events import ContextReduced
+
+# After an overflow the estimate is known to be wrong, so the limit is set from the window itself.
+AFTER_OVERFLOW = 0.7
+
+
+def reduce(t: Transition, overflowed: bool) -> None:
+    conversation, limit = t.conversation, t.window_limit()
+    if overflowed:
+        limit = min(limit, int(t.window_tokens() * AFTER_OVERFLOW))
+    rate = conversation.gauge.rate
+    window = Window(
+        conversation.window, conversation.task, limit, lambda m: size_of(m) * rate, overflowed
+    )
+    t.run.overflowed = overflowed
+    t.wait(State.REDUCING_CONTEXT, ReduceContext(t.new_job(), t.run.task, window))
+
+
+def on_reduced(t: Transition, reply: Reduced) -> None:
+    run, conversation = t.run, t.conversation
+    run.job, run.fitted = None, True
+    task = _find([conversation.window[index] for index in conversation.task], reply.messages)
+    fault = history_fault(reply.messages)
+    if len(task) < len(conversation.task) or not reply.messages:
+        fault = "it dropped the user's task; keep the messages at window.task"
+    if error := reply.error or (ValueError(fault) if fault else None):
+        t.end(endings.failed("manager_error", "The conversation manager failed", error), error)
+    elif sum(map(size_of, reply.messages)) < conversation.size:
+        before = t.request_tokens()
+        t.set_window(reply.messages, task)
+        t.emit(ContextReduced(before, t.request_tokens()))
+    elif run.overflowed:
+        t.end(endings.OVERFLOW, run.cause)
+        if run.progress.cycles == 1 and run.task.text is not None:
+            # A prompt that can never fit should not cost the conversation its window.
+            t.set_window(*run.origin)
+
+
+def _find(wanted: list[Message], messages: tuple[Message, ...]) -> tuple[int, ...]:
+    """Where the wanted messages stand, in their order and as late as possible."""
+    found: list[int] = []
+    for index in reversed(range(len(messages))):
+        if len(found) < len(wanted) and messages[index] == wanted[-1 - len(found)]:
+            found.append(index)
+    return tuple(reversed(found))

@@ -1,0 +1,88 @@
+"""What `step` asks for, besides events to deliver.
+
+Effects are performed in order, and none before the `Commit` ahead of it is durable. Only `Cancel`
+need not wait. So nothing is announced or started that the store does not know of.
+"""
+
+from typing import Any
+
+import msgspec
+
+from loopl_actors.cycle.inputs import Reply
+from loopl_actors.protocol.commands import Command, Stop
+from loopl_actors.protocol.config import Window
+from loopl_actors.protocol.content import ToolUse
+from loopl_actors.protocol.events import Event
+from loopl_actors.protocol.hooks import Hook, HookEvent
+from loopl_actors.protocol.model import ModelRequest
+from loopl_actors.protocol.records import Task, Write
+from loopl_actors.protocol.tool import Tool
+
+
+class Commit(msgspec.Struct, frozen=True):
+    writes: tuple[Write, ...]
+
+
+class Start(msgspec.Struct, frozen=True):
+    """Work for a run. Its replies carry `job`."""
+
+    job: str
+    task: Task
+
+
+class CallModel(Start, frozen=True):
+    request: ModelRequest
+
+
+class ReduceContext(Start, frozen=True):
+    window: Window
+
+
+class CheckOutput(Start, frozen=True):
+    text: str
+
+
+class RunHooks(Start, frozen=True):
+    hooks: tuple[Hook, ...]
+    event: HookEvent
+
+
+class RunTool(Start, frozen=True):
+    tool: Tool
+    use: ToolUse
+
+
+class Delegate(Start, frozen=True):
+    """Run `child` in another conversation, or attach to it if it has been accepted before."""
+
+    conversation: str
+    child: Task
+    timeout_s: float | None
+
+
+class StartTimer(Start, frozen=True):
+    delay_s: float
+    reply: type[Reply]
+
+
+class Cancel(msgspec.Struct, frozen=True):
+    job: str
+
+
+class Prepare(msgspec.Struct, frozen=True):
+    """Tell the model how the next request will start."""
+
+    request: ModelRequest
+
+
+class Answer(msgspec.Struct, frozen=True):
+    command: Command
+    answer: Any
+
+
+class Dropped(msgspec.Struct, frozen=True):
+    message: Any
+    reason: str
+
+
+Effect = Commit | Start | Cancel | Prepare | Answer | Dropped | Stop | Event

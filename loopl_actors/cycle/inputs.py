@@ -1,0 +1,78 @@
+"""The messages that `step` takes, besides the commands `Stop`, `Decide` and `ReplaceMessages`."""
+
+from typing import Any
+
+import msgspec
+
+from loopl_actors.protocol.commands import Decide, IfBusy, ReplaceMessages, Stop
+from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.hooks import HookEvent
+from loopl_actors.protocol.records import Task
+from loopl_actors.protocol.result import Metrics
+from loopl_actors.protocol.stream import Loading, StreamEvent
+
+
+class Submit(msgspec.Struct, frozen=True):
+    """A prompt that has not been seen before."""
+
+    task: Task
+    if_busy: IfBusy = "queue"
+
+
+class Wake(msgspec.Struct, frozen=True):
+    """Pick up the suspended runs."""
+
+
+class Reply(msgspec.Struct, frozen=True):
+    """The answer to the effect with this `job` id."""
+
+    job: str
+
+
+class Streamed(Reply, frozen=True):
+    event: StreamEvent | Loading
+
+
+class ModelEnded(Reply, frozen=True):
+    error: BaseException | None = None
+
+
+class BackoffOver(Reply, frozen=True):
+    pass
+
+
+class OutOfTime(Reply, frozen=True):
+    pass
+
+
+class ApprovalExpired(Reply, frozen=True):
+    pass
+
+
+class Reduced(Reply, frozen=True):
+    messages: tuple[Message, ...] = ()
+    error: BaseException | None = None
+
+
+class OutputChecked(Reply, frozen=True):
+    output: Any = None
+    error: BaseException | None = None
+
+
+class HooksDone(Reply, frozen=True):
+    """`event` is as the hooks left it or, if one failed, as it was sent."""
+
+    event: HookEvent
+    error: BaseException | None = None
+
+
+class ToolDone(Reply, frozen=True):
+    """`spent` is what a sub-agent used."""
+
+    content: str
+    failed: bool = False
+    error: BaseException | None = None
+    spent: Metrics | None = None
+
+
+Input = Submit | Wake | Stop | Decide | ReplaceMessages | Reply

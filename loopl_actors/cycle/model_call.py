@@ -1,0 +1,148 @@
+"""One model call: its hooks, its stream, and what its stop reason or error leads to."""
+
+from msgspec.structs import replace
+
+from loopl_actors.cycle import assembler, context, endings, guards, measure
+from loopl_actors.cycle.effects import CallModel, Cancel, StartTimer
+from loopl_actors.cycle.inputs import BackoffOver, HooksDone, ModelEnded, Streamed
+from loopl_actors.cycle.state import State
+from loopl_actors.cycle.transition import Transition
+from loopl_actors.protocol import events, hooks
+from loopl_actors.protocol.content import Message, ToolUse
+from loopl_actors.protocol.errors import ContextWindowOverflowError, ModelThrottledError, describe
+from loopl_actors.protocol.stream import Loading, StopReason
+
+
+def begin(t: Transition) -> None:
+    plan, window = t.run.plan, t.conversation.window
+    t.run.draft = assembler.Draft()
+    t.hooks(
+        hooks.BeforeModelCallEvent(
+            list(window), plan.system_prompt, list(plan.specs), t.request_tokens()
+        )
+    )
+
+
+def on_before(t: Transition, done: HooksDone, event: hooks.BeforeModelCallEvent) -> None:
+    if t.hooks_refused(done, event.cancel) or t.ending:
+        _after(t, None)
+        return
+    request = replace(
+        t.request(),
+        messages=tuple(event.messages),
+        system_prompt=event.system_prompt,
+        tools=tuple(event.tools),
+    )
+    t.run.sent = t.run.plan.size + t.conversation.size
+    t.wait(State.CALLING_MODEL, CallModel(t.new_job(), t.run.task, request))
+
+
+def on_streamed(t: Transition, message: Streamed) -> None:
+    run, event = t.run, message.event
+    if isinstance(event, Loading):
+        run.since = t.now  # Loading is not model time.
+        t.emit(events.ModelLoading(event.stage, event.name, event.fraction))
+        return
+    run.draft, delta = assembler.fold(run.draft, event)
+    if delta:
+        t.emit(delta)
+    if run.draft.chars > t.config.limits.max_reply_chars:
+        cut_short(t, "max_tokens")
+
+
+def cut_short(t: Transition, stop_reason: StopReason) -> None:
+    assert t.run.job is not None
+    t.effects.append(Cancel(t.run.job))
+    _responded(t, stop_reason)
+
+
+def on_ended(t: Transition, message: ModelEnded) -> None:
+    if t.run.draft.stop_reason and not message.error:
+        _responded(t, t.run.draft.stop_reason)
+        return
+    t.run.progress.model_s += max(t.now - t.run.since, 0)
+    _after(t, None, message.error or ValueError("its stream ended without a MessageStop"))
+
+
+def _responded(t: Transition, stop_reason: StopReason) -> None:
+    run, progress = t.run, t.run.progress
+    message = assembler.assemble(run.draft, t.config.limits.max_argument_depth)
+    usage, duration = run.draft.metadata.usage, run.draft.metadata.latency_s
+    if duration is None:
+        duration = max(t.now - run.since, 0)
+    progress.model_s += duration
+    if usage:
+        progress.input_tokens += usage.input_tokens
+        progress.cached_tokens += usage.cached_tokens
+        progress.output_tokens += usage.output_tokens
+        progress.timed_tokens += usage.output_tokens
+        progress.timed_s += duration
+        if usage.input_tokens:
+            gauge = t.conversation.gauge
+            t.conversation.gauge = measure.calibrate(gauge, run.sent, usage.input_tokens)
+    else:
+        progress.unreported_tokens += round(run.draft.chars * t.conversation.gauge.rate)
+    t.emit(events.ModelResponded(stop_reason, usage, duration))
+    _after(t, hooks.ModelStopResponse(message, stop_reason))
+
+
+def _after(
+    t: Transition, response: hooks.ModelStopResponse | None, error: BaseException | None = None
+) -> None:
+    t.hooks(hooks.AfterModelCallEvent(response, error, t.run.attempts + 1))
+
+
+def on_after(t: Transition, done: HooksDone, event: hooks.AfterModelCallEvent) -> None:
+    failed = t.hooks_refused(done)
+    if event.stop_response and not (failed or event.retry):
+        _keep(t, event.stop_response.message, event.stop_response.stop_reason)
+        return
+    if t.run.draft.chars:
+        t.emit(events.Discarded())
+    if t.ending:
+        return
+    if event.exception and not event.retry:
+        _recover(t, event.exception)
+    else:
+        # A hook's retry is a cycle of its own, so that a budget can end it.
+        t.run.in_cycle = False
+
+
+def _keep(t: Transition, message: Message, stop_reason: StopReason) -> None:
+    run = t.run
+    run.in_cycle, run.text, run.stop_reason = False, message.text, stop_reason
+    if t.ending:
+        run.progress.ending = replace(t.ending, text=run.text)
+    if stop_reason == "max_tokens":
+        message = assembler.recovered(message)
+        t.end(endings.OUTPUT_LIMIT)
+    elif stop_reason == "cancelled":
+        message = Message("assistant", [b for b in message.content if not isinstance(b, ToolUse)])
+        t.end(endings.CANCELLED)
+    elif stop_reason == "content_filtered":
+        t.end(endings.FILTERED)
+    elif not message.tool_uses:
+        t.answer()
+    if message.content:
+        t.append(message)
+
+
+def _recover(t: Transition, error: BaseException) -> None:
+    run, retry = t.run, t.config.retry
+    if isinstance(error, ContextWindowOverflowError):
+        run.cause = error
+        context.reduce(t, overflowed=True)
+    elif not isinstance(error, ModelThrottledError):
+        t.end(endings.failed("model_error", "The model failed", error), error)
+    elif run.attempts + 1 >= retry.max_attempts:
+        what = f"The model failed {retry.max_attempts} times in a row, so try again later"
+        t.end(endings.failed("throttled", what, error), error)
+    else:
+        run.attempts += 1
+        delay = guards.backoff(retry, run.attempts, error.retry_after)
+        t.emit(events.Throttle(delay, describe(error)))
+        t.wait(State.BACKING_OFF, StartTimer(t.new_job(), run.task, delay, BackoffOver))
+
+
+def on_backoff_over(t: Transition, message: BackoffOver) -> None:
+    t.run.job = None

@@ -1,0 +1,174 @@
+"""Prompts arriving, waiting, being stopped and ending."""
+
+from msgspec.structs import replace
+
+from loopl_actors.cycle import batch, endings, model_call
+from loopl_actors.cycle.effects import Answer, Cancel
+from loopl_actors.cycle.inputs import OutOfTime, Submit, Wake
+from loopl_actors.cycle.state import State
+from loopl_actors.cycle.transition import Transition
+from loopl_actors.protocol import events, records
+from loopl_actors.protocol.answers import Done, Refused
+from loopl_actors.protocol.commands import ReplaceMessages, Stop
+from loopl_actors.protocol.content import Message, TextBlock, history_fault
+from loopl_actors.protocol.errors import RefusedError
+from loopl_actors.protocol.hooks import BeforeInvocationEvent
+from loopl_actors.protocol.records import Progress, Task, Ticket
+from loopl_actors.protocol.result import AgentResult
+
+
+def submit(t: Transition, message: Submit) -> None:
+    task, conversation, run = message.task, t.conversation, t.conversation.run
+    if refusal := _refusal(t, message):
+        _announce_end(t, task, result_of(t, task, refusal))
+        return
+    if conversation.state is State.SUSPENDED:
+        _close_tickets(t, None, endings.SUPERSEDED)
+    elif run and message.if_busy == "replace":
+        stop(t, Stop(conversation.id))
+    steers = bool(run and message.if_busy == "steer" and _can_steer(task, run.task))
+    conversation.queue += (Ticket(task, steers=steers),)
+    t.writes.append(records.AddRun(task))
+    t.emit(events.Accepted(), task)
+
+
+def _refusal(t: Transition, message: Submit) -> AgentResult | None:
+    task, conversation, limits = message.task, t.conversation, t.config.limits
+    if task.text is None and not (conversation.window or conversation.run or conversation.queue):
+        return endings.NOTHING_TO_CONTINUE
+    if task.text is not None and not task.text.strip():
+        return endings.refused("empty", "its text is blank; write one, or pass None to continue")
+    if unknown := [name for name in task.tools or () if name not in conversation.setup.tools]:
+        known = list(conversation.setup.tools)
+        return endings.refused("unknown_tool", f"it names {unknown}, but the tools are {known}")
+    if conversation.run and message.if_busy == "reject":
+        return endings.refused("busy", "the conversation is busy; wait, or use if_busy='queue'")
+    full = len(conversation.queue) >= limits.max_queued_prompts
+    if conversation.run and full and message.if_busy != "replace":
+        why = f"{len(conversation.queue)} prompts are waiting; wait, or raise max_queued_prompts"
+        return endings.refused("queue_full", why)
+    return None
+
+
+def _can_steer(guest: Task, host: Task) -> bool:
+    """A prompt joins only a run with the same rights that will answer in the form it asked."""
+    own = (guest.tools, guest.system_prompt, guest.output_schema)
+    theirs = (host.tools, host.system_prompt, host.output_schema)
+    agrees = all(mine in (None, other) for mine, other in zip(own, theirs, strict=True))
+    return guest.text is not None and guest.context == host.context and agrees
+
+
+def wake(t: Transition, message: Wake) -> None:
+    t.enter(State.IDLE, task=t.conversation.queue[0].task)
+
+
+def stop(t: Transition, command: Stop) -> None:
+    conversation = t.conversation
+    if conversation.run and command.run_id in (None, conversation.run.task.run_id):
+        interrupt(t, endings.CANCELLED)
+    _close_tickets(t, command.run_id, endings.CANCELLED)
+
+
+def out_of_time(t: Transition, message: OutOfTime) -> None:
+    t.run.timer = None
+    interrupt(t, endings.out_of_budget(f"max_wall_time={t.run.plan.budget.max_wall_time}"))
+
+
+def interrupt(t: Transition, ending: AgentResult) -> None:
+    """Cut short whatever the run waits for. Hooks are left to finish."""
+    if t.ending:
+        return
+    state = t.conversation.state
+    t.end(ending)
+    t.save_progress()
+    t.enter(State.CANCELLING)
+    if state is State.CALLING_MODEL:
+        model_call.cut_short(t, "cancelled")
+    elif state is State.RUNNING_TOOLS:
+        batch.cut_short(t)
+    elif state is not State.RUNNING_HOOKS and t.run.job:
+        t.effects.append(Cancel(t.run.job))
+        t.run.job = None
+
+
+def _close_tickets(t: Transition, run_id: str | None, ending: AgentResult) -> None:
+    """End the waiting prompt with this id, or all of them."""
+    conversation = t.conversation
+    suspended = conversation.state is State.SUSPENDED
+    for ticket in conversation.queue:
+        task, progress = ticket.task, ticket.progress
+        # A steering prompt that has joined a run ends with it, unless it is named.
+        if run_id != task.run_id and (run_id is not None or progress.host):
+            continue
+        added: tuple[Message, ...] = ()
+        if suspended and not progress.host:
+            added = _leave_history_whole(t, ticket, keep_text=ending is endings.SUPERSEDED)
+        if suspended and all(
+            task.run_id in (other.task.run_id, other.progress.host) for other in conversation.queue
+        ):
+            t.enter(State.IDLE, task=task)
+        close(t, task, result_of(t, task, progress.ending or ending, progress, added))
+
+
+def _leave_history_whole(t: Transition, ticket: Ticket, keep_text: bool) -> tuple[Message, ...]:
+    """Record what a suspended run still owes the history. Returns all that it has added."""
+    conversation = t.conversation
+    if ticket.progress.started:
+        added, conversation.added = conversation.added, ()
+        return (*added, batch.abandon(t, ticket.task)) if conversation.calls else added
+    if ticket.task.text is None or not keep_text:
+        return ()
+    window, message = conversation.window, Message("user", [TextBlock(ticket.task.text)])
+    t.append(message, ticket.task)
+    if BeforeInvocationEvent in conversation.setup.hooks:
+        # No hook has passed this text, so the model must not see it.
+        t.set_window(window, conversation.task)
+    return (message,)
+
+
+def result_of(
+    t: Transition,
+    task: Task,
+    ending: AgentResult,
+    progress: Progress | None = None,
+    messages: tuple[Message, ...] = (),
+) -> AgentResult:
+    metrics = (progress or Progress()).metrics()
+    names = {"conversation": t.conversation.id, "run_id": task.run_id}
+    return replace(ending, messages=messages, metrics=metrics, **names)
+
+
+def close(
+    t: Transition, task: Task, result: AgentResult, cause: BaseException | None = None
+) -> None:
+    """End a prompt, and with it those that joined its run."""
+    queue = t.conversation.queue
+    ended = [task, *(ticket.task for ticket in queue if ticket.progress.host == task.run_id)]
+    ids = {each.run_id for each in ended}
+    t.conversation.queue = tuple(ticket for ticket in queue if ticket.task.run_id not in ids)
+    for each in ended:
+        t.writes.append(records.EndRun(each.run_id, result))
+        _announce_end(t, each, result, cause)
+
+
+def _announce_end(
+    t: Transition, task: Task, result: AgentResult, cause: BaseException | None = None
+) -> None:
+    run = events.RunRef(t.conversation.id, task.run_id)
+    t.effects.append(events.terminal(result, run, task.parent, cause))
+
+
+def replace_messages(t: Transition, command: ReplaceMessages) -> None:
+    conversation, messages = t.conversation, tuple(command.messages)
+    fault = history_fault(messages)
+    if conversation.state is not State.IDLE:
+        fault = f"the conversation is {conversation.state}; let its runs finish, or send Stop"
+    if fault:
+        error = RefusedError(f"the messages were not replaced: {fault}")
+        t.effects.append(Answer(command, Refused(command, error)))
+        return
+    new = tuple(message for message in messages if message not in conversation.window)
+    t.writes.append(records.KeepMessages(new))
+    asks = [i for i, m in enumerate(messages) if m.role == "user" and not m.tool_results]
+    t.set_window(messages, tuple(asks[-1:]))
+    t.effects.append(Answer(command, Done(command)))

@@ -1,0 +1,117 @@
+"""The state of one conversation. `step` changes only its own copy."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from loopl_actors.cycle.assembler import Draft
+from loopl_actors.cycle.chain import Link
+from loopl_actors.cycle.guards import Streaks
+from loopl_actors.cycle.measure import size_of
+from loopl_actors.cycle.setup import Plan, Setup
+from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.records import Call, Gauge, Progress, Snapshot, Task, Ticket
+from loopl_actors.protocol.stream import StopReason
+from loopl_actors.protocol.tool import Tool
+
+
+class State(enum.StrEnum):
+    IDLE = "Idle"
+    SUSPENDED = "Suspended"
+    RUNNING_HOOKS = "RunningHooks"
+    CALLING_MODEL = "CallingModel"
+    BACKING_OFF = "BackingOff"
+    REDUCING_CONTEXT = "ReducingContext"
+    RUNNING_TOOLS = "RunningTools"
+    CHECKING_OUTPUT = "CheckingOutput"
+    CANCELLING = "Cancelling"
+
+
+class Run(msgspec.Struct):
+    """The prompt under way."""
+
+    task: Task
+    plan: Plan
+    progress: Progress
+    began: float
+    # The window and its task before this run, to go back to if the prompt can never fit.
+    origin: tuple[tuple[Message, ...], tuple[int, ...]]
+    added: Link[Message] | None = None
+    # The prompts that are owed an AfterInvocationEvent: this one, then those that steered it.
+    opened: tuple[Task, ...] = ()
+
+    # What the run waits for outside its calls, since when, and the timer of `max_wall_time`.
+    job: str | None = None
+    since: float = 0
+    timer: str | None = None
+
+    # The current cycle. `attempts` counts throttled calls, `sent` is the size of the request.
+    in_cycle: bool = False
+    fitted: bool = False
+    overflowed: bool = False
+    attempts: int = 0
+    sent: int = 0
+    draft: Draft = Draft()
+    text: str = ""
+    stop_reason: StopReason | None = None
+
+    # The current batch: whether BeforeTools has passed, and the tool chosen for each call.
+    in_tools: bool = False
+    selected: Mapping[int, Tool | None] = {}
+    results: Message | None = None
+    streaks: Streaks = Streaks()
+
+    unchecked: bool = False
+    corrections: int = 0
+    output: Any = None
+    cause: BaseException | None = None
+
+
+class Conversation(msgspec.Struct):
+    """`nonce` makes this incarnation's job ids unlike those of any other."""
+
+    id: str
+    setup: Setup
+    nonce: str
+    serial: int = 0
+    state: State = State.IDLE
+    detail: str = ""
+
+    window: tuple[Message, ...] = ()
+    size: int = 0
+    task: tuple[int, ...] = ()
+    gauge: Gauge = Gauge()
+    # The calls of the window's last message, until their results are appended.
+    calls: list[Call] = []
+    # Messages that are owed a MessageAddedEvent.
+    unannounced: tuple[Message, ...] = ()
+
+    run: Run | None = None
+    queue: tuple[Ticket, ...] = ()
+    # What a suspended run had added before it was suspended.
+    added: tuple[Message, ...] = ()
+
+    def awaits(self, job: str) -> bool:
+        if self.run is None:
+            return False
+        return job in (self.run.job, self.run.timer) or any(c.job == job for c in self.calls)
+
+
+def restore(name: str, setup: Setup, snapshot: Snapshot, nonce: str) -> Conversation:
+    """A conversation from the store. Runs that it had not finished are suspended."""
+    uses = snapshot.window[-1].tool_uses if snapshot.window else ()
+    return Conversation(
+        name,
+        setup,
+        nonce,
+        state=State.SUSPENDED if snapshot.tickets else State.IDLE,
+        window=snapshot.window,
+        size=sum(map(size_of, snapshot.window)),
+        task=snapshot.task,
+        gauge=snapshot.gauge,
+        calls=[snapshot.calls.get(index, Call(use)) for index, use in enumerate(uses)],
+        queue=snapshot.tickets,
+        added=snapshot.added,
+    )

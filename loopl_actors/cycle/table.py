@@ -1,0 +1,92 @@
+"""The transition table: what each state does with each message.
+
+A handler reacts to its message and no more. Then `run.advance` takes the run onward until it has
+something to wait for. A pair that has no row, or a reply that nothing waits for, is dropped.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from loopl_actors.cycle import batch, calls, context, model_call, output, prompts, run
+from loopl_actors.cycle import inputs as on
+from loopl_actors.cycle.effects import Dropped, Effect
+from loopl_actors.cycle.state import Conversation, State
+from loopl_actors.cycle.transition import Transition
+from loopl_actors.protocol import hooks
+from loopl_actors.protocol.commands import Decide, ReplaceMessages, Stop
+
+IDLE, SUSPENDED, HOOKS, MODEL, BACKOFF, REDUCING, TOOLS, CHECKING, CANCELLING = State
+BUSY = (HOOKS, MODEL, BACKOFF, REDUCING, TOOLS, CHECKING)
+# Where a run goes for its next model call: the window is cut first if it has to be.
+ONWARD = (MODEL, REDUCING, IDLE)
+
+AFTER_HOOKS: dict[type[hooks.HookEvent], Callable[[Transition, on.HooksDone, Any], None]] = {
+    hooks.BeforeInvocationEvent: run.on_opened,
+    hooks.MessageAddedEvent: run.on_announced,
+    hooks.BeforeModelCallEvent: model_call.on_before,
+    hooks.AfterModelCallEvent: model_call.on_after,
+    hooks.BeforeToolsEvent: batch.on_before,
+    hooks.BeforeToolCallEvent: calls.on_before,
+    hooks.AfterToolCallEvent: calls.on_after,
+    hooks.AfterToolsEvent: batch.on_after,
+    hooks.AfterInvocationEvent: run.on_closed,
+}
+
+
+def after_hooks(t: Transition, done: on.HooksDone) -> None:
+    if t.run.job == done.job:
+        t.run.job = None
+    AFTER_HOOKS[type(done.event)](t, done, done.event)
+
+
+class Row(NamedTuple):
+    """`to` lists the other states that can come next. `RunningHooks` may come before any."""
+
+    states: tuple[State, ...]
+    message: type
+    handler: Callable[[Transition, Any], None]
+    to: tuple[State, ...] = ()
+
+
+ROWS = (
+    # Commands
+    Row((IDLE,), on.Submit, prompts.submit, ONWARD),
+    Row((SUSPENDED,), on.Submit, prompts.submit, (IDLE,)),
+    Row((*BUSY, CANCELLING), on.Submit, prompts.submit, (CANCELLING,)),
+    Row((SUSPENDED,), on.Wake, prompts.wake, (IDLE,)),
+    Row((SUSPENDED,), Stop, prompts.stop, (IDLE,)),
+    Row((*BUSY, CANCELLING), Stop, prompts.stop, (CANCELLING,)),
+    Row(tuple(State), Decide, calls.on_decide),
+    Row(tuple(State), ReplaceMessages, prompts.replace_messages),
+    # The cycle
+    Row((MODEL,), on.Streamed, model_call.on_streamed),
+    Row((MODEL,), on.ModelEnded, model_call.on_ended, (TOOLS, BACKOFF, REDUCING, CHECKING, IDLE)),
+    Row((BACKOFF,), on.BackoffOver, model_call.on_backoff_over, ONWARD),
+    Row((REDUCING,), on.Reduced, context.on_reduced, ONWARD),
+    Row((TOOLS,), on.ToolDone, calls.on_done, ONWARD),
+    Row((TOOLS,), on.ApprovalExpired, calls.on_expired, ONWARD),
+    Row((CHECKING,), on.OutputChecked, output.on_checked, ONWARD),
+    Row(BUSY, on.OutOfTime, prompts.out_of_time, (CANCELLING,)),
+    # Hooks
+    Row((HOOKS,), on.HooksDone, after_hooks, (*BUSY, IDLE)),
+    Row((TOOLS,), on.HooksDone, after_hooks, ONWARD),
+    Row((CANCELLING,), on.HooksDone, after_hooks, (IDLE,)),
+)
+TRANSITIONS = {(state, row.message): row for row in ROWS for state in row.states}
+
+
+def step(
+    conversation: Conversation, message: on.Input, now: float
+) -> tuple[Conversation, tuple[Effect, ...]]:
+    """The conversation after a message, and what to do about it. The one given is unchanged."""
+    if isinstance(message, on.Reply) and not conversation.awaits(message.job):
+        return conversation, (Dropped(message, "stale"),)
+    row = TRANSITIONS.get((conversation.state, type(message)))
+    if row is None:
+        return conversation, (Dropped(message, f"nothing to do in {conversation.state}"),)
+    t = Transition(conversation, now)
+    row.handler(t, message)
+    while t.unhooked or run.advance(t):
+        if t.unhooked:
+            after_hooks(t, t.unhooked.popleft())
+    return t.done()

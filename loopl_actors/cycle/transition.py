@@ -1,0 +1,172 @@
+"""The draft that the handlers of one `step` work on."""
+
+from collections import deque
+from copy import copy
+
+from msgspec.structs import force_setattr, replace
+
+from loopl_actors.cycle import endings, measure
+from loopl_actors.cycle.chain import Link
+from loopl_actors.cycle.effects import Commit, Effect, RunHooks, Start
+from loopl_actors.cycle.inputs import HooksDone
+from loopl_actors.cycle.state import Conversation, Run, State
+from loopl_actors.protocol import events, records
+from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.hooks import BeforeToolCallEvent, HookEvent, MessageAddedEvent
+from loopl_actors.protocol.model import ModelRequest
+from loopl_actors.protocol.records import Call, Task
+from loopl_actors.protocol.result import AgentResult
+
+
+class Transition:
+    """A private copy of a conversation, with the writes and effects gathered so far."""
+
+    def __init__(self, conversation: Conversation, now: float) -> None:
+        self.conversation = replace(conversation, calls=list(conversation.calls))
+        if run := conversation.run:
+            self.conversation.run = replace(run, progress=copy(run.progress))
+        self.config = conversation.setup.config
+        self.now = now
+        self.writes: list[records.Write] = []
+        self.effects: list[Effect] = []
+        # Hook events that nobody listens to, answered within this step.
+        self.unhooked: deque[HooksDone] = deque()
+
+    def done(self) -> tuple[Conversation, tuple[Effect, ...]]:
+        conversation = self.conversation
+        if not self.writes:
+            return conversation, tuple(self.effects)
+        self.writes.append(records.SaveMarks(conversation.task, conversation.gauge))
+        if conversation.run:
+            self.save_progress()
+        return conversation, (Commit(tuple(self.writes)), *self.effects)
+
+    def save_progress(self) -> None:
+        run = self.run
+        # A cycle whose reply is not stored starts again after a restart, and is counted then.
+        cycles, wall_s = run.progress.cycles - run.in_cycle, max(self.now - run.began, 0)
+        progress = replace(run.progress, cycles=cycles, wall_s=wall_s)
+        self.writes.append(records.SaveProgress(run.task.run_id, progress))
+
+    @property
+    def run(self) -> Run:
+        assert self.conversation.run is not None
+        return self.conversation.run
+
+    @property
+    def ending(self) -> AgentResult | None:
+        return self.run.progress.ending
+
+    def end(self, ending: AgentResult, cause: BaseException | None = None) -> None:
+        """Decide how the run ends. The first decision stands, unless an answer turns to failure."""
+        if not self.ending or (self.ending.outcome, ending.outcome) == ("answered", "failed"):
+            stop_reason = ending.stop_reason or self.run.stop_reason
+            self.run.progress.ending = replace(ending, stop_reason=stop_reason, text=self.run.text)
+            self.run.cause = cause
+
+    def answer(self) -> None:
+        """Take the run's text as its answer, subject to its output type if it has one."""
+        self.run.unchecked = self.run.task.output_schema is not None
+        if not self.run.unchecked:
+            self.end(AgentResult("answered"))
+
+    def hooks_refused(self, done: HooksDone, cancel: bool | str = False) -> bool:
+        """End the run if a hook raised or cancelled."""
+        if done.error:
+            self.end(endings.hook_failed(done.event, done.error), done.error)
+        elif cancel:
+            self.end(endings.by_hook(cancel))
+        return bool(done.error or cancel)
+
+    def emit(self, event: events.Event, task: Task | None = None) -> None:
+        """Send a new event in the name of a prompt, by default the one under way."""
+        task = task or self.run.task
+        force_setattr(event, "conversation", self.conversation.id)
+        force_setattr(event, "run_id", task.run_id)
+        force_setattr(event, "parent", task.parent)
+        self.effects.append(event)
+
+    def enter(self, state: State, detail: str = "", task: Task | None = None) -> None:
+        """Move to a state. Only `Idle` leads out of `Cancelling`."""
+        conversation = self.conversation
+        unwinding = conversation.state is State.CANCELLING and state is not State.IDLE
+        if not unwinding and (state, detail) != (conversation.state, conversation.detail):
+            conversation.state, conversation.detail = state, detail
+            self.emit(events.StateChanged(state.value, detail), task)
+
+    def new_job(self) -> str:
+        self.conversation.serial += 1
+        return f"{self.conversation.nonce}{self.conversation.serial}"
+
+    def wait(self, state: State, effect: Start, detail: str = "") -> None:
+        """Start the one job that the run now waits for."""
+        self.enter(state, detail)
+        self.run.job, self.run.since = effect.job, self.now
+        self.effects.append(effect)
+
+    def hooks(self, event: HookEvent, task: Task | None = None) -> None:
+        """Wait for the hooks of an event. `HooksDone` follows whether or not there are any."""
+        if effect := self._hooks_effect(job := self.new_job(), event, task or self.run.task):
+            self.wait(State.RUNNING_HOOKS, effect, type(event).__name__)
+        self.run.job = job
+
+    def call_hooks(self, event: HookEvent) -> str:
+        """Start the hooks of one call, while the other calls go on."""
+        if effect := self._hooks_effect(job := self.new_job(), event, self.run.task):
+            self.effects.append(effect)
+        return job
+
+    def _hooks_effect(self, job: str, event: HookEvent, task: Task) -> RunHooks | None:
+        event.conversation, event.run_id = self.conversation.id, task.run_id
+        event.context = task.context
+        hooks = self.run.plan.hooks.get(type(event), ())
+        # An approval test is user code too, so it needs the bus.
+        tool = event.selected_tool if isinstance(event, BeforeToolCallEvent) else None
+        if hooks or (tool and callable(tool.needs_approval)):
+            return RunHooks(job, self.run.task, hooks, event)
+        self.unhooked.append(HooksDone(job, event))
+        return None
+
+    def append(self, message: Message, task: Task | None = None) -> None:
+        """Add a message to the history and the window."""
+        conversation, run = self.conversation, self.conversation.run
+        task = task or self.run.task
+        conversation.window += (message,)
+        conversation.size += measure.size_of(message)
+        conversation.calls = [Call(use) for use in message.tool_uses]
+        self.writes.append(records.AddMessage(task.run_id, message))
+        self.emit(events.MessageAdded(message), task)
+        if MessageAddedEvent in conversation.setup.hooks:
+            conversation.unannounced += (message,)
+        if run:
+            run.added, run.fitted = Link(message, run.added), False
+            if self.window_tokens() > self.window_limit():
+                context_length = conversation.setup.context_length
+                self.emit(events.ContextPressure(self.request_tokens(), context_length))
+
+    def set_window(self, messages: tuple[Message, ...], task: tuple[int, ...]) -> None:
+        self.conversation.window, self.conversation.task = messages, task
+        self.conversation.size = sum(map(measure.size_of, messages))
+        self.writes.append(records.SetWindow(messages))
+
+    def window_tokens(self) -> float:
+        return self.conversation.size * self.conversation.gauge.rate
+
+    def request_tokens(self) -> int:
+        size = self.run.plan.size + self.conversation.size
+        return measure.estimate(self.conversation.gauge, size)
+
+    def window_limit(self) -> int:
+        gauge, setup = self.conversation.gauge, self.conversation.setup
+        return measure.window_limit(gauge, self.run.plan.size, setup.context_length)
+
+    def request(self) -> ModelRequest:
+        conversation, plan = self.conversation, self.run.plan
+        return ModelRequest(
+            conversation.id,
+            conversation.window,
+            plan.system_prompt,
+            plan.specs,
+            self.run.task.output_schema,
+            conversation.setup.store,
+        )

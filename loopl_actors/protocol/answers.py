@@ -1,0 +1,76 @@
+"""What a command's `reply_to` gets: its answer, or `Refused`."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from loopl_actors.protocol.commands import Command
+from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.errors import LooplError
+from loopl_actors.protocol.events import ApprovalNeeded
+from loopl_actors.protocol.result import AgentResult
+
+
+class Done(msgspec.Struct, frozen=True):
+    command: Command
+
+
+class Refused(msgspec.Struct, frozen=True):
+    command: Command
+    error: LooplError
+
+
+class Decided(msgspec.Struct, frozen=True):
+    """`expired` covers every approval that is over: timed out, stopped or already decided."""
+
+    approval_id: str
+    status: Literal["applied", "expired", "unknown"]
+
+
+class Messages(msgspec.Struct, frozen=True):
+    conversation: str
+    messages: tuple[Message, ...]
+
+
+class RunInfo(msgspec.Struct, frozen=True):
+    """A finished run has its `result`, without the `messages`."""
+
+    conversation: str
+    run_id: str
+    state: Literal["queued", "running", "suspended", "finished"]
+    text: str | None
+    context: Any
+    result: AgentResult | None
+
+
+class Runs(msgspec.Struct, frozen=True):
+    runs: tuple[RunInfo, ...]
+
+
+class Approvals(msgspec.Struct, frozen=True):
+    approvals: tuple[ApprovalNeeded, ...]
+
+
+class ConversationInfo(msgspec.Struct, frozen=True):
+    """`updated` is in seconds since the epoch."""
+
+    conversation: str
+    messages: int
+    unfinished_runs: int
+    updated: float
+
+
+class Conversations(msgspec.Struct, frozen=True):
+    conversations: tuple[ConversationInfo, ...]
+
+
+class Status(msgspec.Struct, frozen=True):
+    """`states` counts the conversations in memory by state, `restarts` the deaths by child."""
+
+    accepting: bool
+    running: int
+    queued: int
+    states: dict[str, int]
+    restarts: dict[str, int]
+    abandoned_threads: int
+    store_error: str | None

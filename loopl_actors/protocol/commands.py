@@ -1,0 +1,199 @@
+"""What a supervisor can be told. A malformed command raises where it is made."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol
+
+import msgspec
+from msgspec.structs import force_setattr
+
+from loopl_actors.protocol.config import Budget, require_positive
+from loopl_actors.protocol.content import Message, checked, clean, new_id
+from loopl_actors.protocol.hooks import Hook
+
+MAX_NAME_CHARS = 1000
+
+
+class Recipient(Protocol):
+    """An `ActorRef`, or anything else whose `tell` never blocks."""
+
+    def tell(self, message: Any) -> None: ...
+
+
+class Command(msgspec.Struct, frozen=True):
+    def __post_init__(self) -> None:
+        for field in ("conversation", "run_id", "approval_id"):
+            name = getattr(self, field, None)
+            if name is not None and not _is_name(name):
+                raise ValueError(
+                    f"{field} must be text of 1 to {MAX_NAME_CHARS} printable characters, "
+                    f"not {name!r:.60}"
+                )
+        reply_to = getattr(self, "reply_to", None)
+        if reply_to is not None and not hasattr(reply_to, "tell"):
+            raise TypeError(f"reply_to must be an ActorRef, not {type(reply_to).__name__}")
+
+    def _check(self, **kinds: Any) -> None:
+        for name, kind in kinds.items():
+            label = f"{type(self).__name__}.{name}"
+            force_setattr(self, name, checked(getattr(self, name), kind, label))
+
+
+def _is_name(name: object) -> bool:
+    return isinstance(name, str) and 0 < len(name) <= MAX_NAME_CHARS and name.isprintable()
+
+
+IfBusy = Literal["queue", "reject", "replace", "steer"]
+
+
+class Prompt(Command, frozen=True):
+    """Start a run; with no `text`, continue the conversation. Events go to `reply_to`.
+
+    `output` is a type or a JSON Schema for `result.output`. `tools` narrows the tools by name.
+    `context` is JSON for tools and hooks; it is stored, and the model never sees it.
+    """
+
+    text: str | None = None
+    conversation: str = "default"
+    reply_to: Recipient | None = None
+    run_id: str = msgspec.field(default_factory=new_id)
+    if_busy: IfBusy = "queue"
+    budget: Budget | None = None
+    output: Any = None
+    system_prompt: str | None = None
+    tools: Sequence[str] | None = None
+    context: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("text", "system_prompt"):
+            if (text := getattr(self, name)) is not None:
+                force_setattr(self, name, clean(text))
+        self._check(
+            conversation=str,
+            run_id=str,
+            if_busy=IfBusy,
+            budget=Budget | None,
+            tools=tuple[str, ...] | None,
+            context=Any,
+        )
+
+
+class Stop(Command, frozen=True):
+    """Cancel one run or, with no `run_id`, the current run and the queue."""
+
+    conversation: str = "default"
+    run_id: str | None = None
+
+
+class Decide(Command, frozen=True):
+    """Allow a call, or deny it with a `reason` that the model reads. Answer: `Decided`."""
+
+    approval_id: str
+    allow: bool
+    reason: str = ""
+    reply_to: Recipient | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check(approval_id=str, allow=bool, reason=str)
+
+
+class Resume(Command, frozen=True):
+    """Pick up suspended runs. `reply_to` gets `Runs`, then the events of each."""
+
+    conversation: str | None = None
+    reply_to: Recipient | None = None
+
+
+class Shutdown(Command, frozen=True):
+    """Refuse new prompts, wait up to `drain` seconds, and suspend the rest. Answer: `Done`."""
+
+    drain: float = 0
+    reply_to: Recipient | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.drain != 0:
+            require_positive(self, "drain")
+
+
+class Subscribe(Command, frozen=True):
+    """Send `reply_to` the events of one conversation or of all; deltas and states on request."""
+
+    reply_to: Recipient
+    conversation: str | None = None
+    deltas: bool = False
+    states: bool = False
+
+
+class Unsubscribe(Command, frozen=True):
+    reply_to: Recipient
+
+
+class AddHook(Command, frozen=True):
+    """Register a `@hook` for the runs that start from now on."""
+
+    hook: Hook
+
+
+class GetMessages(Command, frozen=True):
+    """The window or, with `history`, everything. Answer: `Messages`."""
+
+    conversation: str = "default"
+    reply_to: Recipient | None = None
+    history: bool = False
+
+
+class ReplaceMessages(Command, frozen=True):
+    """Set the window of an idle conversation. The history loses nothing. Answer: `Done`."""
+
+    conversation: str
+    messages: Sequence[Message]
+    reply_to: Recipient | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check(messages=tuple[Message, ...])
+
+
+class GetRuns(Command, frozen=True):
+    """The newest `limit` runs, oldest first. Answer: `Runs`."""
+
+    conversation: str | None = None
+    reply_to: Recipient | None = None
+    run_id: str | None = None
+    limit: int | None = 1000
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "limit", whole=True)
+
+
+class GetApprovals(Command, frozen=True):
+    """The calls that wait for a decision, suspended ones too. Answer: `Approvals`."""
+
+    reply_to: Recipient | None = None
+
+
+class ListConversations(Command, frozen=True):
+    """Those unchanged for `idle_for` seconds or more, longest first. Answer: `Conversations`."""
+
+    idle_for: float = 0
+    reply_to: Recipient | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check(idle_for=float)
+
+
+class Forget(Command, frozen=True):
+    """Erase a conversation that is not running, and its sub-agents'. Answer: `Done`."""
+
+    conversation: str
+    reply_to: Recipient | None = None
+
+
+class GetStatus(Command, frozen=True):
+    """Answer: `Status`, without waiting for the store."""
+
+    reply_to: Recipient | None = None

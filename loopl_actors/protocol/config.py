@@ -1,0 +1,139 @@
+"""The settings of a supervisor. Times are in seconds."""
+
+import math
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Literal, Protocol, Self
+
+import msgspec
+
+from loopl_actors.protocol.content import Message
+
+
+def require_positive(owner: object, *names: str, whole: bool = False) -> None:
+    """Raise `ValueError` unless each named attribute is `None` or a finite number above zero."""
+    for name in names:
+        value = getattr(owner, name)
+        number = isinstance(value, int if whole else (int, float)) and not isinstance(value, bool)
+        if value is not None and not (number and 0 < value < math.inf):
+            kind = "a whole number" if whole else "a number"
+            raise ValueError(f"{type(owner).__name__}.{name} must be {kind} above 0, not {value!r}")
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Budget(Settings, frozen=True):
+    """What one run may spend; `None` is no limit. A run that reaches a limit halts."""
+
+    max_iterations: int | None = None
+    max_tool_calls: int | None = None
+    max_wall_time: float | None = None
+    max_generated_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_iterations", "max_generated_tokens", whole=True)
+        require_positive(self, "max_wall_time")
+        if self.max_tool_calls != 0:
+            require_positive(self, "max_tool_calls", whole=True)
+
+
+class Retry(Settings, frozen=True):
+    """Backoff for a throttled or crashed model: the wait doubles, up to `max_delay`."""
+
+    max_attempts: int = 6
+    initial_delay: float = 4
+    max_delay: float = 240
+
+    def __post_init__(self) -> None:
+        require_positive(self, "max_attempts", whole=True)
+        require_positive(self, *(n for n in ("initial_delay", "max_delay") if getattr(self, n)))
+
+
+class LoopDetector(Settings, frozen=True):
+    """Warns when one call, or one batch, comes `threshold` times in a row; may also halt."""
+
+    threshold: int = 3
+    halt: bool = False
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.threshold, int) or self.threshold < 2:
+            raise ValueError(f"LoopDetector.threshold must be 2 or more, not {self.threshold!r}")
+
+
+class Limits(Settings, frozen=True):
+    """Bounds that keep a daemon up whatever arrives. docs/guarantees.md says what each does."""
+
+    max_prompt_chars: int = 1_000_000
+    max_result_chars: int = 100_000
+    max_reply_chars: int = 4_000_000
+    max_argument_depth: int = 64
+    max_calls_per_reply: int = 64
+    max_queued_prompts: int = 1_000
+    max_agent_depth: int = 3
+    threads: int = 32
+    max_abandoned_threads: int = 64
+    max_restarts: int = 10
+
+    def __post_init__(self) -> None:
+        require_positive(self, *self.__struct_fields__, whole=True)
+
+
+class Window(msgspec.Struct, frozen=True):
+    """Messages that have outgrown the `limit`, in tokens, that the context leaves for them.
+
+    `task` holds the indexes of the latest prompt and its steering, which must be kept.
+    `overflowed` is true when the model has refused the window, so that it must shrink.
+    """
+
+    messages: tuple[Message, ...]
+    task: tuple[int, ...]
+    limit: int
+    tokens: Callable[[Message], float]
+    overflowed: bool = False
+
+
+class ConversationManager(Protocol):
+    def reduce_context(self, window: Window) -> Sequence[Message] | Awaitable[Sequence[Message]]:
+        """What the model should see instead. Cut deeply, since each cut costs a prefill."""
+
+
+class AgentConfig(Settings, frozen=True, kw_only=True):
+    """`conversation_manager=None` is the sliding window. A timeout of `None` never fires."""
+
+    budget: Budget = Budget()
+    loop_detector: LoopDetector | None = LoopDetector()
+    retry: Retry = Retry()
+    conversation_manager: ConversationManager | None = None
+    tool_executor: Literal["concurrent", "sequential"] = "concurrent"
+    tool_timeout: float | None = 300
+    hook_timeout: float | None = 60
+    approval_timeout: float = 3600
+    limits: Limits = Limits()
+
+    def __post_init__(self) -> None:
+        require_positive(self, "tool_timeout", "hook_timeout", "approval_timeout")
+        if self.tool_executor not in ("concurrent", "sequential"):
+            raise ValueError(
+                f"tool_executor must be 'concurrent' or 'sequential', not {self.tool_executor!r}"
+            )
+        kinds: dict[str, Any] = {
+            "budget": Budget,
+            "loop_detector": LoopDetector | None,
+            "retry": Retry,
+            "approval_timeout": int | float,
+            "limits": Limits,
+        }
+        for name, kind in kinds.items():
+            if not isinstance(getattr(self, name), kind):
+                raise TypeError(f"AgentConfig.{name} must be {kind}, not {getattr(self, name)!r}")
+        manager = self.conversation_manager
+        if manager is not None and not hasattr(manager, "reduce_context"):
+            raise TypeError(f"the conversation manager {manager!r} needs a reduce_context method")
+
+    @classmethod
+    def guarded(cls, **changes: Any) -> Self:
+        """For runs that nobody watches: 20 iterations, and a halt at the third repeat."""
+        changes.setdefault("budget", Budget(max_iterations=20))
+        changes.setdefault("loop_detector", LoopDetector(halt=True))
+        return cls(**changes)

@@ -1,0 +1,169 @@
+"""What the store keeps of a conversation, and the writes that change it.
+
+These structs are the store's format: a change that old rows cannot decode into needs a migration.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+
+from loopl_actors.protocol.config import Budget
+from loopl_actors.protocol.content import Message, ToolResult, ToolUse
+from loopl_actors.protocol.events import ApprovalNeeded, RunRef
+from loopl_actors.protocol.result import AgentResult, Metrics
+
+
+class Lineage(msgspec.Struct, frozen=True):
+    """A sub-agent's place: the tool names that lead to it, and those that it may not use."""
+
+    parent: RunRef
+    path: tuple[str, ...]
+    denied: tuple[str, ...]
+
+
+class Task(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The part of a prompt that outlives its process."""
+
+    run_id: str
+    text: str | None = None
+    budget: Budget | None = None
+    output_schema: dict[str, Any] | None = None
+    system_prompt: str | None = None
+    tools: tuple[str, ...] | None = None
+    context: Any = None
+    lineage: Lineage | None = None
+
+    @property
+    def parent(self) -> RunRef | None:
+        return self.lineage.parent if self.lineage else None
+
+
+class Progress(msgspec.Struct, omit_defaults=True):
+    """How far a run has come. `host` is the run that a steering prompt joined.
+
+    `ending` is set once the end is decided, while hooks may still have to run.
+    """
+
+    started: bool = False
+    host: str | None = None
+    ending: AgentResult | None = None
+    cycles: int = 0
+    tool_calls: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    unreported_tokens: int = 0
+    timed_tokens: int = 0
+    timed_s: float = 0
+    model_s: float = 0
+    tool_s: float = 0
+    wall_s: float = 0
+
+    def metrics(self) -> Metrics:
+        return Metrics(
+            self.cycles,
+            self.tool_calls,
+            self.input_tokens,
+            self.cached_tokens,
+            self.output_tokens,
+            self.timed_tokens / self.timed_s if self.timed_s else None,
+            self.model_s,
+            self.tool_s,
+            self.wall_s,
+        )
+
+
+class Ticket(msgspec.Struct, frozen=True):
+    """An accepted prompt that has not ended. `steers` is whether it would join the current run."""
+
+    task: Task
+    progress: Progress = msgspec.field(default_factory=Progress)
+    steers: bool = False
+
+
+class Call(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One call of the newest reply. `job` is what it waits for; `child` is its sub-agent's run."""
+
+    use: ToolUse
+    stage: Literal["waiting", "before", "asking", "running", "after", "done"] = "waiting"
+    job: str | None = None
+    result: ToolResult | None = None
+    approval: ApprovalNeeded | None = None
+    allowed: bool | None = None
+    denial: str = ""
+    child: RunRef | None = None
+
+
+class Gauge(msgspec.Struct, frozen=True):
+    """The last request's reported size, and the tokens that each further byte seems to cost."""
+
+    tokens: int = 0
+    size: int = 0
+    rate: float = 0.3
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    """A conversation as of its last commit. `added` is what its suspended run had added."""
+
+    revision: int = 0
+    window: tuple[Message, ...] = ()
+    task: tuple[int, ...] = ()
+    gauge: Gauge = Gauge()
+    tickets: tuple[Ticket, ...] = ()
+    calls: dict[int, Call] = {}
+    added: tuple[Message, ...] = ()
+
+
+class AddRun(msgspec.Struct, frozen=True):
+    task: Task
+
+
+class SaveProgress(msgspec.Struct, frozen=True):
+    run_id: str
+    progress: Progress
+
+
+class EndRun(msgspec.Struct, frozen=True):
+    run_id: str
+    result: AgentResult
+
+
+class AddMessage(msgspec.Struct, frozen=True):
+    """Append to the history and the window. It closes the calls of the message before."""
+
+    run_id: str
+    message: Message
+
+
+class KeepMessages(msgspec.Struct, frozen=True):
+    """Append to the history those of these messages that it does not hold."""
+
+    messages: tuple[Message, ...]
+
+
+class SetWindow(msgspec.Struct, frozen=True):
+    messages: tuple[Message, ...]
+
+
+class SaveCall(msgspec.Struct, frozen=True):
+    index: int
+    call: Call
+
+
+class SaveMarks(msgspec.Struct, frozen=True):
+    task: tuple[int, ...]
+    gauge: Gauge
+
+
+Write = (
+    AddRun | SaveProgress | EndRun | AddMessage | KeepMessages | SetWindow | SaveCall | SaveMarks
+)
+
+
+class Batch(msgspec.Struct, frozen=True):
+    """Writes that take a conversation to `revision`. Applying them twice is applying them once."""
+
+    conversation: str
+    revision: int
+    time: float
+    writes: tuple[Write, ...]

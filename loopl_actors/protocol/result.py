@@ -1,0 +1,46 @@
+"""How a run ended."""
+
+from typing import Any, Literal
+
+import msgspec
+
+from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.stream import StopReason
+
+Outcome = Literal["answered", "halted", "failed"]
+
+
+class Metrics(msgspec.Struct, frozen=True):
+    """Tokens are those that the model reported. Calls and tokens include sub-agents'."""
+
+    cycle_count: int = 0
+    tool_calls: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    tokens_per_second: float | None = None
+    model_time_s: float = 0
+    tool_time_s: float = 0
+    wall_time_s: float = 0
+
+
+class AgentResult(msgspec.Struct, frozen=True):
+    """`reason` is for code and `summary` for a person; an answer has neither.
+
+    `text` is that of the last reply, which is partial after a cancel. `run_id` names the run that
+    did the work, which for a steering prompt is the one that it joined.
+    """
+
+    outcome: Outcome
+    reason: str | None = None
+    summary: str = ""
+    stop_reason: StopReason | None = None
+    text: str = ""
+    output: Any = None
+    messages: tuple[Message, ...] = ()
+    metrics: Metrics = Metrics()
+    conversation: str = ""
+    run_id: str = ""
+
+    def __str__(self) -> str:
+        return self.text if self.outcome == "answered" else self.summary
