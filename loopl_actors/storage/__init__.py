@@ -1,0 +1,1 @@
+"""The conversation store: one SQLite file, one writing process, any number of readers."""
