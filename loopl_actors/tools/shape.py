@@ -1,0 +1,138 @@
+"""Between Python types and JSON: schemas for the model, and checks of what it writes."""
+
+import functools
+import json
+import os
+import types
+import typing
+from typing import Any
+
+import msgspec
+
+from loopl_actors.tools.schema import tidy
+
+
+class Shape:
+    """A Python type or a JSON Schema. Raises `TypeError` for one that JSON cannot carry."""
+
+    def __init__(self, kind: Any) -> None:
+        self._type = None if isinstance(kind, dict) else supported(kind)
+        self.schema: dict[str, Any] = kind if self._type is None else tidy(_schema_of(self._type))
+
+    def convert(self, data: Any) -> Any:
+        """A value of this shape that shares nothing with `data`. Raises `ValueError`."""
+        data = msgspec.json.decode(msgspec.json.encode(data))
+        if self._type is not None:
+            return _convert(data, self._type)
+        from jsonschema.exceptions import best_match
+
+        if fault := best_match(self._validator.iter_errors(data)):
+            raise ValueError(f"{fault.message:.500} - at `{fault.json_path}`")
+        return data
+
+    def parse(self, text: str) -> Any:
+        return self.convert(msgspec.json.decode(text))
+
+    @functools.cached_property
+    def _validator(self) -> Any:
+        import jsonschema.validators
+        import referencing
+
+        kind = jsonschema.validators.validator_for(self.schema, jsonschema.Draft202012Validator)
+        # An empty registry keeps a `$ref` from being fetched over the network.
+        return kind(self.schema, registry=referencing.Registry())
+
+
+def to_json(value: Any) -> str:
+    """A tool's result as JSON. Raises `TypeError` or `RecursionError`."""
+    plain = msgspec.to_builtins(value, enc_hook=encode_other, str_keys=True)
+    return json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
+
+
+def encode_other(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json")
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} has no JSON form")
+
+
+class _Either(type):
+    """A union that msgspec cannot tell apart, such as of two dataclasses: each is tried in turn."""
+
+    members: tuple[Any, ...]
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return True
+
+
+def supported(kind: Any) -> Any:
+    """The same type, with each union that msgspec refuses replaced by an `_Either`."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (typing.Union, types.UnionType):
+        try:
+            msgspec.json.Decoder(kind)
+        except TypeError:
+            return _Either("Either", (), {"members": tuple(map(supported, arguments))})
+        return typing.Union[tuple(map(supported, arguments))]  # noqa: UP007
+    if origin is typing.Annotated:
+        return typing.Annotated[(supported(arguments[0]), *arguments[1:])]
+    if isinstance(origin, type) and (inner := tuple(map(supported, arguments))) != arguments:
+        return types.GenericAlias(origin, inner)
+    return kind
+
+
+def _schema_of(kind: Any) -> dict[str, Any]:
+    definitions: dict[str, Any] = {}
+
+    def describe(other: Any) -> dict[str, Any]:
+        if isinstance(other, _Either):
+            return {"anyOf": [hoisted(_schema_of(member), member) for member in other.members]}
+        if hasattr(other, "model_json_schema"):
+            return hoisted(other.model_json_schema(), other)
+        if issubclass(other, os.PathLike):
+            return {"type": "string"}
+        raise TypeError(f"{other.__name__} has no JSON form")
+
+    def hoisted(schema: dict[str, Any], owner: Any) -> dict[str, Any]:
+        for name, definition in schema.pop("$defs", {}).items():
+            if definitions.setdefault(name, definition) != definition:
+                raise TypeError(f"{owner} holds a second type named {name}; rename one of them")
+        return schema
+
+    schema = hoisted(msgspec.json.schema(kind, schema_hook=describe), kind)
+    return {**schema, "$defs": definitions}
+
+
+def _convert(data: Any, kind: Any) -> Any:
+    try:
+        return msgspec.convert(data, kind, dec_hook=_decode_other)
+    except msgspec.ValidationError as strict_fault:
+        # Models often quote numbers. Lax mode takes those, but it also takes "nan".
+        value = msgspec.convert(data, kind, dec_hook=_decode_other, strict=False)
+        json.loads(to_json(value), parse_constant=functools.partial(_refuse, strict_fault))
+        return value
+
+
+def _refuse(fault: Exception, constant: str) -> None:
+    raise fault
+
+
+def _decode_other(kind: Any, data: Any) -> Any:
+    if hasattr(kind, "model_validate_json"):
+        return kind.model_validate_json(msgspec.json.encode(data))
+    if not isinstance(kind, _Either):
+        return kind(data)
+    # A member takes the data only if it keeps all of it, unless none does.
+    fits, faults = [], []
+    for member in kind.members:
+        try:
+            fits.append(_convert(data, member))
+        except ValueError as fault:
+            faults.append(str(fault))
+    if not fits:
+        raise ValueError("it fits no member of the union: " + "; ".join(faults))
+    keys = set(data) if isinstance(data, dict) else set()
+    return min(fits, key=lambda value: len(keys - set(json.loads(to_json(value)))) if keys else 0)

@@ -1,0 +1,37 @@
+"""An agent as a tool of another."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from loopl_actors.protocol.config import AgentConfig, Budget
+from loopl_actors.protocol.content import clean
+from loopl_actors.protocol.tool import SubAgent, Tool
+from loopl_actors.tools.decorator import by_name
+
+
+def sub_agent(
+    name: str,
+    description: str,
+    *,
+    system_prompt: str = "",
+    tools: Iterable[Tool | Callable[..., Any]] = (),
+    budget: Budget | None = None,
+    timeout: float | None = None,
+    needs_approval: bool | Callable[[dict[str, Any], Any], Any] = False,
+) -> Tool:
+    """A tool that hands a task to a fresh conversation on the same supervisor and model.
+
+    The result is the answer or, as an error, why there was none. The sub-agent is guarded: by
+    default it gets 20 iterations, and it halts at the third repeat.
+    """
+    schema = {
+        "type": "object",
+        "properties": {
+            "task": {"type": "string", "description": "The whole task, with all that it needs."}
+        },
+        "required": ["task"],
+    }
+    agent = SubAgent(
+        clean(system_prompt), tuple(by_name(tools).values()), budget or AgentConfig.guarded().budget
+    )
+    return Tool(name, description, schema, agent, timeout=timeout, needs_approval=needs_approval)
