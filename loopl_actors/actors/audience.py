@@ -1,0 +1,87 @@
+"""Delivery of events and answers. A recipient that is dead or broken harms no one."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from loopl_actors.log import log
+from loopl_actors.protocol import events
+from loopl_actors.protocol.answers import Refused
+from loopl_actors.protocol.commands import Command, Recipient, Subscribe
+from loopl_actors.protocol.errors import LooplError, RefusedError, describe
+
+
+def deliver(recipient: Recipient | None, message: Any) -> bool:
+    if recipient is None:
+        return False
+    try:
+        recipient.tell(message)
+    except BaseException as error:
+        log.debug("undelivered", message=type(message).__name__, error=type(error).__name__)
+        return False
+    return True
+
+
+def answer(command: Command, message: Any) -> None:
+    deliver(getattr(command, "reply_to", None), message)
+
+
+def refuse(command: Command, error: BaseException) -> None:
+    log.warning("refused", command=type(command).__name__, error=type(error).__name__)
+    if not isinstance(error, LooplError):
+        cause, error = error, RefusedError(describe(error))
+        error.__cause__ = cause
+    answer(command, Refused(command, error))
+
+
+class Audience:
+    """The subscribers, by the conversation that they follow."""
+
+    def __init__(self) -> None:
+        self._subscribers: dict[str | None, dict[int, Subscribe]] = {}
+
+    def subscribe(self, command: Subscribe) -> None:
+        self._subscribers.setdefault(command.conversation, {})[id(command.reply_to)] = command
+
+    def unsubscribe(self, recipient: Recipient) -> None:
+        for conversation, subscribers in list(self._subscribers.items()):
+            subscribers.pop(id(recipient), None)
+            if not subscribers:
+                del self._subscribers[conversation]
+
+    def publish(self, event: events.Event, listeners: Sequence[Recipient] = ()) -> None:
+        """Send an event to its run's listeners and to the subscribers, once each.
+
+        A listener that sent the same prompt twice gets a terminal event for each.
+        """
+        _log(event)
+        is_state, told = isinstance(event, events.StateChanged), set()
+        for listener in () if is_state else listeners:
+            if id(listener) not in told or isinstance(event, events.Terminal):
+                told.add(id(listener))
+                deliver(listener, event)
+        for conversation in (event.conversation, None):
+            for key, wish in list(self._subscribers.get(conversation, {}).items()):
+                unwanted = isinstance(event, events.Delta) and not wish.deltas
+                if key not in told and not unwanted and (wish.states or not is_state):
+                    told.add(key)
+                    if not deliver(wish.reply_to, event):
+                        self.unsubscribe(wish.reply_to)
+
+
+def _log(event: events.Event) -> None:
+    """Names and numbers only: no text of a prompt, a reply or a result."""
+    fields: dict[str, Any]
+    match event:
+        case events.Terminal(result):
+            name, fields = "run_ended", {"outcome": result.outcome, "reason": result.reason}
+        case events.ModelResponded(stop_reason, _, duration_s):
+            name, fields = "model_responded", {"stop": stop_reason, "seconds": round(duration_s, 3)}
+        case events.ToolFinished(use, result):
+            name, fields = "tool_finished", {"call": use.id, "status": result.status}
+        case events.Throttle(delay):
+            name, fields = "backing_off", {"seconds": delay}
+        case events.ContextReduced(before, after):
+            name, fields = "context_reduced", {"before": before, "after": after}
+        case _:
+            return
+    log.info(name, conversation=event.conversation, run_id=event.run_id, **fields)

@@ -1,0 +1,39 @@
+"""What the supervisor's children have in common."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from loopl_actors.actors.inbox import Actor
+from loopl_actors.actors.job import Broken, Job
+
+
+class ChildDied(NamedTuple):
+    child: "Child"
+    cause: BaseException | None
+
+
+class Child(Actor):
+    """Takes jobs, and reports its own death however it comes, since pykka would not."""
+
+    def __init__(self, report: Callable[[ChildDied], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def on_receive(self, message: Any) -> None:
+        if not isinstance(message, Job):
+            raise TypeError(f"{type(self).__name__} takes only jobs from its supervisor")
+        try:
+            self.perform(message)
+        except BaseException as error:
+            message.finish(Broken(error))
+            # Left as it is, a BaseException would make pykka stop every actor in the process.
+            raise RuntimeError(f"{type(self).__name__} failed on a job") from error
+
+    def perform(self, job: Job) -> None:
+        raise NotImplementedError
+
+    def on_stop(self) -> None:
+        self._report(ChildDied(self, None))
+
+    def on_failure(self, exception_type: Any, exception_value: Any, traceback: Any) -> None:
+        self._report(ChildDied(self, exception_value))

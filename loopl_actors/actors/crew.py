@@ -1,0 +1,134 @@
+"""The supervisor's children: starting them, sending them jobs, and replacing those that die."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import pykka
+
+from loopl_actors.actors.child import Child, ChildDied
+from loopl_actors.actors.hook_bus import HookBus
+from loopl_actors.actors.inbox import join
+from loopl_actors.actors.job import Job
+from loopl_actors.actors.model import ModelActor
+from loopl_actors.actors.runner import Lanes, Runner
+from loopl_actors.actors.store import StoreActor
+from loopl_actors.actors.threads import LoopThread
+from loopl_actors.actors.timers import Clock
+from loopl_actors.actors.tool_pool import ToolPool
+from loopl_actors.log import log
+from loopl_actors.protocol.config import AgentConfig
+from loopl_actors.protocol.errors import EventLoopError, describe
+from loopl_actors.protocol.model import Model
+from loopl_actors.storage.store import Store
+
+# More than `max_restarts` deaths of one child within this time are a crash loop.
+CRASH_LOOP_S = 10
+# How long closing waits for a child's last job, or for the model to let go.
+CLOSE_TIMEOUT_S = 30
+
+
+class Crew:
+    """Used from the supervisor's thread alone."""
+
+    def __init__(
+        self,
+        model: Model,
+        store: Store,
+        config: AgentConfig,
+        clock: Clock,
+        loop: asyncio.AbstractEventLoop | None,
+        report: Callable[[ChildDied], None],
+    ) -> None:
+        limits = config.limits
+        self._model, self._store, self._clock, self._report = model, store, clock, report
+        self._max_restarts = limits.max_restarts
+        # Models have a loop of their own, so that a tool that blocks its loop stalls no stream.
+        self._loops = [LoopThread(f"loopl-{n}-loop", limits.threads) for n in ("model", "tool")]
+        self.loop = loop
+        self._runners = models, tools, hooks = [
+            Runner("loopl-model", limits, clock, self._loops[0].get),
+            Runner("loopl-tool", limits, clock, self._user_loop),
+            Runner("loopl-hook", limits, clock, self._user_loop),
+        ]
+        self._arguments: dict[type[Child], tuple[Any, ...]] = {
+            StoreActor: (store,),
+            ModelActor: (models, model, config),
+            ToolPool: (tools, Lanes(), config.tool_timeout),
+            HookBus: (hooks, Lanes(), config.hook_timeout),
+        }
+        self._refs = {kind: kind.start(report, *args) for kind, args in self._arguments.items()}
+        self._deaths: dict[type[Child], deque[float]] = {kind: deque() for kind in self._refs}
+        self.restarts = {kind.__name__: 0 for kind in self._refs}
+        self.owed: dict[Job, type[Child]] = {}
+
+    def _user_loop(self) -> asyncio.AbstractEventLoop:
+        return self.loop or self._loops[1].get()
+
+    @property
+    def abandoned_threads(self) -> int:
+        return sum(len(runner.abandoned) for runner in self._runners)
+
+    @property
+    def storing(self) -> bool:
+        return StoreActor in self.owed.values()
+
+    def send(self, kind: type[Child], job: Job) -> None:
+        self.owed[job] = kind
+        self._clock.track(job)
+        self._tell(kind, job)
+
+    def _tell(self, kind: type[Child], job: Job) -> None:
+        # If the child is dead, word of that is on its way, and the job is sent again then.
+        with contextlib.suppress(pykka.ActorDeadError):
+            self._refs[kind].tell(job)
+
+    def replace(self, death: ChildDied) -> None:
+        """Restart a child and send it what it owed. Raises `EventLoopError` for a crash loop."""
+        kind, now = type(death.child), time.monotonic()
+        if self._refs[kind] is not death.child.actor_ref:
+            return
+        cause = describe(death.cause) if death.cause else "it was stopped"
+        (log.error if death.cause else log.info)("child_died", child=kind.__name__, cause=cause)
+        deaths = self._deaths[kind]
+        deaths.append(now)
+        while deaths[0] < now - CRASH_LOOP_S:
+            deaths.popleft()
+        if len(deaths) > self._max_restarts:
+            raise EventLoopError(
+                f"{kind.__name__} died {len(deaths)} times in {CRASH_LOOP_S} s ({cause}); "
+                "fix that cause and start a new supervisor"
+            ) from death.cause
+        self.restarts[kind.__name__] += 1
+        self._refs[kind] = kind.start(self._report, *self._arguments[kind])
+        for job, owing in self.owed.items():
+            if owing is kind:
+                self._tell(kind, job)
+
+    def close(self) -> None:
+        for job in list(self.owed):
+            job.cancel()
+        for ref in self._refs.values():
+            ref.stop(block=False)
+        for ref in self._refs.values():
+            join(ref, CLOSE_TIMEOUT_S)
+        for loop in self._loops:
+            loop.close()
+        for runner in self._runners:
+            runner.threads.close()
+        self._store.close()
+        self._clock.close()
+        if hasattr(self._model, "close"):
+            closer = threading.Thread(target=self._close_model, name="loopl-model", daemon=True)
+            closer.start()
+            closer.join(CLOSE_TIMEOUT_S)
+
+    def _close_model(self) -> None:
+        try:
+            self._model.close()
+        except BaseException as error:
+            log.error("model_close_failed", error=type(error).__name__)

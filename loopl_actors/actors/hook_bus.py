@@ -1,0 +1,169 @@
+"""The actor that starts hooks and the other user code that steers a run."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from loopl_actors.actors.child import Child, ChildDied
+from loopl_actors.actors.job import Job
+from loopl_actors.actors.runner import Lanes, Runner, Work
+from loopl_actors.actors.tool_pool import BadArgumentsError, arguments_for
+from loopl_actors.cycle.effects import RunHooks
+from loopl_actors.cycle.inputs import HooksDone, OutputChecked
+from loopl_actors.log import log
+from loopl_actors.protocol.content import checked, history_fault
+from loopl_actors.protocol.hooks import (
+    AfterModelCallEvent,
+    BeforeInvocationEvent,
+    BeforeModelCallEvent,
+    BeforeToolCallEvent,
+    Hook,
+    HookEvent,
+)
+from loopl_actors.protocol.result import AgentResult
+from loopl_actors.protocol.tool import Tool
+from loopl_actors.tools.shape import Shape
+
+
+class ParseOutput(NamedTuple):
+    job: str
+    shape: Shape
+    text: str
+
+
+class HookBus(Child):
+    """The hooks of one conversation run one at a time."""
+
+    def __init__(
+        self,
+        report: Callable[[ChildDied], None],
+        runner: Runner,
+        lanes: Lanes,
+        timeout: float | None,
+    ) -> None:
+        super().__init__(report)
+        self._runner, self._lanes, self._timeout = runner, lanes, timeout
+
+    def perform(self, job: Job) -> None:
+        if not job.claim():
+            return
+        if isinstance(order := job.order, ParseOutput):
+            Work(
+                self._runner,
+                job,
+                lambda: [order.shape.parse(order.text)],
+                lambda value, error: job.finish(
+                    OutputChecked(order.job, value and value[0], error)
+                ),
+                self._timeout,
+            ).start()
+            return
+
+        def start() -> None:
+            job.when_over(lambda: self._lanes.leave(job.owner.conversation))
+            _Chain(self._runner, job, self._timeout).next(None, None)
+
+        self._lanes.enter(job.owner.conversation, job, start)
+
+
+class _Chain:
+    """The hooks of one event, called in turn on a copy of it."""
+
+    def __init__(self, runner: Runner, job: Job, timeout: float | None) -> None:
+        self._runner, self._job, self._timeout = runner, job, timeout
+        self._order: RunHooks = job.order
+        self._event = _copy(self._order.event)
+        self._error: BaseException | None = None
+        self._hooks = self._in_order()
+
+    def _in_order(self) -> Iterator[Hook]:
+        event = self._event
+        yield from self._order.hooks[:: -1 if event.UNWINDS else 1]
+        if isinstance(event, BeforeToolCallEvent) and _has_test(event):
+            yield _test_approval
+
+    def next(self, value: Any, error: BaseException | None) -> None:
+        if error:
+            log.warning("hook_failed", hook=type(self._event).__name__, error=type(error).__name__)
+            self._error = self._error or error
+        if (self._event.UNWINDS or not error) and (hook := next(self._hooks, None)):
+            call, is_async = functools.partial(hook, self._event), inspect.iscoroutinefunction(hook)
+            Work(self._runner, self._job, call, self.next, self._timeout, is_async).start()
+            return
+        event = self._order.event
+        try:
+            event = event if self._error else _changed(event, self._event)
+        except ValueError as invalid:
+            self._error = invalid
+        self._job.finish(HooksDone(self._order.job, event, self._error))
+
+
+def _has_test(event: BeforeToolCallEvent) -> bool:
+    tool, open_question = event.selected_tool, not (event.cancel_tool or event.needs_approval)
+    return open_question and isinstance(tool, Tool) and callable(tool.needs_approval)
+
+
+def _test_approval(event: BeforeToolCallEvent) -> Awaitable[None] | None:
+    """The test sees the arguments as the tool will, so that no other spelling gets past it."""
+    tool = event.selected_tool
+    assert tool and callable(tool.needs_approval)
+    try:
+        verdict = tool.needs_approval(arguments_for(tool, event.tool_use.input), event.context)
+    except BadArgumentsError as error:
+        event.cancel_tool = str(error)
+        return None
+
+    async def awaited() -> None:
+        event.needs_approval = bool(await verdict)
+
+    if inspect.isawaitable(verdict):
+        return awaited()
+    event.needs_approval = bool(verdict)
+    return None
+
+
+@functools.cache
+def _types(kind: type[HookEvent]) -> dict[str, Any]:
+    return {field.name: field.type for field in msgspec.structs.fields(kind)}
+
+
+def _copy(event: HookEvent) -> HookEvent:
+    """A copy that a hook can change in place without touching the conversation."""
+    fields = {
+        name: checked(value, kind, name)
+        for name, kind in _types(type(event)).items()
+        if not isinstance(value := getattr(event, name), Tool | BaseException | AgentResult | None)
+    }
+    return replace(event, **fields)
+
+
+def _changed(sent: HookEvent, event: HookEvent) -> HookEvent:
+    """The event as the hooks left it. Raises `ValueError` for a change that cannot stand."""
+    changes = {}
+    for name, kind in _types(type(sent)).items():
+        value, label = getattr(event, name), f"{type(sent).__name__}.{name}"
+        if name == "context" or value is getattr(sent, name) or value == getattr(sent, name):
+            continue
+        if name not in sent.WRITABLE:
+            raise ValueError(f"{label} is read-only; a hook may set {list(sent.WRITABLE)}")
+        if name == "selected_tool" and not isinstance(value, Tool | None):
+            raise ValueError(f"{label} must be a Tool; wrap a function with tool(...)")
+        changes[name] = value if name == "selected_tool" else checked(value, kind, label)
+    event = replace(sent, **changes)
+    if changes and (fault := _fault(event)):
+        raise ValueError(f"{type(event).__name__} was left with bad messages: {fault}")
+    return event
+
+
+def _fault(event: HookEvent) -> str | None:
+    if isinstance(event, BeforeInvocationEvent | BeforeModelCallEvent):
+        return history_fault(event.messages)
+    if isinstance(event, AfterModelCallEvent) and event.stop_response:
+        message = event.stop_response.message
+        if message.role != "assistant" or message.tool_results:
+            return "a reply must be the assistant's, and hold no results"
+    return None

@@ -1,0 +1,115 @@
+"""The actor that starts model calls and context reductions."""
+
+import asyncio
+import contextlib
+import inspect
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from msgspec.structs import replace
+
+from loopl_actors.actors.child import Child, ChildDied
+from loopl_actors.actors.job import Broken, Job
+from loopl_actors.actors.runner import Runner, Work
+from loopl_actors.cycle.effects import CallModel, ReduceContext
+from loopl_actors.cycle.inputs import ModelEnded, Reduced, Streamed
+from loopl_actors.cycle.sliding import SlidingWindowConversationManager
+from loopl_actors.protocol.config import AgentConfig
+from loopl_actors.protocol.content import Message, checked, clean, new_id
+from loopl_actors.protocol.model import Model
+from loopl_actors.protocol.stream import ContentBlockDelta, ContentBlockStart, Loading, StreamEvent
+
+
+class ModelActor(Child):
+    """Besides its two effects it takes any function of the model, such as a hint."""
+
+    def __init__(
+        self, report: Callable[[ChildDied], None], runner: Runner, model: Model, config: AgentConfig
+    ) -> None:
+        super().__init__(report)
+        self._runner, self._model, self._timeout = runner, model, config.tool_timeout
+        self._manager = config.conversation_manager or SlidingWindowConversationManager()
+
+    def perform(self, job: Job) -> None:
+        if not job.claim():
+            return
+        order, runner, model = job.order, self._runner, self._model
+        if isinstance(order, CallModel):
+            Work(
+                runner,
+                job,
+                _Pump(job, model).run,
+                lambda _, error: job.finish(ModelEnded(order.job, error)),
+                is_async=inspect.isasyncgenfunction(model.stream),
+            ).start()
+        elif isinstance(order, ReduceContext):
+            Work(
+                runner,
+                job,
+                lambda: self._manager.reduce_context(order.window),
+                lambda messages, error: job.finish(_reduced(order, messages, error)),
+                self._timeout,
+            ).start()
+        else:
+            Work(
+                runner,
+                job,
+                lambda: order(model),
+                lambda _, error: job.finish(error and Broken(error)),
+                self._timeout,
+            ).start()
+
+
+def _reduced(order: ReduceContext, messages: Any, error: BaseException | None) -> Reduced:
+    if error:
+        return Reduced(order.job, error=error)
+    try:
+        return Reduced(order.job, checked(messages, tuple[Message, ...], "the new window"))
+    except ValueError as invalid:
+        return Reduced(order.job, error=invalid)
+
+
+class _Pump:
+    """Moves a model's events to its job until either ends."""
+
+    def __init__(self, job: Job, model: Model) -> None:
+        self._job, self._model = job, model
+        self._ids: set[str] = set()
+
+    def run(self) -> Awaitable[None] | None:
+        stream = self._model.stream(self._job.order.request)
+        if isinstance(stream, AsyncIterator):
+            return self._run_async(stream)
+        with contextlib.ExitStack() as stack:
+            if hasattr(stream, "close"):
+                stack.callback(stream.close)
+            for event in stream:
+                self._post(event)
+                self._job.wait_for_room()
+                if self._job.over:
+                    break
+        return None
+
+    async def _run_async(self, stream: AsyncIterator[Any]) -> None:
+        async with contextlib.AsyncExitStack() as stack:
+            if hasattr(stream, "aclose"):
+                stack.push_async_callback(stream.aclose)
+            async for event in stream:
+                self._post(event)
+                while self._job.backlogged:
+                    await asyncio.sleep(0.001)
+                if self._job.over:
+                    break
+
+    def _post(self, event: Any) -> None:
+        if isinstance(event, ContentBlockDelta):
+            event = ContentBlockDelta(clean(event.delta))
+        elif isinstance(event, StreamEvent | Loading):
+            event = checked(event, type(event), "a stream event")
+        else:
+            raise TypeError(f"a model must yield stream events, not {type(event).__name__}")
+        if isinstance(event, ContentBlockStart) and event.kind == "tool_use":
+            if not event.tool_use_id or event.tool_use_id in self._ids:
+                event = replace(event, tool_use_id=f"call_{new_id()}")
+            self._ids.add(event.tool_use_id)
+        self._job.post(Streamed(self._job.order.job, event))

@@ -1,0 +1,118 @@
+"""Commands on their way from a sender's thread to a conversation."""
+
+import asyncio
+import contextvars
+from dataclasses import dataclass, field
+from typing import Any
+
+import msgspec
+import pykka
+from msgspec.structs import replace
+from pykka._envelope import Envelope
+
+from loopl_actors.actors.inbox import Inbox
+from loopl_actors.actors.job import within
+from loopl_actors.cycle import endings
+from loopl_actors.protocol.commands import Command, IfBusy, Prompt, Recipient
+from loopl_actors.protocol.config import Limits
+from loopl_actors.protocol.content import checked
+from loopl_actors.protocol.errors import RefusedError, describe
+from loopl_actors.protocol.events import Event, Terminal
+from loopl_actors.protocol.records import Task
+from loopl_actors.protocol.result import AgentResult
+from loopl_actors.tools.shape import Shape
+
+
+class UseLoop(Command, frozen=True):
+    """Run async tools and hooks on this loop from now on."""
+
+    loop: asyncio.AbstractEventLoop
+
+
+@dataclass
+class Sent:
+    """A command, with the context variables of its sender."""
+
+    command: Command
+    scope: contextvars.Context
+
+
+@dataclass
+class Admit:
+    """Start a run, or follow the one that has this id. With no `if_busy`, never start one."""
+
+    task: Task
+    listener: Recipient | None
+    scope: contextvars.Context
+    if_busy: IfBusy | None = None
+    shape: Shape | None = None
+    # What the store knows of the id, once it has been asked.
+    looked_up: bool = field(default=False, init=False)
+    result: AgentResult | None = field(default=None, init=False)
+
+
+def admission(
+    prompt: Prompt, scope: contextvars.Context, limits: Limits
+) -> tuple[Admit, AgentResult | None]:
+    """A prompt as an order, and the refusal if it can be refused at sight."""
+    shape = schema = refusal = None
+    try:
+        if prompt.output is not None:
+            shape = Shape(prompt.output)
+            schema = checked(shape.schema, dict[str, Any], "the schema")
+    except Exception as error:
+        refusal = endings.refused("bad_output", f"its output is no JSON type ({describe(error)})")
+    tools = None if prompt.tools is None else tuple(prompt.tools)
+    task = Task(
+        prompt.run_id,
+        prompt.text,
+        prompt.budget,
+        schema,
+        prompt.system_prompt,
+        tools,
+        prompt.context,
+    )
+    size = len(task.text or "") + len(task.system_prompt or "")
+    size += 0 if task.context is None else len(msgspec.json.encode(task.context))
+    if size > limits.max_prompt_chars:
+        why = (
+            f"it has {size} characters, and max_prompt_chars is {limits.max_prompt_chars}; "
+            "shorten it or raise that limit"
+        )
+        refusal = endings.refused("too_large", why)
+    return Admit(task, prompt.reply_to, scope, prompt.if_busy, shape), refusal
+
+
+class _Asker:
+    """Gives an `ask` its command's answer, or its prompt's terminal event."""
+
+    def __init__(self, future: pykka.Future[Any]) -> None:
+        self._future: pykka.Future[Any] | None = future
+
+    def tell(self, message: Any) -> None:
+        if self._future and (isinstance(message, Terminal) or not isinstance(message, Event)):
+            future, self._future = self._future, None
+            future.set(message)
+
+
+class CommandInbox(Inbox):
+    def put(self, envelope: Envelope[Any], /) -> None:
+        command, future = envelope.message, envelope.reply_to
+        if isinstance(command, Command):
+            if future and getattr(command, "reply_to", True) is None:
+                refuse_deadlock(self, command)
+                command, future = replace(command, reply_to=_Asker(future)), None
+            envelope = Envelope(Sent(command, contextvars.copy_context()), future)
+        super().put(envelope)
+
+
+def refuse_deadlock(supervisor: object, command: Command) -> None:
+    """Raise if the caller is about to wait for a conversation that is waiting for the caller."""
+    if isinstance(command, Prompt) and any(
+        job.owner == (supervisor, command.conversation) and not job.over for job in within.get()
+    ):
+        raise RefusedError(
+            f"a tool or hook of the conversation {command.conversation!r} cannot wait for a prompt "
+            "to it, which would wait for that same tool or hook; use another conversation, or "
+            "send it with supervisor.tell"
+        )

@@ -1,0 +1,194 @@
+"""Runs user code for jobs: sync or async, with a timeout, and whatever it does."""
+
+import asyncio
+import contextlib
+import inspect
+import threading
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from loopl_actors.actors.job import Broken, Job
+from loopl_actors.actors.threads import Threads
+from loopl_actors.actors.timers import Clock
+from loopl_actors.protocol.config import Limits
+from loopl_actors.protocol.errors import LooplError
+
+
+class TimedOutError(LooplError, TimeoutError):
+    pass
+
+
+class Runner:
+    """One pool of threads, and the loop that async code goes to."""
+
+    def __init__(
+        self,
+        name: str,
+        limits: Limits,
+        clock: Clock,
+        loop: Callable[[], asyncio.AbstractEventLoop],
+    ) -> None:
+        self.threads = Threads(name, limits.threads)
+        self.clock, self.loop, self.max_abandoned = clock, loop, limits.max_abandoned_threads
+        self.abandoned: set[Work] = set()
+
+
+def _nothing() -> None:
+    pass
+
+
+@dataclass(eq=False)
+class Work:
+    """One call of user code.
+
+    `done` gets its value or its error, once, unless the job is over first. `gone` is called when
+    the code has really returned, or will never start. The timeout runs from its start.
+    """
+
+    runner: Runner
+    job: Job
+    function: Callable[[], Any]
+    done: Callable[[Any, BaseException | None], None]
+    timeout: float | None = None
+    is_async: bool = False
+    gone: Callable[[], None] = _nothing
+    cancelled: threading.Event = field(default_factory=threading.Event)
+
+    def __post_init__(self) -> None:
+        self._scope = self.job.scope.copy()
+        self._lock = threading.Lock()
+        self._settled = self._on_thread = False
+        self._call_off: Callable[[], None] = _nothing
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self.job.when_over(self._give_up)
+        if self.is_async:
+            self._arm()
+            self._to_loop(self.function)
+        else:
+            self.runner.threads.submit(self._run_on_thread)
+
+    def _arm(self) -> None:
+        with self._lock:
+            if self.timeout is not None and not self._settled:
+                self._call_off = self.runner.clock.call_later(self.timeout, self._time_out)
+
+    def _run_on_thread(self) -> None:
+        runner, value, error = self.runner, None, None
+        with self._lock:
+            self._on_thread = not self._settled
+        if self._on_thread:
+            self._arm()
+            try:
+                if len(runner.abandoned) >= runner.max_abandoned:
+                    raise LooplError(
+                        f"Not run: {len(runner.abandoned)} earlier calls hang and hold their "
+                        "threads; fix what they wait for, or raise max_abandoned_threads"
+                    )
+                value = self._scope.run(self.function)
+            except BaseException as raised:
+                error = raised
+        with self._lock:
+            self._on_thread = False
+            if self in runner.abandoned:
+                runner.abandoned.remove(self)
+                runner.threads.excuse(-1)
+        if inspect.isawaitable(value):
+            self._to_loop(lambda: value)
+        else:
+            self._return(value, error)
+
+    def _to_loop(self, function: Callable[[], Awaitable[Any]]) -> None:
+        try:
+            self.runner.loop().call_soon_threadsafe(self._create_task, function)
+        except RuntimeError as closed:
+            self._return(None, closed)
+
+    def _create_task(self, function: Callable[[], Awaitable[Any]]) -> None:
+        outcome: list[Any] = [None, asyncio.CancelledError()]
+
+        async def call() -> None:
+            try:
+                if not self._settled:
+                    outcome[:] = await function(), None
+            except BaseException as error:
+                outcome[1] = error
+
+        self._task = asyncio.create_task(call(), context=self._scope)
+        self._task.add_done_callback(lambda task: self._return(*outcome))
+
+    def _return(self, value: Any, error: BaseException | None) -> None:
+        settles = self._settle()
+        self._task = None
+        self.gone()
+        if settles:
+            self._report(value, error)
+
+    def _time_out(self) -> None:
+        if self._give_up():
+            self._report(None, TimedOutError(f"it timed out after {self.timeout:g} s"))
+
+    def _report(self, value: Any, error: BaseException | None) -> None:
+        try:
+            self.done(value, error)
+        except BaseException as fault:
+            self.job.finish(Broken(fault))
+
+    def _settle(self) -> bool:
+        with self._lock:
+            first, self._settled = not self._settled, True
+        self._call_off()
+        return first
+
+    def _give_up(self) -> Any:
+        """Cancel the code if it is async, and abandon its thread if it is not."""
+        if not self._settle():
+            return False
+        self.cancelled.set()
+        with self._lock:
+            if self._on_thread:
+                self.runner.abandoned.add(self)
+                self.runner.threads.excuse(1)
+        if task := self._task:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                task.get_loop().call_soon_threadsafe(task.cancel)
+        return True
+
+
+class Lanes:
+    """Lets the jobs of one key through one at a time, in the order that they came."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, dict[Job, Callable[[], None]]] = {}
+        self._holders: dict[str, Job] = {}
+        self._lock = threading.Lock()
+
+    def enter(self, key: str, job: Job, start: Callable[[], None]) -> None:
+        """Call `start` when it is this job's turn. Whatever it starts must `leave`."""
+        with self._lock:
+            free = self._holders.setdefault(key, job) is job
+            if not free:
+                self._waiting.setdefault(key, {})[job] = start
+        if free:
+            start()
+        else:
+            job.when_over(lambda: self._withdraw(key, job))
+
+    def holder(self, key: str) -> Job | None:
+        return self._holders.get(key)
+
+    def _withdraw(self, key: str, job: Job) -> None:
+        with self._lock:
+            self._waiting.get(key, {}).pop(job, None)
+
+    def leave(self, key: str) -> None:
+        with self._lock:
+            if not (waiting := self._waiting.get(key)):
+                self._waiting.pop(key, None)
+                del self._holders[key]
+                return
+            self._holders[key] = job = next(iter(waiting))
+            start = waiting.pop(job)
+        start()

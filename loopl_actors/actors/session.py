@@ -1,0 +1,179 @@
+"""One conversation in memory: its state, and its effects on their way out.
+
+A session exists only while it has something to do. Whenever it cannot go on, because a commit or
+our own code failed, it ends its runs and forgets its state. The store then has what a crash would
+have left, and the next command loads that.
+"""
+
+import contextvars
+import os
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from loopl_actors.actors.audience import answer, refuse
+from loopl_actors.actors.child import Child
+from loopl_actors.actors.delegation import delegate
+from loopl_actors.actors.hook_bus import HookBus, ParseOutput
+from loopl_actors.actors.hub import Hub
+from loopl_actors.actors.job import Broken, Job
+from loopl_actors.actors.model import ModelActor
+from loopl_actors.actors.store import StoreActor
+from loopl_actors.actors.tool_pool import ToolPool
+from loopl_actors.cycle import effects, endings, inputs
+from loopl_actors.cycle.chain import unroll
+from loopl_actors.cycle.state import Conversation, restore
+from loopl_actors.cycle.table import step
+from loopl_actors.log import log
+from loopl_actors.protocol import events
+from loopl_actors.protocol.commands import Recipient, Stop
+from loopl_actors.protocol.errors import StoreError, describe
+from loopl_actors.protocol.records import Batch, Snapshot, Task
+from loopl_actors.protocol.result import AgentResult
+from loopl_actors.tools.shape import Shape
+
+CHILDREN: dict[type, type[Child]] = {
+    effects.CallModel: ModelActor,
+    effects.ReduceContext: ModelActor,
+    effects.RunTool: ToolPool,
+    effects.RunHooks: HookBus,
+}
+
+
+@dataclass
+class Route:
+    """A prompt that is owed its terminal event, and what of it cannot be stored."""
+
+    task: Task
+    scope: contextvars.Context
+    shape: Shape | None = None
+    listeners: list[Recipient] = field(default_factory=list)
+    accepted: bool = False
+
+
+class Session:
+    def __init__(self, name: str, hub: Hub) -> None:
+        self.name, self.hub = name, hub
+        self.state: Conversation | None = None
+        self.routes: dict[str, Route] = {}
+        self.committing = False
+        self._revision = 0
+        self._outbox: deque[effects.Effect] = deque()
+        self._jobs: dict[str, Job] = {}
+
+    def load(self, snapshot: Snapshot) -> None:
+        self.state = restore(self.name, self.hub.setup, snapshot, os.urandom(8).hex())
+        self._revision = snapshot.revision
+
+    def step(self, message: inputs.Input | Broken) -> None:
+        if isinstance(message, Broken):
+            self.fail(message.error)
+            return
+        assert self.state is not None
+        if self.state.setup is not (setup := self.hub.current_setup()):
+            self.state = replace(self.state, setup=setup)
+        self.state, todo = step(self.state, message, self.hub.clock.now())
+        for effect in todo:
+            if isinstance(effect, effects.Cancel):
+                self._cancel(effect.job)
+            else:
+                self._outbox.append(effect)
+        self._flush()
+
+    def _cancel(self, job_id: str) -> None:
+        if job := self._jobs.pop(job_id, None):
+            self.hub.cancel(job)
+        else:
+            held = self._outbox
+            self._outbox = deque(e for e in held if getattr(e, "job", None) != job_id)
+
+    def _flush(self) -> None:
+        """Perform effects up to the first commit, which takes all later ones with it."""
+        while self._outbox and not self.committing:
+            effect = self._outbox.popleft()
+            if not isinstance(effect, effects.Commit):
+                self._perform(effect)
+                continue
+            commits = [effect, *(e for e in self._outbox if isinstance(e, effects.Commit))]
+            self._outbox = deque(e for e in self._outbox if not isinstance(e, effects.Commit))
+            self._revision += 1
+            writes = tuple(write for commit in commits for write in commit.writes)
+            batch = Batch(self.name, self._revision, self.hub.clock.now(), writes)
+            self.committing = True
+            self.hub.job(StoreActor, batch, self._committed, self.name)
+
+    def _committed(self, reply: Broken | None) -> None:
+        self.committing = False
+        self.hub.store_error = describe(reply.error) if reply else None
+        if reply:
+            self.fail(reply.error)
+        self._flush()
+
+    def _perform(self, effect: effects.Effect) -> None:
+        match effect:
+            case events.Event():
+                self.publish(effect)
+            case effects.Answer():
+                answer(effect.command, effect.answer)
+            case Stop():
+                self.hub.route(effect.conversation, effect)
+            case effects.Dropped(message, reason):
+                log.debug("dropped", message=type(message).__name__, reason=reason)
+            case _ if self.hub.closing:
+                pass
+            case effects.Prepare(request):
+                self.hub.prepare(request)
+            case effects.Start():
+                self._jobs[effect.job] = self._start(effect)
+
+    def _start(self, effect: effects.Start) -> Job:
+        hub, route = self.hub, self.routes[effect.task.run_id]
+        child = CHILDREN.get(type(effect))
+        order: Any = effect
+        if isinstance(effect, effects.CheckOutput):
+            shape = route.shape or Shape(effect.task.output_schema)
+            child, order = HookBus, ParseOutput(effect.job, shape, effect.text)
+        job = hub.job(child, order, self._replied, self.name, route.scope)
+        if isinstance(effect, effects.StartTimer):
+            reply = effect.reply(effect.job)
+            job.when_over(hub.clock.call_later(effect.delay_s, lambda: job.finish(reply)))
+        elif isinstance(effect, effects.Delegate):
+            delegate(hub, job, route.listeners)
+        return job
+
+    def _replied(self, reply: inputs.Reply | Broken) -> None:
+        if isinstance(reply, inputs.Reply) and not isinstance(reply, inputs.Streamed):
+            self._jobs.pop(reply.job, None)
+        # At shutdown a finished tool's result is still recorded, but nothing new is begun.
+        if self.state and (not self.hub.closing or isinstance(reply, inputs.ToolDone)):
+            self.step(reply)
+
+    def publish(self, event: events.Event) -> None:
+        if route := self.routes.get(event.run_id):
+            route.accepted = route.accepted or isinstance(event, events.Accepted)
+            if isinstance(event, events.Terminal):
+                del self.routes[event.run_id]
+        self.hub.audience.publish(event, route.listeners if route else ())
+
+    def fail(self, error: BaseException) -> None:
+        log.error("conversation_failed", conversation=self.name, exc_info=error)
+        self.drop(endings.broken(error), error)
+
+    def drop(self, ending: AgentResult, cause: BaseException | None = None) -> None:
+        """End every run without a word to the store, where they remain as suspended."""
+        state, held = self.state, self._outbox
+        self.state, self._outbox = None, deque()
+        for job in self._jobs.values():
+            self.hub.cancel(job)
+        self._jobs.clear()
+        for effect in held:
+            if isinstance(effect, effects.Answer):
+                refuse(effect.command, StoreError(ending.summary))
+        for run_id, route in list(self.routes.items()):
+            result = replace(ending, conversation=self.name, run_id=run_id)
+            if state and (run := state.run) and run.task.run_id == run_id:
+                result = replace(result, messages=unroll(run.added), metrics=run.progress.metrics())
+            ref = events.RunRef(self.name, run_id)
+            self.publish(events.terminal(result, ref, route.task.parent, cause))

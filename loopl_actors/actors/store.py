@@ -1,0 +1,47 @@
+"""The actor that owns the store's connection."""
+
+from collections.abc import Callable
+
+from loopl_actors.actors.child import Child, ChildDied
+from loopl_actors.actors.job import Broken, Job
+from loopl_actors.protocol.errors import StoreError
+from loopl_actors.protocol.records import Batch
+from loopl_actors.storage.reader import store_errors
+from loopl_actors.storage.store import Store
+
+# The most jobs to take before the commits among them are synced.
+GROUP = 256
+
+
+class StoreActor(Child):
+    """A job is a `Batch` or a function of the store. Both are safe to repeat, so none is claimed.
+
+    Commits wait until the inbox is empty, and then share one transaction.
+    """
+
+    def __init__(self, report: Callable[[ChildDied], None], store: Store) -> None:
+        super().__init__(report)
+        self._store = store
+        self._commits: list[Job] = []
+        self._taken = 0
+
+    def perform(self, job: Job) -> None:
+        if isinstance(job.order, Batch):
+            self._commits.append(job)
+        elif not job.over:
+            self._answer([job], lambda: job.order(self._store))
+        self._taken += 1
+        if self._commits and (self.actor_inbox.empty() or self._taken >= GROUP):
+            # One that is over has failed before, and its runs have been told so.
+            jobs = [commit for commit in self._commits if not commit.over]
+            self._commits, self._taken = [], 0
+            self._answer(jobs, lambda: self._store.commit([commit.order for commit in jobs]))
+
+    def _answer(self, jobs: list[Job], operation: Callable[[], object]) -> None:
+        try:
+            with store_errors(self._store.path):
+                reply = operation()
+        except StoreError as error:
+            reply = Broken(error)
+        for job in jobs:
+            job.finish(reply)

@@ -1,0 +1,283 @@
+"""The actor that users talk to."""
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import queue
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from msgspec.structs import replace
+
+from loopl_actors.actors.audience import answer, refuse
+from loopl_actors.actors.child import ChildDied
+from loopl_actors.actors.crew import CLOSE_TIMEOUT_S, Crew
+from loopl_actors.actors.desk import Desk, reject
+from loopl_actors.actors.hub import Hub
+from loopl_actors.actors.inbox import Actor
+from loopl_actors.actors.job import Broken, Job
+from loopl_actors.actors.orders import Admit, CommandInbox, Sent, UseLoop, admission
+from loopl_actors.actors.store import StoreActor
+from loopl_actors.actors.timers import Clock, SystemClock
+from loopl_actors.cycle import endings
+from loopl_actors.cycle.setup import Setup
+from loopl_actors.hooks import register
+from loopl_actors.log import log
+from loopl_actors.protocol import answers, commands
+from loopl_actors.protocol.commands import Command
+from loopl_actors.protocol.config import AgentConfig
+from loopl_actors.protocol.content import clean
+from loopl_actors.protocol.errors import EventLoopError, RefusedError
+from loopl_actors.protocol.model import Model, ModelRequest
+from loopl_actors.protocol.records import Task
+from loopl_actors.protocol.tool import Tool
+from loopl_actors.storage.store import Store
+from loopl_actors.tools.decorator import by_name
+
+SHUTTING_DOWN = "the supervisor is shutting down; send it to a new one"
+
+
+class Supervisor(Actor):
+    """Runs any number of conversations. Start it with `Supervisor.start`, and `tell` it commands.
+
+    `store` is a path; with `None`, conversations last as long as the supervisor. Async tools and
+    hooks run on `loop`, or else on a loop of our own. `start` raises `StoreError` for a store
+    that cannot be written, and `TypeError` or `ValueError` for a bad tool or hook.
+    """
+
+    _create_actor_inbox = staticmethod(CommandInbox)
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        tools: Iterable[Tool | Callable[..., Any]] = (),
+        system_prompt: str = "",
+        hooks: Iterable[Any] = (),
+        store: str | os.PathLike[str] | None = None,
+        config: AgentConfig = AgentConfig(),  # noqa: B008
+        loop: asyncio.AbstractEventLoop | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        super().__init__()
+        if not hasattr(model, "stream"):
+            raise TypeError(f"{model!r} is not a model; pass one such as LocalModel(...)")
+        if not isinstance(config, AgentConfig):
+            raise TypeError(f"config must be an AgentConfig, not {type(config).__name__}")
+        setup = Setup(config, clean(system_prompt), by_name(tools), register({}, hooks))
+        with contextlib.ExitStack() as undo:
+            opened = undo.enter_context(contextlib.closing(Store(store)))
+            getattr(model, "open", lambda: None)()
+            undo.pop_all()
+        setup = replace(setup, store=str(opened.path) if opened.path else None)
+        clock = clock or SystemClock()
+        crew = Crew(model, opened, config, clock, loop, self.actor_inbox.post)
+        self._hub = Hub(setup, clock, crew, self.actor_inbox, self._route, model)
+        self._desks: dict[str, Desk] = {}
+        # Commands wait here, in order, while the store says which conversation one is for.
+        self._held: deque[Sent] = deque()
+        self._looking_up = False
+        self._shutdowns: list[commands.Shutdown] = []
+        self._crash: BaseException | None = None
+
+    def on_start(self) -> None:
+        setup = self._hub.setup
+        specs = tuple(tool.spec for tool in setup.tools.values())
+        self._hub.prepare(ModelRequest("", (), setup.system_prompt, specs))
+
+    def on_receive(self, message: Any) -> None:
+        if isinstance(message, Job):
+            self._on_job(message)
+        elif isinstance(message, ChildDied):
+            self._on_death(message)
+        elif isinstance(message, Sent) and isinstance(message.command, commands.GetStatus):
+            answer(message.command, self._status())
+        elif isinstance(message, Sent):
+            self._held.append(message)
+        else:
+            log.warning("not_a_command", message=type(message).__name__)
+        while self._held and not self._looking_up:
+            sent = self._held.popleft()
+            try:
+                self._on_command(sent.command, sent.scope)
+            except Exception as error:
+                refuse(sent.command, error)
+        if self._shutdowns and not self._desks:
+            self._stop_soon()
+
+    def _on_job(self, job: Job) -> None:
+        replies, over = job.take()
+        if over:
+            self._hub.crew.owed.pop(job, None)
+
+        def apply() -> None:
+            for reply in replies:
+                job.on_reply(reply)
+
+        self._at_desk(job.owner.conversation, apply)
+
+    def _route(self, name: str, order: Admit | Command) -> None:
+        if name not in self._desks:
+            self._desks[name] = Desk(name, self._hub)
+        self._at_desk(name, lambda: self._desks[name].orders.append(order))
+
+    def _at_desk(self, name: str, action: Callable[[], None]) -> None:
+        """Act for a conversation, which leaves memory once it is quiet."""
+        desk = self._desks.get(name)
+        if desk is None:
+            action()
+            return
+        desk.work(action)
+        if desk.quiet:
+            self._desks.pop(name, None)
+
+    def _on_death(self, death: ChildDied) -> None:
+        try:
+            self._hub.crew.replace(death)
+        except EventLoopError as crash_loop:
+            self._crash = crash_loop
+            self._stop_soon()
+
+    def _on_command(self, command: Command, scope: contextvars.Context) -> None:
+        hub = self._hub
+        match command:
+            case commands.Prompt():
+                order, refusal = admission(command, scope, hub.setup.config.limits)
+                if self._shutdowns or hub.closing:
+                    refusal = endings.refused("shutdown", SHUTTING_DOWN)
+                if refusal:
+                    reject(hub, command.conversation, order, refusal)
+                else:
+                    self._route(command.conversation, order)
+            case commands.Shutdown(drain):
+                self._shutdowns.append(command)
+                if not hub.closing:
+                    timer = hub.job(None, None, lambda _: self._stop_soon())
+                    hub.clock.call_later(drain, lambda: timer.finish(None))
+            case commands.Subscribe():
+                hub.audience.subscribe(command)
+            case commands.Unsubscribe(recipient):
+                hub.audience.unsubscribe(recipient)
+            case UseLoop(loop):
+                hub.crew.loop = loop
+            case commands.AddHook(hook):
+                hub.setup = replace(hub.setup, hooks=register(hub.setup.hooks, [hook]))
+            case commands.Resume() | commands.Forget() if self._shutdowns or hub.closing:
+                raise RefusedError(SHUTTING_DOWN)
+            case commands.Resume(name):
+                self._look_up(
+                    command, Store.unfinished, name, lambda r: self._resume(command, r, scope)
+                )
+            case commands.Decide(approval_id):
+                self._look_up(
+                    command, Store.asked_in, approval_id, lambda n: self._decide(command, n)
+                )
+            case commands.GetApprovals():
+                self._look_up(command, Store.approvals, hub.clock.now(), answers.Approvals)
+            case commands.ListConversations(idle_for):
+                since = hub.clock.now() - idle_for if idle_for else float("inf")
+                self._look_up(command, Store.conversations, since, answers.Conversations)
+            case commands.GetRuns(None):
+                self._look_up(
+                    command, lambda s, n: s.runs(None, command.run_id, n), command.limit, self._runs
+                )
+            case _:
+                self._route(command.conversation, command)  # type: ignore[attr-defined]
+
+    def _look_up(
+        self, command: Command, read: Callable[..., Any], key: Any, then: Callable[[Any], Any]
+    ) -> None:
+        """Ask the store, and answer the command with what `then` makes of the reply, if any."""
+
+        def replied(reply: Any) -> None:
+            self._looking_up = False
+            if isinstance(reply, Broken):
+                refuse(command, reply.error)
+            elif (outcome := then(reply)) is not None:
+                answer(command, outcome)
+
+        self._looking_up = True
+        self._hub.job(StoreActor, lambda store: read(store, key), replied)
+
+    def _runs(self, runs: Iterable[answers.RunInfo]) -> answers.Runs:
+        return answers.Runs(
+            tuple(
+                desk.as_it_stands(run) if (desk := self._desks.get(run.conversation)) else run
+                for run in runs
+            )
+        )
+
+    def _resume(
+        self, command: commands.Resume, runs: Iterable[answers.RunInfo], scope: contextvars.Context
+    ) -> None:
+        suspended = tuple(run for run in self._runs(runs).runs if run.state == "suspended")
+        answer(command, answers.Runs(suspended))
+        for run in suspended:
+            self._route(run.conversation, Admit(Task(run.run_id), command.reply_to, scope))
+
+    def _decide(self, command: commands.Decide, name: str | None) -> answers.Decided | None:
+        if name is None:
+            return answers.Decided(command.approval_id, "unknown")
+        self._route(name, command)
+        return None
+
+    def _status(self) -> answers.Status:
+        hub = self._hub
+        states = [desk.session.state for desk in self._desks.values() if desk.session.state]
+        return answers.Status(
+            accepting=not (self._shutdowns or hub.closing),
+            running=sum(state.run is not None for state in states),
+            queued=sum(len(state.queue) for state in states),
+            states=dict(Counter(state.state.value for state in states)),
+            restarts=dict(hub.crew.restarts),
+            abandoned_threads=hub.crew.abandoned_threads,
+            store_error=hub.store_error,
+        )
+
+    def _stop_soon(self) -> None:
+        if not self._hub.closing:
+            self._hub.closing = True
+            self.stop()
+
+    def on_failure(self, exception_type: Any, exception_value: Any, traceback: Any) -> None:
+        self._crash = exception_value
+        self.on_stop()
+
+    def on_stop(self) -> None:
+        """Let the store finish, end every run, and only then answer those who asked us to stop."""
+        hub, inbox = self._hub, self.actor_inbox
+        hub.closing = True
+        inbox.close()
+        deadline, others = time.monotonic() + CLOSE_TIMEOUT_S, []
+        with contextlib.suppress(queue.Empty):
+            while not inbox.empty() or (hub.crew.storing and not self._crash):
+                envelope = inbox.get(max(deadline - time.monotonic(), 0))
+                if isinstance(envelope.message, Job | ChildDied | Sent):
+                    self.on_receive(envelope.message)
+                if envelope.reply_to:
+                    others.append(envelope.reply_to)
+        self._end_runs()
+        hub.crew.close()
+        for command in self._shutdowns:
+            answer(command, answers.Done(command))
+        for future in others:
+            future.set(None)
+
+    def _end_runs(self) -> None:
+        hub, ending = self._hub, endings.suspended(durable=self._hub.setup.store is not None)
+        if self._crash:
+            log.error("supervisor_failed", exc_info=self._crash)
+            ending = endings.failed("internal_error", "The supervisor stopped", self._crash)
+        error = self._crash or RefusedError(SHUTTING_DOWN)
+        # After a crash, the store may never answer what the held commands wait for.
+        while job := next((job for job in hub.crew.owed if not job.owner.conversation), None):
+            job.finish(Broken(error))
+            self.on_receive(job)
+        for desk in list(self._desks.values()):
+            desk.session.drop(ending, self._crash)
+            while desk.orders:
+                desk.turn_down(desk.orders.popleft(), error)
+        self._desks.clear()

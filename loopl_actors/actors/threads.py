@@ -1,0 +1,180 @@
+"""Threads and an event loop for user code. Unlike the standard pools, they never delay exit."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from loopl_actors.log import log
+
+# How long closing waits for code that has been cancelled but is still running.
+GRACE_S = 0.2
+
+_local = threading.local()
+
+
+class Threads:
+    """Up to `size` threads at work, started on demand. An excused thread does not count."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name, self._size = name, size
+        self._queue: deque[Callable[[], None]] = deque()
+        self._threads: dict[threading.Thread, bool] = {}  # Whether each is busy.
+        self._free = self._excused = 0
+        self._closed = False
+        self._changed = threading.Condition()
+
+    def submit(self, function: Callable[[], None]) -> None:
+        with self._changed:
+            self._queue.append(function)
+            self._staff()
+
+    def excuse(self, change: int) -> None:
+        """Note that one more, or one fewer, of the threads is stuck on something."""
+        with self._changed:
+            self._excused += change
+            self._staff()
+
+    def _staff(self) -> None:
+        self._changed.notify()
+        short = len(self._queue) > self._free and len(self._threads) - self._excused < self._size
+        if short and not self._closed:
+            thread = threading.Thread(target=self._work, name=self._name, daemon=True)
+            thread.start()
+            self._threads[thread] = False
+            self._free += 1
+
+    def _work(self) -> None:
+        _local.pool = self
+        while function := self._next():
+            try:
+                function()
+            except Exception:
+                log.exception("pool_task_failed")
+            del function
+
+    def _next(self) -> Callable[[], None] | None:
+        me = threading.current_thread()
+        with self._changed:
+            self._free += self._threads[me]
+            self._threads[me] = False
+            while not self._closed and len(self._threads) - self._excused <= self._size:
+                if self._queue:
+                    self._threads[me] = True
+                    self._free -= 1
+                    return self._queue.popleft()
+                self._changed.wait()
+            del self._threads[me]
+            self._free -= 1
+            self._changed.notify()
+            return None
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._queue.clear()
+            threads = dict(self._threads)
+            self._changed.notify_all()
+        deadline = time.monotonic() + GRACE_S
+        for thread, busy in threads.items():
+            thread.join(max(deadline - time.monotonic(), 0) if busy else None)
+
+
+@contextlib.contextmanager
+def blocking() -> Iterator[None]:
+    """Around a wait for another run, which may need a thread of the pool that this one is in."""
+    pool: Threads | None = getattr(_local, "pool", None)
+    if pool:
+        pool.excuse(1)
+    try:
+        yield
+    finally:
+        if pool:
+            pool.excuse(-1)
+
+
+def on_loop_thread(loop: asyncio.AbstractEventLoop | None) -> bool:
+    """Whether the caller is running on this event loop, or on one of ours."""
+    try:
+        return asyncio.get_running_loop() is loop or hasattr(_local, "loop")
+    except RuntimeError:
+        return False
+
+
+class _Executor(ThreadPoolExecutor):
+    """Serves `asyncio.to_thread`, which insists on this base class."""
+
+    def __init__(self, threads: Threads) -> None:
+        super().__init__()
+        self._pool = threads
+
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def call() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(fn(*args, **kwargs))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        self._pool.submit(call)
+        return future
+
+
+class LoopThread:
+    """An event loop in a thread of its own, started on first use."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._helpers = Threads(name, size)
+        self._closed = False
+        self._stopped = threading.Event()
+        self._lock = threading.Lock()
+
+    def get(self) -> asyncio.AbstractEventLoop:
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the supervisor has shut down")
+            if self._loop is None:
+                self._loop = asyncio.new_event_loop()
+                self._loop.set_default_executor(_Executor(self._helpers))
+                self._thread.start()
+            return self._loop
+
+    def _run(self) -> None:
+        loop = _local.loop = self._loop
+        assert loop is not None
+        while not self._stopped.is_set():
+            # A SystemExit in any task leaves the loop, and must not end the other tasks.
+            with contextlib.suppress(BaseException):
+                loop.run_forever()
+        with contextlib.suppress(BaseException):
+            loop.run_until_complete(_wind_up())
+        loop.close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        if loop := self._loop:
+            loop.call_soon_threadsafe(self._stop, loop)
+            self._thread.join(5 * GRACE_S)
+        self._helpers.close()
+
+    def _stop(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._stopped.set()
+        loop.stop()
+
+
+async def _wind_up() -> None:
+    if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in tasks:
+            if not task.cancelling():
+                task.cancel()
+        await asyncio.wait(tasks, timeout=GRACE_S)
+    await asyncio.get_running_loop().shutdown_asyncgens()
