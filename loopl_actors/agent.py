@@ -1,0 +1,258 @@
+"""A supervisor behind plain calls, blocking or under asyncio."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, Self, TypedDict, Unpack
+
+import pykka
+
+from loopl_actors.actors.inbox import join
+from loopl_actors.actors.orders import UseLoop, refuse_deadlock
+from loopl_actors.actors.supervisor import Supervisor
+from loopl_actors.actors.threads import on_loop_thread
+from loopl_actors.actors.timers import Clock
+from loopl_actors.hooks import register
+from loopl_actors.mailbox import Mailbox
+from loopl_actors.protocol import answers, commands
+from loopl_actors.protocol.commands import Command, IfBusy, Prompt, Recipient
+from loopl_actors.protocol.config import AgentConfig, Budget
+from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.errors import RefusedError
+from loopl_actors.protocol.events import ApprovalNeeded, Event, ForceStop, Terminal
+from loopl_actors.protocol.model import Model
+from loopl_actors.protocol.result import AgentResult
+from loopl_actors.protocol.tool import Tool
+
+
+class PromptOptions(TypedDict, total=False):
+    """The keywords of `Prompt`."""
+
+    conversation: str
+    run_id: str
+    if_busy: IfBusy
+    budget: Budget | None
+    output: Any
+    system_prompt: str | None
+    tools: Sequence[str] | None
+    context: Any
+
+
+class Hooks:
+    def __init__(self, send: Callable[[Command], None]) -> None:
+        self._send = send
+
+    def add(self, hook: Any) -> Any:
+        """Register a `@hook` for the runs that start from now on, and return it."""
+        register({}, [hook])
+        self._send(commands.AddHook(hook))
+        return hook
+
+
+class Agent:
+    """Takes the arguments of `Supervisor.start`. Safe to use from any number of threads and tasks.
+
+    A run that fails or hits the output limit raises an error that carries its `result`. A command
+    that is refused raises `RefusedError`, or `StoreError` if the store is the cause.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        tools: Iterable[Tool | Callable[..., Any]] = (),
+        system_prompt: str = "",
+        hooks: Iterable[Any] = (),
+        store: str | os.PathLike[str] | None = None,
+        config: AgentConfig = AgentConfig(),  # noqa: B008
+        loop: asyncio.AbstractEventLoop | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        self.supervisor: pykka.ActorRef[Supervisor] = Supervisor.start(
+            model,
+            tools=tools,
+            system_prompt=system_prompt,
+            hooks=hooks,
+            store=store,
+            config=config,
+            loop=loop,
+            clock=clock,
+        )
+        self.hooks = Hooks(self._send)
+        self._loop = loop
+
+    def __call__(self, text: str | None = None, **options: Unpack[PromptOptions]) -> AgentResult:
+        """Run a prompt to its end. With no text, continue the conversation."""
+        for event in self._follow(text, options, deltas=False):
+            last = event
+        assert isinstance(last, Terminal)
+        return last.result
+
+    def stream(
+        self, text: str | None = None, **options: Unpack[PromptOptions]
+    ) -> Generator[Event, None, None]:
+        """The events of a run, which starts with the loop. Leaving the loop early cancels it."""
+        return self._follow(text, options, deltas=True)
+
+    def _follow(
+        self, text: Any, options: PromptOptions, deltas: bool
+    ) -> Generator[Event, None, None]:
+        self._refuse_on_own_loop()
+        with self._running(text, options, deltas) as run:
+            while not run.ended:
+                yield run.saw(run.mailbox.get())
+
+    async def invoke_async(
+        self, text: str | None = None, **options: Unpack[PromptOptions]
+    ) -> AgentResult:
+        """Run a prompt to its end. Cancelling the task cancels the run."""
+        with self._running(text, options, deltas=False) as run:
+            while not run.ended:
+                run.saw(await run.mailbox.get_async())
+            return run.ended.result
+
+    async def stream_async(
+        self, text: str | None = None, **options: Unpack[PromptOptions]
+    ) -> AsyncGenerator[Event, None]:
+        """As `stream`. Cancelling the task cancels the run too."""
+        with self._running(text, options, deltas=True) as run:
+            while not run.ended:
+                yield run.saw(await run.mailbox.get_async())
+
+    @contextlib.contextmanager
+    def _running(self, text: Any, options: PromptOptions, deltas: bool) -> Iterator["_Run"]:
+        run = _Run(Mailbox(deltas))
+        prompt = Prompt(text, reply_to=run.mailbox, **options)
+        refuse_deadlock(self.supervisor.actor_inbox, prompt)
+        try:
+            self._send(prompt)
+            yield run
+        finally:
+            if not run.ended:
+                with contextlib.suppress(RefusedError):
+                    self.stop(prompt.conversation, prompt.run_id)
+        if isinstance(run.ended, ForceStop):
+            raise run.ended.error
+
+    def stop(self, conversation: str = "default", run_id: str | None = None) -> None:
+        """Cancel one run or, with no `run_id`, the current run and the queue. Does not wait."""
+        self._send(commands.Stop(conversation, run_id))
+
+    def decide(self, approval_id: str, allow: bool, reason: str = "") -> str:
+        """Returns `"applied"`, `"expired"` or `"unknown"`."""
+        return str(self._ask(commands.Decide, approval_id, allow, reason).status)
+
+    def approvals(self) -> list[ApprovalNeeded]:
+        return list(self._ask(commands.GetApprovals).approvals)
+
+    def resume(self, conversation: str | None = None, *, wait: bool = True) -> list[AgentResult]:
+        """Pick up suspended runs. If it waits, it returns their results, failures included."""
+        if not wait:
+            self._send(commands.Resume(conversation))
+            return []
+        self._refuse_on_own_loop()
+        mailbox = Mailbox(deltas=False)
+        self._send(commands.Resume(conversation, mailbox))
+        runs = [(run.conversation, run.run_id) for run in _answer(mailbox).runs]
+        results: dict[tuple[str, str], AgentResult] = {}
+        while len(results) < len(runs):
+            if isinstance(event := mailbox.get(), Terminal):
+                results[event.conversation, event.run_id] = event.result
+        return [results[run] for run in runs]
+
+    def messages(self, conversation: str = "default") -> list[Message]:
+        """The window: what the model sees."""
+        return list(self._ask(commands.GetMessages, conversation).messages)
+
+    def history(self, conversation: str = "default") -> list[Message]:
+        """Every message that the conversation has held."""
+        return list(self._ask(commands.GetMessages, conversation, history=True).messages)
+
+    def replace_messages(self, conversation: str, messages: Sequence[Message]) -> None:
+        self._ask(commands.ReplaceMessages, conversation, messages)
+
+    def runs(
+        self, conversation: str | None = None, run_id: str | None = None, limit: int | None = 1000
+    ) -> list[answers.RunInfo]:
+        return list(self._ask(commands.GetRuns, conversation, run_id=run_id, limit=limit).runs)
+
+    def conversations(self, idle_for: float = 0) -> list[answers.ConversationInfo]:
+        return list(self._ask(commands.ListConversations, idle_for).conversations)
+
+    def forget(self, conversation: str) -> None:
+        self._ask(commands.Forget, conversation)
+
+    def status(self) -> answers.Status:
+        status: answers.Status = self._ask(commands.GetStatus)
+        return status
+
+    def subscribe(
+        self,
+        recipient: Recipient,
+        conversation: str | None = None,
+        *,
+        deltas: bool = False,
+        states: bool = False,
+    ) -> None:
+        self._send(commands.Subscribe(recipient, conversation, deltas, states))
+
+    def unsubscribe(self, recipient: Recipient) -> None:
+        self._send(commands.Unsubscribe(recipient))
+
+    def shutdown(self, drain: float = 0) -> None:
+        """Wait up to `drain` seconds for the runs, suspend the rest, and release everything."""
+        with contextlib.suppress(RefusedError):
+            self._send(commands.Shutdown(drain))
+        join(self.supervisor)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.shutdown()
+
+    async def __aenter__(self) -> Self:
+        if self._loop is None:
+            self._loop = asyncio.get_running_loop()
+            self._send(UseLoop(self._loop))
+        return self
+
+    async def __aexit__(self, *raised: object) -> None:
+        await asyncio.to_thread(self.shutdown)
+
+    def _send(self, command: Command) -> None:
+        try:
+            self.supervisor.tell(command)
+        except pykka.ActorDeadError:
+            raise RefusedError("this agent has shut down; start a new one") from None
+
+    def _ask(self, kind: Callable[..., Command], *arguments: Any, **keywords: Any) -> Any:
+        mailbox = Mailbox()
+        self._send(kind(*arguments, reply_to=mailbox, **keywords))
+        return _answer(mailbox)
+
+    def _refuse_on_own_loop(self) -> None:
+        if on_loop_thread(self._loop):
+            raise RefusedError(
+                "a blocking call would stall the event loop that async tools and hooks run on; "
+                "await invoke_async or stream_async instead"
+            )
+
+
+class _Run:
+    def __init__(self, mailbox: Mailbox) -> None:
+        self.mailbox = mailbox
+        self.ended: Terminal | None = None
+
+    def saw(self, event: Event) -> Event:
+        if isinstance(event, Terminal):
+            self.ended = event
+        return event
+
+
+def _answer(mailbox: Mailbox) -> Any:
+    answer = mailbox.get()
+    if isinstance(answer, answers.Refused):
+        raise answer.error
+    return answer

@@ -1,0 +1,61 @@
+"""Where `Agent` collects the replies to one command. It looks like an `ActorRef`."""
+
+import asyncio
+import contextlib
+import threading
+from collections import deque
+from typing import Any
+
+from msgspec.structs import replace
+
+from loopl_actors.actors.threads import blocking
+from loopl_actors.protocol.events import Delta
+
+
+class Mailbox:
+    """One reader, blocking or async. While it lags, adjacent deltas of a block become one."""
+
+    def __init__(self, deltas: bool = True) -> None:
+        self._deltas = deltas
+        self._items: deque[tuple[Any, list[str]]] = deque()
+        self._arrived = threading.Condition()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def tell(self, message: Any) -> None:
+        pieces = []
+        if isinstance(message, Delta):
+            if not self._deltas:
+                return
+            pieces, message = [message.delta], replace(message, delta="")
+        with self._arrived:
+            if pieces and self._items and self._items[-1][0] == message:
+                self._items[-1][1].extend(pieces)
+            else:
+                self._items.append((message, pieces))
+            self._arrived.notify()
+            waiter, self._waiter = self._waiter, None
+        if waiter:
+            with contextlib.suppress(RuntimeError):  # The reader's loop has closed.
+                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+
+    def _pop(self) -> Any:
+        message, pieces = self._items.popleft()
+        return replace(message, delta="".join(pieces)) if pieces else message
+
+    def get(self) -> Any:
+        with blocking(), self._arrived:
+            self._arrived.wait_for(lambda: self._items)
+            return self._pop()
+
+    async def get_async(self) -> Any:
+        while True:
+            with self._arrived:
+                if self._items:
+                    return self._pop()
+                waiter = self._waiter = asyncio.get_running_loop().create_future()
+            await waiter
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)

@@ -1,0 +1,80 @@
+"""A model that says what it is told to."""
+
+import json
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from loopl_actors.protocol import stream
+from loopl_actors.protocol.content import ReasoningBlock, TextBlock, ToolUse
+from loopl_actors.protocol.model import Model, ModelRequest
+
+
+class ScriptedModel(Model):
+    """`script` is a list of turns, or a function from the request to a turn.
+
+    A turn is a string, a `ToolUse`, an exception to raise, or a list or an iterator of those. The
+    strings of an iterator stream as they come. A turn may also hold a `ReasoningBlock`, a
+    `MessageStop` to set the stop reason, and a `Usage` or `Metadata` to report. `requests` keeps
+    what a list script was asked.
+    """
+
+    def __init__(
+        self, script: Iterable[Any] | Callable[[ModelRequest], Any], context_length: int = 8192
+    ) -> None:
+        if isinstance(script, str):
+            raise TypeError(f"the script is a list of turns, such as [{script!r}]")
+        self.context_length = context_length
+        self.requests: list[ModelRequest] = []
+        self._script = script if callable(script) else iter(script)
+        self._lock = threading.Lock()
+
+    def stream(self, request: ModelRequest) -> Iterator[stream.StreamEvent]:
+        if callable(self._script):
+            return play(self._script(request))
+        with self._lock:
+            self.requests.append(request)
+            for turn in self._script:
+                return play(turn)
+            raise IndexError(f"the script has no turn for model call {len(self.requests)}; add one")
+
+
+def play(turn: Any) -> Iterator[stream.StreamEvent]:
+    """The stream events of one turn."""
+    stop, metadata, open_kind = stream.MessageStop(), stream.Metadata(), None
+    yield stream.MessageStart()
+    for part in turn if isinstance(turn, list | tuple | Iterator) else [turn]:
+        if isinstance(part, stream.MessageStop):
+            stop = part
+        elif isinstance(part, stream.Usage | stream.Metadata):
+            metadata = stream.Metadata(part) if isinstance(part, stream.Usage) else part
+        else:
+            start, text = _block(part)
+            if start.kind == "tool_use" or start.kind != open_kind:
+                if open_kind:
+                    yield stream.ContentBlockStop()
+                yield start
+            if start.kind == "tool_use" and stop.stop_reason == "end_turn":
+                stop = stream.MessageStop("tool_use")
+            open_kind = start.kind
+            yield stream.ContentBlockDelta(text)
+    if open_kind:
+        yield stream.ContentBlockStop()
+    yield stop
+    yield metadata
+
+
+def _block(part: Any) -> tuple[stream.ContentBlockStart, str]:
+    match part:
+        case str(text) | TextBlock(text):
+            return stream.ContentBlockStart("text"), text
+        case ReasoningBlock(text):
+            return stream.ContentBlockStart("reasoning"), text
+        case ToolUse(name, given, call_id):
+            arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+            return stream.ContentBlockStart("tool_use", name, call_id), arguments
+    if isinstance(part, BaseException) or (
+        isinstance(part, type) and issubclass(part, BaseException)
+    ):
+        raise part
+    raise TypeError(f"{part!r} cannot be in a turn; use a string, a ToolUse or an exception")
