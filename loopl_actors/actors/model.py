@@ -46,7 +46,7 @@ class ModelActor(Child):
             Work(
                 runner,
                 job,
-                lambda: self._manager.reduce_context(order.window),
+                lambda: self._manager.reduce_context(replace(order.window, model=model)),
                 lambda messages, error: job.finish(_reduced(order, messages, error)),
                 self._timeout,
             ).start()

@@ -18,9 +18,9 @@ from loopl_actors.protocol.content import (
 
 
 class Draft(msgspec.Struct, frozen=True):
-    """A reply so far: its block starts and deltas, and the block that is open."""
+    """A reply so far: its blocks' starts, deltas and stops, and the block that is open."""
 
-    parts: Link[stream.ContentBlockStart | str] | None = None
+    parts: Link[stream.ContentBlockStart | str | stream.ContentBlockStop] | None = None
     block: stream.ContentBlockStart | None = None
     chars: int = 0
     stop_reason: stream.StopReason | None = None
@@ -38,8 +38,8 @@ def fold(draft: Draft, event: stream.StreamEvent) -> tuple[Draft, events.Delta |
         case stream.ContentBlockStart():
             parts = Link(event, draft.parts)
             return replace(draft, parts=parts, block=event, chars=draft.chars + 1), None
-        case stream.ContentBlockStop():
-            return replace(draft, block=None), None
+        case stream.ContentBlockStop() if draft.block:
+            return replace(draft, parts=Link(event, draft.parts), block=None), None
         case stream.MessageStop(stop_reason):
             return replace(draft, stop_reason=stop_reason), None
         case stream.Metadata():
@@ -54,19 +54,21 @@ def _delta(block: stream.ContentBlockStart, delta: str) -> events.Delta:
 
 
 def assemble(draft: Draft, max_depth: int) -> Message:
-    pieces: list[tuple[stream.ContentBlockStart, list[str]]] = []
+    groups: list[list[Any]] = []
     for part in unroll(draft.parts):
-        if isinstance(part, str):
-            pieces[-1][1].append(part)
-        else:
-            pieces.append((part, []))
+        if isinstance(part, stream.ContentBlockStart):
+            groups.append([])
+        groups[-1].append(part)
     blocks: list[Block] = []
-    for start, deltas in pieces:
-        text = "".join(deltas)
+    for start, *rest in groups:
+        signature = rest.pop().signature if rest and not isinstance(rest[-1], str) else ""
+        text = "".join(rest)
         if start.kind == "tool_use":
             blocks.append(ToolUse(start.name, _arguments(text, max_depth), start.tool_use_id))
+        elif start.kind == "reasoning" and (text or signature):
+            blocks.append(ReasoningBlock(text, signature))
         elif text:
-            blocks.append(TextBlock(text) if start.kind == "text" else ReasoningBlock(text))
+            blocks.append(TextBlock(text))
     return Message("assistant", blocks)
 
 

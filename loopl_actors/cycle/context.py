@@ -20,7 +20,13 @@ def reduce(t: Transition, overflowed: bool) -> None:
         limit = min(limit, int(t.window_tokens() * AFTER_OVERFLOW))
     rate = conversation.gauge.rate
     window = Window(
-        conversation.window, conversation.task, limit, lambda m: size_of(m) * rate, overflowed
+        conversation.window,
+        conversation.task,
+        limit,
+        lambda m: size_of(m) * rate,
+        overflowed,
+        conversation.id,
+        conversation.setup.context_length,
     )
     t.run.overflowed = overflowed
     t.wait(State.REDUCING_CONTEXT, ReduceContext(t.new_job(), t.run.task, window))

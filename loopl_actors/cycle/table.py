@@ -66,7 +66,7 @@ ROWS = (
     Row((TOOLS,), on.ToolDone, calls.on_done, ONWARD),
     Row((TOOLS,), on.ApprovalExpired, calls.on_expired, ONWARD),
     Row((CHECKING,), on.OutputChecked, output.on_checked, ONWARD),
-    Row(BUSY, on.OutOfTime, prompts.out_of_time, (CANCELLING,)),
+    Row((*BUSY, CANCELLING), on.OutOfTime, prompts.out_of_time, (CANCELLING,)),
     # Hooks
     Row((HOOKS,), on.HooksDone, after_hooks, (*BUSY, IDLE)),
     Row((TOOLS,), on.HooksDone, after_hooks, ONWARD),

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, Self
 import msgspec
 
 from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.model import Model
 
 
 def require_positive(owner: object, *names: str, whole: bool = False) -> None:
@@ -84,6 +85,7 @@ class Window(msgspec.Struct, frozen=True):
 
     `task` holds the indexes of the latest prompt and its steering, which must be kept.
     `overflowed` is true when the model has refused the window, so that it must shrink.
+    `model` is the supervisor's, for a manager that writes summaries.
     """
 
     messages: tuple[Message, ...]
@@ -91,6 +93,9 @@ class Window(msgspec.Struct, frozen=True):
     limit: int
     tokens: Callable[[Message], float]
     overflowed: bool = False
+    conversation: str = ""
+    context_length: int = 0
+    model: Model | None = None
 
 
 class ConversationManager(Protocol):

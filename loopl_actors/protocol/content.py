@@ -43,8 +43,11 @@ class TextBlock(msgspec.Struct, frozen=True, tag="text"):
         force_setattr(self, "text", clean(self.text))
 
 
-class ReasoningBlock(msgspec.Struct, frozen=True, tag="reasoning"):
+class ReasoningBlock(msgspec.Struct, frozen=True, tag="reasoning", omit_defaults=True):
+    """`signature` is for providers that want their reasoning back under their own seal."""
+
     text: str
+    signature: str = ""
 
     def __post_init__(self) -> None:
         force_setattr(self, "text", clean(self.text))

@@ -39,8 +39,10 @@ class ContentBlockDelta(msgspec.Struct, frozen=True, tag=True):
     delta: str
 
 
-class ContentBlockStop(msgspec.Struct, frozen=True, tag=True):
-    pass
+class ContentBlockStop(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
+    """Closes the open block. A `signature` is kept with a reasoning block."""
+
+    signature: str = ""
 
 
 class MessageStop(msgspec.Struct, frozen=True, tag=True):

@@ -1,0 +1,288 @@
+"""Throws any order of prompts, stops, faults, timers, crashes and late replies at the pure core.
+
+Commits go to a real store, so that a crash restores exactly what a restart would.
+"""
+
+import copy
+import itertools
+from collections import Counter
+
+import msgspec
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from msgspec.structs import replace
+
+from loopl_actors import (
+    AgentConfig,
+    Budget,
+    ContextWindowOverflowError,
+    Decide,
+    Limits,
+    LoopDetector,
+    MessageStop,
+    ModelThrottledError,
+    Retry,
+    SlidingWindowConversationManager,
+    Stop,
+    Tool,
+    ToolUse,
+    events,
+    hooks,
+    sub_agent,
+)
+from loopl_actors.cycle import effects, inputs
+from loopl_actors.cycle.setup import Setup
+from loopl_actors.cycle.state import State, restore
+from loopl_actors.cycle.table import TRANSITIONS, step
+from loopl_actors.protocol.content import history_fault
+from loopl_actors.protocol.records import Batch, Task
+from loopl_actors.storage.store import Store
+from loopl_actors.testing.scripted import play
+
+TOOLS = {
+    "plain": Tool("plain", "", {}, print),
+    "gated": Tool("gated", "", {}, print, needs_approval=True),
+    "child": sub_agent("child", ""),
+}
+PAIRS = {
+    hooks.AfterInvocationEvent: hooks.BeforeInvocationEvent,
+    hooks.AfterModelCallEvent: hooks.BeforeModelCallEvent,
+    hooks.AfterToolsEvent: hooks.BeforeToolsEvent,
+    hooks.AfterToolCallEvent: hooks.BeforeToolCallEvent,
+}
+HOOK_GROUPS = [*PAIRS.items(), (hooks.MessageAddedEvent,)]
+# The benign choice comes most often, so that runs get far enough for the others to matter.
+MISCHIEF = st.sampled_from([None] * 6 + ["raise", "cancel", "retry"])
+REPLIES = st.sampled_from(
+    ["calls"] * 8
+    + ["text", "text", "max_tokens", "content_filtered", "throttle", "overflow", "bug"]
+)
+CALLS = st.lists(
+    st.sampled_from(["plain"] * 3 + ["gated", "child", "nope"]), min_size=1, max_size=4
+)
+
+
+class AnyOrder(RuleBasedStateMachine):
+    @initialize(
+        groups=st.lists(st.sampled_from(HOOK_GROUPS), unique=True),
+        executor=st.sampled_from(["concurrent", "sequential"]),
+        halt=st.booleans(),
+    )
+    def start(self, groups, executor, halt):
+        config = AgentConfig(
+            tool_executor=executor,
+            loop_detector=LoopDetector(4, halt),
+            retry=Retry(3),
+            limits=Limits(max_calls_per_reply=3, max_queued_prompts=3),
+        )
+        registered = {event: (print,) for group in groups for event in group}
+        self.setup = Setup(config, tools=TOOLS, hooks=registered, context_length=700)
+        self.store, self.ids, self.now = Store(None), itertools.count(), 0.0
+        self.texts, self.ended, self.answered = {}, set(), []
+        self.may_start, self.approvals, self.allowed = Counter(), {}, set()
+        self.task_texts, self.finished = [], {}
+        self.crash()
+
+    def teardown(self):
+        if not hasattr(self, "store"):
+            return
+        self.send(inputs.Wake())
+        for _ in range(1000):
+            if not (job := next((j for j in self.jobs.values() if not is_deadline(j)), None)):
+                break
+            self.reply(job, "text", [], None)
+        assert self.state.state is State.IDLE and not self.jobs
+        assert self.ended == set(self.texts), "a prompt never got its terminal event"
+        assert not +self.open_hooks, "a Before hook never got its After"
+        history = self.store.history("c")
+        assert history_fault(history) is None
+        stored = {r.tool_use_id: r for message in history for r in message.tool_results}
+        assert stored == self.finished, "a result differs from the one announced"
+        self.store.close()
+
+    def send(self, message):
+        before, self.now = self.state, self.now + 1
+        untouched = shallow(before)
+        self.state, todo = step(before, message, self.now)
+        assert shallow(before) == untouched, "step changed its argument"
+        entered = [State(e.state) for e in todo if isinstance(e, events.StateChanged)]
+        if entered and entered[0] not in (State.RUNNING_HOOKS, before.state):
+            assert entered[0] in TRANSITIONS[before.state, type(message)].to
+        for effect in todo:
+            self.perform(effect)
+        return todo
+
+    def perform(self, effect):
+        if isinstance(effect, events.Event):
+            assert effect.run_id not in self.ended, "an event came after the terminal one"
+        if isinstance(effect, effects.Start):
+            self.jobs[effect.job] = effect
+        match effect:
+            case effects.Commit(writes):
+                self.revision += 1
+                self.store.commit([Batch("c", self.revision, self.now, writes)])
+            case effects.Cancel(job):
+                self.answered.append(inputs.ToolDone(self.jobs.pop(job).job, "late"))
+            case events.Terminal(result):
+                self.ended.add(effect.run_id)
+                assert (result.outcome == "answered") == (result.reason is None)
+            case events.ApprovalNeeded(approval_id, use):
+                self.approvals[approval_id] = use.id
+            case events.ToolFinished(use, result):
+                assert self.finished.setdefault(use.id, result) is result, "two results for a call"
+            case events.MessageAdded(message) if message.text in self.texts.values():
+                run = self.state.run
+                if run and self.texts[effect.run_id] == message.text:
+                    self.task_texts = []
+                self.task_texts.append(message.text)
+            case effects.RunTool(use=use):
+                self.may_start[use.id] -= 1
+                assert self.may_start[use.id] >= 0, "a call started twice"
+                assert use.name != "gated" or use.id in self.allowed, "it was never approved"
+                calls = self.store.snapshot("c").calls.values()
+                assert any(c.use.id == use.id and c.stage == "running" for c in calls)
+            case effects.RunHooks(event=event):
+                self.count_hook(event)
+            case effects.CallModel(task=task, request=request):
+                assert history_fault(request.messages) is None, "the window splits a pair"
+                assert request.messages == self.store.window("c")
+                seen = [message.text for message in request.messages]
+                if task.text:
+                    assert {task.text, *self.task_texts} <= set(seen), "the window lost the task"
+
+    def count_hook(self, event):
+        call = event.tool_use.id if hasattr(event, "tool_use") else None
+        if type(event) in PAIRS:
+            key = (PAIRS[type(event)], event.run_id, call)
+            self.open_hooks[key] -= 1
+            assert self.open_hooks[key] == 0, "an After hook without its Before"
+        elif type(event) in PAIRS.values():
+            self.open_hooks[type(event), event.run_id, call] += 1
+
+    @rule(
+        if_busy=st.sampled_from(["queue", "queue", "steer", "steer", "reject", "replace"]),
+        budget=st.sampled_from(
+            [None] * 3 + [Budget(2), Budget(max_tool_calls=2), Budget(max_wall_time=99)]
+        ),
+        kind=st.sampled_from(["text"] * 4 + ["continue", "typed"]),
+    )
+    def prompt(self, if_busy, budget, kind):
+        run_id = f"r{next(self.ids)}"
+        text = self.texts[run_id] = None if kind == "continue" else f"task {run_id}"
+        self.send(
+            inputs.Submit(Task(run_id, text, budget, {} if kind == "typed" else None), if_busy)
+        )
+
+    @precondition(lambda self: self.texts)
+    @rule(data=st.data())
+    def stop(self, data):
+        self.send(Stop("c", data.draw(st.sampled_from([None, *self.texts]))))
+
+    @precondition(lambda self: self.approvals)
+    @rule(data=st.data(), allow=st.booleans())
+    def decide(self, data, allow):
+        approval_id = data.draw(st.sampled_from(list(self.approvals)))
+        if allow:
+            self.allowed.add(self.approvals[approval_id])
+        todo = self.send(Decide(approval_id, allow))
+        assert sum(isinstance(effect, effects.Answer) for effect in todo) == 1
+
+    @precondition(lambda self: self.jobs)
+    @rule(data=st.data(), count=st.integers(1, 12))
+    def replies(self, data, count):
+        for _ in range(count):
+            if self.jobs:
+                job = data.draw(st.sampled_from(list(self.jobs.values())))
+                self.reply(job, data.draw(REPLIES), data.draw(CALLS), data.draw(MISCHIEF))
+
+    def reply(self, job, kind, names, mischief):
+        del self.jobs[job.job]
+        error = ValueError("x") if mischief == "raise" else None
+        match job:
+            case effects.CallModel():
+                reply = self.stream(job, kind, names)
+            case effects.RunHooks(event=event):
+                reply = inputs.HooksDone(job.job, self.meddle(event, mischief), error)
+            case effects.ReduceContext(window=window):
+                messages = tuple(SlidingWindowConversationManager().reduce_context(window))
+                assert history_fault(messages) is None, "the manager splits a pair"
+                assert all(window.messages[index] in messages for index in window.task)
+                # A careless manager must not get a broken window past the core either.
+                reply = inputs.Reduced(job.job, messages[1:] if mischief else messages, error)
+            case effects.CheckOutput():
+                reply = inputs.OutputChecked(job.job, None, error)
+            case effects.StartTimer():
+                reply = job.reply(job.job)
+            case _:
+                reply = inputs.ToolDone(job.job, "result " * 40 * len(names), bool(error), error)
+        self.send(reply)
+        self.answered.append(reply)
+
+    def stream(self, job, kind, names):
+        uses = [ToolUse(name, {"task": "t"}, f"call{next(self.ids)}") for name in names]
+        self.may_start.update(use.id for use in uses)
+        turn = {"text": ["fine"], "calls": uses}.get(kind, ["so", *uses, MessageStop(kind)])
+        errors = {"throttle": ModelThrottledError, "overflow": ContextWindowOverflowError}
+        error = (errors | {"bug": KeyError}).get(kind)
+        for event in list(play(turn))[: 3 if error else None]:
+            self.send(inputs.Streamed(job.job, event))
+        return inputs.ModelEnded(job.job, error and error())
+
+    def meddle(self, event, mischief):
+        names = {"cancel": ("cancel", "cancel_tool", "end_turn"), "retry": ("retry",)}
+        changes = {name: "why" for name in names.get(mischief, ()) if name in event.WRITABLE}
+        if "retry" in changes and isinstance(event, hooks.AfterToolCallEvent):
+            self.may_start[event.tool_use.id] += 1
+        return replace(event, **changes)
+
+    @precondition(lambda self: any(isinstance(j, effects.CallModel) for j in self.jobs.values()))
+    @rule()
+    def half_a_reply(self):
+        (job,) = (job for job in self.jobs.values() if isinstance(job, effects.CallModel))
+        for event in list(play(["partial"]))[:3]:
+            self.send(inputs.Streamed(job.job, event))
+
+    @precondition(lambda self: self.answered)
+    @rule(data=st.data())
+    def late_or_duplicate_reply(self, data):
+        before = self.state
+        (effect,) = self.send(data.draw(st.sampled_from(self.answered)))
+        assert isinstance(effect, effects.Dropped) and self.state is before
+
+    @rule()
+    def crash(self):
+        snapshot = self.store.snapshot("c")
+        self.state = restore("c", self.setup, snapshot, f"n{next(self.ids)}-")
+        self.revision, self.jobs, self.open_hooks = snapshot.revision, {}, Counter()
+
+    @precondition(lambda self: self.state.state is State.SUSPENDED)
+    @rule()
+    def resume(self):
+        self.send(inputs.Wake())
+
+    @invariant()
+    def a_run_always_waits_for_something(self):
+        if self.state.run:
+            assert any(not is_deadline(job) for job in self.jobs.values())
+        else:
+            assert not self.jobs
+            assert self.state.state is (State.SUSPENDED if self.state.queue else State.IDLE)
+
+
+def is_deadline(job):
+    return isinstance(job, effects.StartTimer) and job.reply is inputs.OutOfTime
+
+
+def shallow(state):
+    run = state.run and (msgspec.structs.astuple(state.run), copy.copy(state.run.progress))
+    return msgspec.structs.astuple(state), list(state.calls), run
+
+
+TestAnyOrder = AnyOrder.TestCase
+TestAnyOrder.settings = settings(
+    max_examples=400,
+    report_multiple_bugs=False,
+    stateful_step_count=30,
+    suppress_health_check=list(HealthCheck),
+)
