@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ WORTH_A_FILE = 32
 
 
 class Memory(Protocol):
+    def reserve(self, cells: int) -> None: ...
     def shortest(self, sequence: int) -> int: ...
     def copy(self, source: int, target: int, length: int) -> None: ...
     def cut(self, sequence: int, length: int) -> None: ...
@@ -37,11 +39,15 @@ def common(one: Sequence[int], other: Sequence[int]) -> int:
 
 @dataclass(eq=False)
 class Slot:
-    """One sequence. Slots that share a prefix list the same `cells` for it."""
+    """One sequence. Slots that share a prefix list the same `cells` for it.
+
+    `prompt` is the position of the last token of the prompt that it was acquired for.
+    """
 
     sequence: int
     owner: Owner
     kind: Kind
+    prompt: int = 0
     busy: bool = False
     unsaved: bool = False
     tokens: list[int] = field(default_factory=list)
@@ -78,6 +84,18 @@ class Cache:
             if length and length >= longest and self._rewinds(slot, length):
                 best, longest = slot, length
         return best, longest
+
+    def shared(self, slot: Slot) -> int:
+        """How many of the slot's first cells some other slot holds too."""
+        return bisect_left(slot.cells, True, key=lambda cell: self._holders[cell] == 1)
+
+    def continued(self, owner: Owner, tokens: Sequence[int]) -> int:
+        """How much of `tokens` the owner's slot holds, if they go on from its last prompt."""
+        for slot in self.slots:
+            length = common(slot.tokens, tokens)
+            if (slot.owner, slot.kind) == (owner, "latest") and length > slot.prompt:
+                return length
+        return 0
 
     def pinned(self, tokens: Sequence[int]) -> int:
         """The cells that could not be evicted if `tokens` were evaluated beside the busy slots."""
@@ -141,10 +159,10 @@ class Cache:
 
     def make_room(self, cells: int) -> bool:
         """Evict idle slots until that many cells are free. False if they run out first."""
-        while self.free < cells:
-            if not self._evict(sparing=None):
-                return False
-        return True
+        while self.free < cells and self._evict(sparing=None):
+            pass
+        self._memory.reserve(len(self._holders) + min(cells, self.free))
+        return self.free >= cells
 
     def forget(self, owner: Owner) -> None:
         """Drop the owner's idle slots without saving them."""

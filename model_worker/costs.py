@@ -15,6 +15,14 @@ class Costs:
         self._measured_at: dict[int, int] = {}
         self._step = 0
 
+    @classmethod
+    def nominal(cls) -> "Costs":
+        """A typical CPU's curve, for when timing must not decide anything."""
+        costs = cls()
+        for width, steps in {1: 1.0, 2: 1.5, 4: 2.4, 8: 4.0, 15: 6.5, 16: 5.2, 64: 16.0}.items():
+            costs.observe(width, steps)
+        return costs
+
     def observe(self, width: int, seconds: float) -> None:
         self._step += 1
         # Noise only ever adds time, so a quick step is believed more than a slow one.

@@ -57,34 +57,43 @@ class Experience:
 
 
 class Drafter:
-    """Follows one growing list of tokens. `sources` are other texts that it may come to repeat.
+    """Follows a list of tokens as it grows to `limit`. `sources` are texts that it may repeat.
 
     Every token is scored against the guess that would have been made for it, drafted or not, so
     chances fall where guesses miss and recover where they hold, at no cost in evaluation.
     """
 
     def __init__(
-        self, experience: Experience, tokens: list[int], sources: Iterable[Sequence[int]]
+        self,
+        experience: Experience,
+        tokens: list[int],
+        sources: Iterable[Sequence[int]],
+        limit: int,
     ) -> None:
         self._experience = experience
         self._tokens = tokens
-        self._followed = len(tokens)
+        self._limit = limit
+        self._reply_start = self._followed = len(tokens)
         self._text = _BREAK.join([experience.replies, *map(_spell, sources), _spell(tokens)])
 
-    def propose(self, limit: int) -> tuple[list[int], list[float]]:
-        """Up to `limit` tokens, and for each the chance that the draft is right that far."""
-        self.follow()
+    def propose(self, most: int) -> list[tuple[int, float]]:
+        """Up to `most` tokens, each with the chance that the draft is right that far."""
+        self._follow()
+        most = min(most, self._limit - len(self._tokens) - 1)
         tail, chance = self._text[-_LONGEST:], 1.0
-        tokens: list[int] = []
-        chances: list[float] = []
-        while len(tokens) < limit and chance > _HOPELESS and (guess := self._guess(tail)):
+        draft: list[tuple[int, float]] = []
+        while len(draft) < most and chance > _HOPELESS and (guess := self._guess(tail)):
             chance *= self._experience.chance(guess[1])
-            tokens.append(ord(guess[0]))
-            chances.append(chance)
+            draft.append((ord(guess[0]), chance))
             tail = tail[1:] + guess[0]
-        return tokens, chances
+        return draft
 
-    def follow(self) -> None:
+    def finish(self, owner: Owner) -> None:
+        if len(self._tokens) > self._reply_start:
+            self._follow()
+            self._experience.remember(owner, self._tokens, self._reply_start)
+
+    def _follow(self) -> None:
         """Learn from the tokens that were added since the last call."""
         for actual in _spell(self._tokens[self._followed :]):
             if guess := self._guess(self._text[-_LONGEST:]):

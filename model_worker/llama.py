@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 lib: Any = llama_cpp.llama_cpp
 
 _LOG_ERROR = 4
+_EVERY_SEQUENCE = -1
+_BYTES = ctypes.POINTER(ctypes.c_uint8)
 _MARKER = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED
 _errors: deque[str] = deque(maxlen=8)
 
@@ -144,7 +146,7 @@ class Weights:
         params.progress_callback = lib.llama_progress_callback(report)
         if not self.on_gpu:
             # The CPU backend repacks most tensors, so a mapped file would be resident twice.
-            params.load_mode = int(os.environ.get("LM", lib.LLAMA_LOAD_MODE_NONE))
+            params.load_mode = lib.LLAMA_LOAD_MODE_NONE
         self.handle = model = _load(path, params)
         if lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model):
             raise ModelUnavailableError(f"{path} is not a chat model; choose an instruct GGUF")
@@ -157,28 +159,58 @@ class Weights:
 
 
 class Context:
-    """One pool of cells, shared by numbered sequences. Use it from one thread."""
+    """One pool of cells, shared by numbered sequences. Use it from one thread.
 
-    def __init__(self, weights: Weights, *, cells: int, sequences: int, width: int, threads: int):
-        params = lib.llama_context_default_params()
-        params.n_ctx, params.n_seq_max = cells, sequences
-        params.n_batch = params.n_ubatch = width
+    `dense` turns flash attention off; otherwise llama.cpp decides.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        *,
+        cells: int,
+        sequences: int,
+        width: int,
+        threads: int,
+        dense: bool = False,
+    ) -> None:
+        self._weights = weights
+        self._params = params = lib.llama_context_default_params()
+        params.n_seq_max = sequences
+        params.n_batch = params.n_ubatch = max(width, sequences)
         params.n_outputs_max_per_seq = 0
         params.n_threads = params.n_threads_batch = threads
         # Together these make a token cost at most one cell in every layer's cache.
         params.kv_unified = params.swa_full = True
         params.offload_kqv = params.op_offload = weights.on_gpu
-        params.flash_attn_type = int(os.environ.get("FA", -1))
+        if dense:
+            params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        self._allocate(cells)
+
+    def _allocate(self, cells: int) -> None:
+        self._params.n_ctx = max(cells, self._params.n_batch)
         _errors.clear()
-        self._context = lib.llama_init_from_model(weights.handle, params)
+        self._context = lib.llama_init_from_model(self._weights.handle, self._params)
         if not self._context:
             raise ModelUnavailableError(
                 f"cannot make a cache of {cells} tokens ({_cause()}); "
                 "lower context_length, kv_tokens or gpu_layers"
             )
-        self._weights = weights
+        self.cells = cells
         self._memory = lib.llama_get_memory(self._context)
         self._batch = lib.llama_batch_ext_init(self._context)
+
+    def reserve(self, cells: int) -> None:
+        """Told how many cells are about to be filled in all. This pool already has them."""
+
+    def repack(self, cells: int) -> None:
+        """Move all sequences to the start of a pool of `cells`. Shared cells stay shared."""
+        state = self.export(_EVERY_SEQUENCE)
+        if cells != self.cells:
+            lib.llama_batch_ext_free(self._batch)
+            lib.llama_free(self._context)
+            self._allocate(cells)
+        self.insert(_EVERY_SEQUENCE, state)
 
     def decode(self, runs: Sequence[tuple[int, int, Sequence[int], int]]) -> None:
         """Evaluate runs of (sequence, position, tokens, how many of the last need logits).
@@ -214,9 +246,9 @@ class Context:
             return first + 1
         return first + self._weights.window if first > 0 else 0
 
-    def copy(self, source: int, target: int, length: int) -> None:
-        """Let an empty sequence share the first cells of another."""
-        lib.llama_memory_seq_cp(self._memory, source, target, 0, length)
+    def copy(self, source: int, target: int, length: int, start: int = 0) -> None:
+        """Let a sequence share another's cells, at the positions from `start` to `length`."""
+        lib.llama_memory_seq_cp(self._memory, source, target, start, length)
 
     def cut(self, sequence: int, length: int) -> None:
         if not lib.llama_memory_seq_rm(self._memory, sequence, length, -1):
@@ -224,6 +256,19 @@ class Context:
 
     def state_size(self, sequence: int) -> int:
         return int(lib.llama_state_seq_get_size(self._context, sequence))
+
+    def export(self, sequence: int) -> NDArray[np.uint8]:
+        size = lib.llama_state_seq_get_size(self._context, sequence)
+        state = np.empty(size, np.uint8)
+        lib.llama_state_seq_get_data(self._context, state.ctypes.data_as(_BYTES), size, sequence)
+        return state
+
+    def insert(self, sequence: int, state: NDArray[np.uint8]) -> None:
+        """Replace a sequence with what `export` gave. The pool must have room."""
+        data = state.ctypes.data_as(_BYTES)
+        _errors.clear()
+        if not lib.llama_state_seq_set_data(self._context, data, len(state), sequence):
+            raise ModelCrashedError(f"llama.cpp could not take back its own state ({_cause()})")
 
     def save(self, sequence: int, path: Path) -> bool:
         name = os.fsencode(path)

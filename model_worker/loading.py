@@ -4,17 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from loopl_actors.protocol import wire
 from loopl_actors.protocol.stream import Loading
 from model_worker import llama
 from model_worker.cache import Cache
+from model_worker.compact import CompactContext
 from model_worker.disk import Disk
 from model_worker.engine import Engine
+from model_worker.hints import Hints
+from model_worker.jobs import Jobs
 from model_worker.sampling import Sampling
 from model_worker.scheduler import Scheduler
+from model_worker.speculation import Speculator
 from model_worker.threads import default_threads
 
 if TYPE_CHECKING:
@@ -28,39 +33,69 @@ _SLOTS, _RECURRENT_SLOTS = 64, 16
 
 def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None]) -> Engine:
     """Raises `ModelUnavailableError`."""
-    progress = _progress(path.name, send)
+    progress = _progress(path.stem, send)
     progress(0.0)
     vocabulary = llama.Vocabulary.from_file(path)
+    sampling = Sampling.choose(settings, vocabulary.metadata)
+    seeded = settings.seed is not None
     with ThreadPoolExecutor(1) as pool:
         preparing = pool.submit(_chat, vocabulary, settings)
         weights = llama.Weights(path, settings.gpu_layers, progress)
-        context_length = min(settings.context_length, weights.trained_context or 2**31)
-        capacity = settings.kv_tokens or settings.context_length
-        slots = _RECURRENT_SLOTS if weights.recurrent else _SLOTS
-        width = _GPU_WIDTH if weights.on_gpu else _CPU_WIDTH
-        threads = settings.threads or default_threads()
-        context = llama.Context(
-            weights, cells=max(capacity, width), sequences=slots, width=width, threads=threads
-        )
+        layout = _Layout.choose(weights, settings, seeded)
+        context = layout.context(weights, settings.threads or default_threads())
         chat = preparing.result()
-    sampling = Sampling.choose(settings, vocabulary.metadata)
-    seeded = settings.seed is not None and sampling.temperature > 0
-    disk = Disk(context, _identity(path, settings, seeded), settings.state_bytes)
-    checkpointed = weights.recurrent or weights.window > 0
-    cache = Cache(context, disk, capacity=capacity, slots=slots, checkpointed=checkpointed)
+    disk = Disk(context, _identity(path, layout), settings.state_bytes)
+    cache = Cache(
+        context, disk, capacity=layout.cells, slots=layout.slots, checkpointed=layout.checkpointed
+    )
+    scheduler = Scheduler(cache, width=layout.width, concurrency=layout.slots // 2, aligned=seeded)
+    context_length = min(settings.context_length, weights.trained_context or layout.cells)
+    jobs = Jobs(chat, context_length, layout.checkpointed, layout.width if seeded else 1)
     return Engine(
         context=context,
         cache=cache,
-        scheduler=Scheduler(cache, width=width, concurrency=slots // 2, aligned=seeded),
-        vocabulary=vocabulary,
-        chat=chat,
+        scheduler=scheduler,
+        jobs=jobs,
+        hints=Hints(jobs, cache, scheduler),
+        speculator=Speculator(partial(vocabulary.tokenize, special=False), repeatable=seeded),
         settings=settings,
         sampling=sampling,
-        context_length=context_length,
-        # A recurrent state cannot take back a wrong draft, and draft widths depend on timing.
-        drafting=not weights.recurrent and not seeded,
+        drafting=not weights.recurrent,  # A recurrent state cannot take back a wrong guess.
         send=send,
     )
+
+
+class _Layout(NamedTuple):
+    cells: int
+    slots: int
+    width: int
+    checkpointed: bool
+    compact: bool
+    seeded: bool
+    gpu_layers: int | None
+
+    @classmethod
+    def choose(cls, weights: llama.Weights, settings: wire.Settings, seeded: bool) -> _Layout:
+        cells = settings.kv_tokens or settings.context_length
+        checkpointed = weights.recurrent or weights.window > 0
+        # Dense attention pays for every busy conversation's cells, and its sums depend on where
+        # the cells lie, so it does not suit a pool for many long conversations or a seed.
+        crowded = cells > settings.context_length
+        return cls(
+            cells=cells,
+            slots=_RECURRENT_SLOTS if weights.recurrent else _SLOTS,
+            width=_GPU_WIDTH if weights.on_gpu else _CPU_WIDTH,
+            checkpointed=checkpointed,
+            compact=not (weights.on_gpu or checkpointed or crowded or seeded),
+            seeded=seeded,
+            gpu_layers=settings.gpu_layers if weights.on_gpu else 0,
+        )
+
+    def context(self, weights: llama.Weights, threads: int) -> llama.Context:
+        make = CompactContext if self.compact else llama.Context
+        return make(
+            weights, cells=self.cells, sequences=self.slots, width=self.width, threads=threads
+        )
 
 
 def _chat(vocabulary: llama.Vocabulary, settings: wire.Settings) -> Chat:
@@ -90,9 +125,7 @@ def _progress(name: str, send: Callable[[wire.Report], None]) -> Callable[[float
     return progress
 
 
-def _identity(path: Path, settings: wire.Settings, seeded: bool) -> str:
+def _identity(path: Path, layout: _Layout) -> str:
     """All that a saved state depends on. The change time moves whenever the file is touched."""
     stat = path.stat()
-    file = (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-    cache = (settings.context_length, settings.kv_tokens, settings.gpu_layers, seeded)
-    return repr((llama.build(), file, cache))
+    return repr((llama.build(), layout, stat.st_ino, stat.st_size, stat.st_ctime_ns))

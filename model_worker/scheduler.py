@@ -37,8 +37,9 @@ class Job:
 class Scheduler:
     """Continuous batching over one cache.
 
-    A batch has at most `width` tokens. With `aligned`, a prompt is always cut at multiples of
-    `width`, whatever was cached, so that a lone request always meets the same arithmetic.
+    A batch has at most `width` tokens. With `aligned`, prompts are cut at multiples of `width`
+    and only a conversation's own next turn starts between them. A lone request then meets the
+    same arithmetic whatever other conversations left in the cache.
     """
 
     def __init__(self, cache: Cache, *, width: int, concurrency: int, aligned: bool) -> None:
@@ -99,17 +100,19 @@ class Scheduler:
             room = self._cache.capacity - promised
             if self.active and self._cache.pinned(job.tokens) + _HEADROOM > room:
                 return  # Later jobs wait too, or small ones would starve a large one.
-            # The last token is always evaluated, for its logits.
-            reusable = len(job.tokens) - 1
-            reusable -= reusable % self.width if self.aligned else 0
-            spare = room - self._cache.pinned(())
-            job.slot = self._cache.acquire(job.owner, job.kind, job.tokens[:reusable], spare)
-            if self.aligned:
-                self._cache.cut(job.slot, job.done - job.done % self.width)
-            if job.cached is None:
-                job.cached = job.done
-            self.waiting.remove(job)
-            self.active.append(job)
+            self._start(job, spare=room - self._cache.pinned(()))
+
+    def _start(self, job: Job, spare: int) -> None:
+        reusable = job.tokens[:-1]  # The last token is always evaluated, for its logits.
+        own = self._cache.continued(job.owner, reusable) if self.aligned else 0
+        job.slot = self._cache.acquire(job.owner, job.kind, reusable[: own or None], spare)
+        job.slot.prompt = len(reusable)
+        if self.aligned and not own:
+            self._cache.cut(job.slot, job.done - job.done % self.width)
+        if job.cached is None:
+            job.cached = job.done
+        self.waiting.remove(job)
+        self.active.append(job)
 
     def _follows_another(self, job: Job) -> bool:
         """Whether an active job is about to evaluate a prefix that this one could then share."""

@@ -29,7 +29,7 @@ def serve(connection: Connection) -> None:
                 from model_worker.loading import load
 
                 engine = load(path, settings, connection.send)
-                connection.send(wire.Ready(engine.context_length))
+                connection.send(wire.Ready(engine.jobs.context_length))
                 _work(engine, connection)
     except ModelUnavailableError as error:
         connection.send(wire.Failed(None, "unavailable", str(error)))
@@ -47,10 +47,10 @@ def _work(engine: Engine, connection: Connection) -> None:
     while True:
         if engine.busy:
             wait_s, task = 0.0, engine.step
-        elif engine.hints:
+        elif engine.hints.pending:
             wait_s, task = _PREFILL_AHEAD_AFTER_S, engine.take_hint
         else:
-            wait_s, task = _SAVE_AFTER_S, engine.save
+            wait_s, task = _SAVE_AFTER_S, engine.cache.save
         match connection.receive(wait_s):
             case None:
                 task()

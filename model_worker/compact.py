@@ -1,0 +1,110 @@
+"""A pool that keeps only the cells at work, for dense attention on a CPU.
+
+There, dense attention is about twice as quick as flash attention for each cell, but it visits
+every cell up to the last one in use, whoever holds it.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from model_worker.cache import Cache, Slot, common
+from model_worker.llama import Context, Weights
+from model_worker.scheduler import Job
+
+_FIRST_CELLS = 3072  # llama.cpp zeroes a new pool, which costs start-up time and memory.
+_GROWTH = 3
+_IDLE_STEPS = 32  # By then an idle slot has slowed the others by about the price of parking it.
+_WORTH_REPACKING = 384
+
+
+class _Tail(NamedTuple):
+    start: int
+    cells: int
+    state: NDArray[np.uint8]
+
+
+class CompactContext(Context):
+    """Parks the unshared ends of idle sequences outside the pool, and grows it when needed.
+
+    A parked end comes back when it is next used, and still counts against the cache's capacity,
+    so nothing else has to know.
+    """
+
+    def __init__(self, weights: Weights, *, cells: int, sequences: int, width: int, threads: int):
+        first = min(cells, _FIRST_CELLS)
+        super().__init__(
+            weights, cells=first, sequences=sequences + 1, width=width, threads=threads, dense=True
+        )
+        self._capacity, self._scratch = cells, sequences
+        self._parked: dict[int, _Tail] = {}
+        self._idle_steps: dict[Slot, int] = {}
+        self._resident = 0  # Never less than the cells that are filled.
+        self._reach = 0  # llama.cpp fills the lowest free cell, so none past this is filled.
+
+    def reserve(self, cells: int) -> None:
+        self._fit(cells - sum(tail.cells for tail in self._parked.values()))
+
+    def clear_for(self, job: Job, cache: Cache) -> None:
+        """Park all that a job, which is about to run alone, will not use."""
+        for slot in cache.slots:
+            if (slot.owner, slot.kind) != (job.owner, job.kind):
+                self._park(slot, max(cache.shared(slot), common(slot.tokens, job.tokens)))
+
+    def tidy(self, cache: Cache) -> None:
+        """Call before each step. Parks what has lain idle, and closes wide gaps."""
+        idle = (slot for slot in cache.slots if not slot.busy)
+        self._idle_steps = {slot: self._idle_steps.get(slot, 0) + 1 for slot in idle}
+        for slot, steps in self._idle_steps.items():
+            if steps % _IDLE_STEPS == 0:
+                self._park(slot, cache.shared(slot))
+        self.reserve(cache.capacity - cache.free)
+        if self._reach - self._resident >= max(_WORTH_REPACKING, self._resident):
+            self.repack(self.cells)
+            self._reach = self._resident
+
+    def copy(self, source: int, target: int, length: int, start: int = 0) -> None:
+        self._fetch(source, length)
+        super().copy(source, target, length, start)
+
+    def cut(self, sequence: int, length: int) -> None:
+        self._fetch(sequence, length)
+        self._parked.pop(sequence, None)
+        super().cut(sequence, length)
+
+    def state_size(self, sequence: int) -> int:
+        self._fetch(sequence, self._capacity)
+        return super().state_size(sequence)
+
+    def save(self, sequence: int, path: Path) -> bool:
+        self._fetch(sequence, self._capacity)
+        return super().save(sequence, path)
+
+    def _fit(self, resident: int) -> None:
+        if resident > self.cells:
+            self.repack(min(self._capacity, max(resident, self.cells * _GROWTH)))
+            self._reach = 0
+        self._resident = resident
+        self._reach = max(self._reach, resident)
+
+    def _park(self, slot: Slot, start: int) -> None:
+        cells = len(slot.tokens) - start
+        if cells and slot.sequence not in self._parked:
+            super().copy(slot.sequence, self._scratch, len(slot.tokens), start)
+            self._parked[slot.sequence] = _Tail(start, cells, self.export(self._scratch))
+            super().cut(self._scratch, 0)
+            super().cut(slot.sequence, start)
+            self._resident -= cells
+
+    def _fetch(self, sequence: int, length: int) -> None:
+        """Bring a sequence's end back, if its first `length` tokens reach into it."""
+        if sequence in self._parked and length > self._parked[sequence].start:
+            tail = self._parked.pop(sequence)
+            self._fit(self._resident + tail.cells)
+            self.insert(self._scratch, tail.state)
+            super().copy(self._scratch, sequence, tail.start + tail.cells, tail.start)
+            super().cut(self._scratch, 0)

@@ -1,0 +1,67 @@
+"""From requests to the scheduler's jobs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from loopl_actors.protocol.content import Message, TextBlock
+from loopl_actors.protocol.errors import ContextWindowOverflowError
+from loopl_actors.protocol.model import ModelRequest
+from model_worker.cache import Kind, common
+from model_worker.scheduler import Job
+
+if TYPE_CHECKING:
+    from model_worker.chat import Chat
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """Checkpoints, and work done ahead of need, end at multiples of `block`."""
+
+    chat: Chat
+    context_length: int
+    checkpointed: bool
+    block: int
+
+    def for_reply(self, request: ModelRequest) -> Job:
+        """Raises `ContextWindowOverflowError` if the prompt leaves no room for a reply."""
+        return self._job(request, self.chat.prompt(request))
+
+    def for_hint(self, request: ModelRequest) -> Job:
+        tokens = self.chat.prefix(request)
+        return self._job(request, tokens[: self._floor(len(tokens))])
+
+    def _job(self, request: ModelRequest, tokens: list[int]) -> Job:
+        if len(tokens) >= self.context_length:
+            raise ContextWindowOverflowError(
+                f"the prompt needs {len(tokens)} tokens but the context holds "
+                f"{self.context_length}; shorten it or raise context_length"
+            )
+        owner = request.conversation, request.store
+        if not request.messages:
+            return Job(owner, tokens, "system")
+        return Job(owner, tokens, "latest", self._checkpoints(request, tokens))
+
+    def _checkpoints(self, request: ModelRequest, tokens: list[int]) -> dict[int, Kind]:
+        """Where other conversations, and this one's next turn, may part from this prompt."""
+        if not self.checkpointed:
+            return {}
+        # A template may render the opening of a reply differently once the reply is history.
+        later = replace(
+            request, messages=(*request.messages, Message("assistant", [TextBlock("a")]))
+        )
+        parts: dict[Kind, ModelRequest] = {
+            "checkpoint": later,
+            "system": replace(request, messages=()),
+        }
+        stops = {
+            self._floor(min(common(self.chat.prefix(part), tokens), len(tokens) - 1)): kind
+            for kind, part in parts.items()
+        }
+        return {stop: kind for stop, kind in stops.items() if stop > 0}
+
+    def _floor(self, length: int) -> int:
+        return length - length % self.block
