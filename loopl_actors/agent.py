@@ -57,6 +57,8 @@ class Agent:
     that is refused raises `RefusedError`, or `StoreError` if the store is the cause.
     """
 
+    _supervisor_type = Supervisor
+
     def __init__(
         self,
         model: Model,
@@ -69,7 +71,7 @@ class Agent:
         loop: asyncio.AbstractEventLoop | None = None,
         clock: Clock | None = None,
     ) -> None:
-        self.supervisor: pykka.ActorRef[Supervisor] = Supervisor.start(
+        self.supervisor: pykka.ActorRef[Supervisor] = self._supervisor_type.start(
             model,
             tools=tools,
             system_prompt=system_prompt,
@@ -180,8 +182,13 @@ class Agent:
     def conversations(self, idle_for: float = 0) -> list[answers.ConversationInfo]:
         return list(self._ask(commands.ListConversations, idle_for).conversations)
 
-    def forget(self, conversation: str) -> None:
-        self._ask(commands.Forget, conversation)
+    def forget(self, conversation: str, *more: str) -> None:
+        """Erase conversations. That rewrites the store's file, so name many at once."""
+        mailboxes = {name: Mailbox() for name in (conversation, *more)}
+        for name, mailbox in mailboxes.items():
+            self._send(commands.Forget(name, mailbox))
+        for mailbox in mailboxes.values():
+            _answer(mailbox)
 
     def status(self) -> answers.Status:
         status: answers.Status = self._ask(commands.GetStatus)

@@ -28,6 +28,8 @@ class Child(Actor):
             message.finish(Broken(error))
             # Left as it is, a BaseException would make pykka stop every actor in the process.
             raise RuntimeError(f"{type(self).__name__} failed on a job") from error
+        finally:
+            message.busy(message, False)
 
     def perform(self, job: Job) -> None:
         raise NotImplementedError

@@ -61,9 +61,9 @@ class Crew:
             ToolPool: (tools, Lanes(), config.tool_timeout),
             HookBus: (hooks, Lanes(), config.hook_timeout),
         }
-        self._refs = {kind: kind.start(report, *args) for kind, args in self._arguments.items()}
-        self._deaths: dict[type[Child], deque[float]] = {kind: deque() for kind in self._refs}
-        self.restarts = {kind.__name__: 0 for kind in self._refs}
+        self.refs = {kind: kind.start(report, *args) for kind, args in self._arguments.items()}
+        self._deaths: dict[type[Child], deque[float]] = {kind: deque() for kind in self.refs}
+        self.restarts = {kind.__name__: 0 for kind in self.refs}
         self.owed: dict[Job, type[Child]] = {}
 
     def _user_loop(self) -> asyncio.AbstractEventLoop:
@@ -85,12 +85,12 @@ class Crew:
     def _tell(self, kind: type[Child], job: Job) -> None:
         # If the child is dead, word of that is on its way, and the job is sent again then.
         with contextlib.suppress(pykka.ActorDeadError):
-            self._refs[kind].tell(job)
+            self.refs[kind].tell(job)
 
     def replace(self, death: ChildDied) -> None:
         """Restart a child and send it what it owed. Raises `EventLoopError` for a crash loop."""
         kind, now = type(death.child), time.monotonic()
-        if self._refs[kind] is not death.child.actor_ref:
+        if self.refs[kind] is not death.child.actor_ref:
             return
         cause = describe(death.cause) if death.cause else "it was stopped"
         (log.error if death.cause else log.info)("child_died", child=kind.__name__, cause=cause)
@@ -104,7 +104,7 @@ class Crew:
                 "fix that cause and start a new supervisor"
             ) from death.cause
         self.restarts[kind.__name__] += 1
-        self._refs[kind] = kind.start(self._report, *self._arguments[kind])
+        self.refs[kind] = kind.start(self._report, *self._arguments[kind])
         for job, owing in self.owed.items():
             if owing is kind:
                 self._tell(kind, job)
@@ -112,16 +112,16 @@ class Crew:
     def close(self) -> None:
         for job in list(self.owed):
             job.cancel()
-        for ref in self._refs.values():
+        self._clock.close()
+        for ref in self.refs.values():
             ref.stop(block=False)
-        for ref in self._refs.values():
+        for ref in self.refs.values():
             join(ref, CLOSE_TIMEOUT_S)
         for loop in self._loops:
             loop.close()
         for runner in self._runners:
             runner.threads.close()
         self._store.close()
-        self._clock.close()
         if hasattr(self._model, "close"):
             closer = threading.Thread(target=self._close_model, name="loopl-model", daemon=True)
             closer.start()

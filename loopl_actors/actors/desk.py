@@ -190,7 +190,10 @@ class Desk:
             self._wait(ModelActor, erase, lambda _: in_store(names))
 
         def in_store(names: list[str]) -> None:
-            self._wait(StoreActor, lambda store: store.forget(names), lambda _: done())
+            self._wait(StoreActor, lambda store: store.forget(names), scrub)
+
+        def scrub(_: None) -> None:
+            self._wait(StoreActor, Store.scrub, lambda _: done())
 
         self._wait(StoreActor, lambda store: store.family(name), in_model)
 

@@ -27,6 +27,10 @@ class Broken(NamedTuple):
     error: BaseException
 
 
+def _unwatched(worker: object, busy: bool) -> None:
+    pass
+
+
 class Job:
     """Carries an order to a child and replies back. Every method is safe from any thread.
 
@@ -43,6 +47,8 @@ class Job:
     ) -> None:
         self.order, self.notify, self.on_reply, self.owner = order, notify, on_reply, owner
         self.over: bool = False
+        # Told when something starts or stops working on the job, for a test's clock to wait on.
+        self.busy: Callable[[object, bool], None] = _unwatched
         # The context variables of whoever sent the prompt, for the user code that this job runs.
         self.scope = scope.copy() if scope else contextvars.Context()
         outer = (job for job in self.scope.get(within, ()) if not job.over)

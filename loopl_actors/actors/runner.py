@@ -63,6 +63,7 @@ class Work:
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
+        self.job.busy(self, True)
         self.job.when_over(self._give_up)
         if self.is_async:
             self._arm()
@@ -125,6 +126,7 @@ class Work:
         self.gone()
         if settles:
             self._report(value, error)
+        self.job.busy(self, False)
 
     def _time_out(self) -> None:
         if self._give_up():

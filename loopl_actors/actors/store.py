@@ -16,26 +16,32 @@ GROUP = 256
 class StoreActor(Child):
     """A job is a `Batch` or a function of the store. Both are safe to repeat, so none is claimed.
 
-    Commits wait until the inbox is empty, and then share one transaction.
+    Commits wait until the inbox is empty and then share one sync. Scrubs share one rewrite.
     """
 
     def __init__(self, report: Callable[[ChildDied], None], store: Store) -> None:
         super().__init__(report)
         self._store = store
         self._commits: list[Job] = []
+        self._scrubs: list[Job] = []
         self._taken = 0
 
     def perform(self, job: Job) -> None:
         if isinstance(job.order, Batch):
             self._commits.append(job)
+        elif job.order is Store.scrub:
+            self._scrubs.append(job)
         elif not job.over:
             self._answer([job], lambda: job.order(self._store))
         self._taken += 1
-        if self._commits and (self.actor_inbox.empty() or self._taken >= GROUP):
-            # One that is over has failed before, and its runs have been told so.
-            jobs = [commit for commit in self._commits if not commit.over]
-            self._commits, self._taken = [], 0
-            self._answer(jobs, lambda: self._store.commit([commit.order for commit in jobs]))
+        if self.actor_inbox.empty() or self._taken >= GROUP:
+            # A commit that is over has failed before, and its runs have been told so.
+            commits, scrubs = [each for each in self._commits if not each.over], self._scrubs
+            self._commits, self._scrubs, self._taken = [], [], 0
+            if commits:
+                self._answer(commits, lambda: self._store.commit([c.order for c in commits]))
+            if scrubs:
+                self._answer(scrubs, self._store.scrub)
 
     def _answer(self, jobs: list[Job], operation: Callable[[], object]) -> None:
         try:

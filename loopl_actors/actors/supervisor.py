@@ -104,7 +104,11 @@ class Supervisor(Actor):
             try:
                 self._on_command(sent.command, sent.scope)
             except Exception as error:
-                refuse(sent.command, error)
+                if isinstance(prompt := sent.command, commands.Prompt):
+                    order = Admit(Task(prompt.run_id), prompt.reply_to, sent.scope)
+                    reject(self._hub, prompt.conversation, order, endings.broken(error), error)
+                else:
+                    refuse(sent.command, error)
         if self._shutdowns and not self._desks:
             self._stop_soon()
 

@@ -23,7 +23,7 @@ class Clock(Protocol):
         """Run a callback that does not block. Returns a function that calls it off."""
 
     def track(self, job: Job) -> None:
-        """A job is about to go to a child. A test's clock may replace its `notify`."""
+        """A job is about to go to a child. A test's clock may replace its `notify` and `busy`."""
 
     def close(self) -> None:
         """The supervisor has ended, and has called off its timers."""

@@ -14,6 +14,7 @@ from loopl_actors.protocol.content import (
     ReasoningBlock,
     TextBlock,
     ToolUse,
+    nests_deeper,
 )
 
 
@@ -88,12 +89,9 @@ def parse_arguments(text: str, max_depth: int) -> dict[str, Any]:
         raise too_deep from None
     except msgspec.DecodeError as error:
         raise ValueError(f"the arguments are not a JSON object ({error})") from None
-    level: list[Any] = [arguments]
-    for _ in range(max_depth):
-        values = (v for node in level for v in (node.values() if isinstance(node, dict) else node))
-        if not (level := [value for value in values if isinstance(value, dict | list)]):
-            return arguments
-    raise too_deep
+    if nests_deeper(arguments, max_depth):
+        raise too_deep
+    return arguments
 
 
 def recovered(message: Message) -> Message:

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, Self
 
 import msgspec
 
-from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.content import MAX_DEPTH, Message
 from loopl_actors.protocol.model import Model
 
 
@@ -78,6 +78,8 @@ class Limits(Settings, frozen=True):
 
     def __post_init__(self) -> None:
         require_positive(self, *self.__struct_fields__, whole=True)
+        if self.max_argument_depth > MAX_DEPTH // 2:
+            raise ValueError(f"Limits.max_argument_depth can be at most {MAX_DEPTH // 2}")
 
 
 class Window(msgspec.Struct, frozen=True):

@@ -1,12 +1,15 @@
 """What a conversation is made of."""
 
 import os
+import re
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import msgspec
 from msgspec.structs import force_setattr
 
+# Far enough below the recursion limit that any thread can encode, decode and compare such data.
+MAX_DEPTH = 200
 # What stands in the history for a call that the output limit cut off.
 CUT_CALL_NOTE = (
     "\n[My call of {} did not run: the output limit cut me off. I must write less at once.]"
@@ -32,8 +35,21 @@ def clip(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text
     kept = max(limit - 64, 0) // 2
-    note = f"\n[{len(text) - 2 * kept} characters left out: too long to show]\n"
-    return text[:kept] + note + text[len(text) - kept :]
+    head, middle, tail = text[:kept], text[kept : len(text) - kept], text[len(text) - kept :]
+    missing = len(middle)
+    if earlier := re.search(r"\n\[(\d{1,15}) characters left out: too long to show]\n", middle):
+        missing += int(earlier[1]) - len(earlier[0])
+    return f"{head}\n[{missing} characters left out: too long to show]\n{tail}"
+
+
+def nests_deeper(value: Any, limit: int) -> bool:
+    """Whether JSON data has more than `limit` levels of arrays and objects."""
+    level: list[Any] = [[value]]
+    for _ in range(limit + 1):
+        values = (v for node in level for v in (node.values() if isinstance(node, dict) else node))
+        if not (level := [each for each in values if isinstance(each, dict | list)]):
+            return False
+    return True
 
 
 class TextBlock(msgspec.Struct, frozen=True, tag="text"):
@@ -114,7 +130,11 @@ def checked(value: Any, kind: Any, name: str) -> Any:
     Constructors check nothing, so this stands wherever such a value enters the loop.
     """
     try:
-        return msgspec.json.decode(msgspec.json.encode(value), type=kind)
+        data = msgspec.json.encode(value)
+        brackets = data.count(b"[") + data.count(b"{")
+        if brackets > MAX_DEPTH and nests_deeper(msgspec.json.decode(data), MAX_DEPTH):
+            raise ValueError(f"it nests more than {MAX_DEPTH} levels deep; flatten it")
+        return msgspec.json.decode(data, type=kind)
     except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
         raise ValueError(f"{name} is not valid: {error}") from None
 

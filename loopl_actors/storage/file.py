@@ -36,7 +36,7 @@ def _connect(target: str) -> sqlite3.Connection:
 @contextlib.contextmanager
 def open_memory() -> Iterator[sqlite3.Connection]:
     with contextlib.closing(_connect(":memory:")) as db:
-        db.executescript(_schema() + "PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")
+        db.executescript(_schema() + "PRAGMA foreign_keys = ON;")
         yield db
 
 
@@ -84,7 +84,7 @@ def open_writer(path: Path) -> Iterator[sqlite3.Connection]:
         with contextlib.closing(_connect(path.as_uri())) as db:
             db.executescript(
                 """PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
-                PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;"""
+                PRAGMA foreign_keys = ON;"""
             )
             yield db
 

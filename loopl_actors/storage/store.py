@@ -119,9 +119,16 @@ class Store(Reader):
         self._rows("UPDATE conversations SET messages = messages + 1 WHERE id = ?", name)
 
     def forget(self, names: Sequence[str]) -> None:
-        """Erase conversations from the file and from its log."""
+        """Delete conversations. Traces of them stay in the file until `scrub`."""
         with self._transaction():
             self.db.executemany("DELETE FROM conversations WHERE id = ?", [(n,) for n in names])
+
+    def scrub(self) -> None:
+        """Rewrite the file and empty its log, in time that grows with the file.
+
+        `secure_delete` would not do: rebalancing a tree leaves old copies of rows in its pages.
+        """
+        self._rows("VACUUM")
         ((busy, _, _),) = self._rows("PRAGMA wal_checkpoint(TRUNCATE)")
         if busy:
             raise StoreError(

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from loopl_actors.protocol.content import checked
 from loopl_actors.tools.schema import tidy
 
 
@@ -21,7 +22,7 @@ class Shape:
 
     def convert(self, data: Any) -> Any:
         """A value of this shape that shares nothing with `data`. Raises `ValueError`."""
-        data = msgspec.json.decode(msgspec.json.encode(data))
+        data = checked(data, Any, "the value")
         if self._type is not None:
             return _convert(data, self._type)
         from jsonschema.exceptions import best_match

@@ -5,6 +5,7 @@ Commits go to a real store, so that a crash restores exactly what a restart woul
 
 import copy
 import itertools
+import random
 from collections import Counter
 
 import msgspec
@@ -53,29 +54,25 @@ PAIRS = {
 }
 HOOK_GROUPS = [*PAIRS.items(), (hooks.MessageAddedEvent,)]
 # The benign choice comes most often, so that runs get far enough for the others to matter.
-MISCHIEF = st.sampled_from([None] * 6 + ["raise", "cancel", "retry"])
-REPLIES = st.sampled_from(
-    ["calls"] * 8
-    + ["text", "text", "max_tokens", "content_filtered", "throttle", "overflow", "bug"]
-)
-CALLS = st.lists(
-    st.sampled_from(["plain"] * 3 + ["gated", "child", "nope"]), min_size=1, max_size=4
-)
+MISCHIEF = [None] * 30 + ["raise", "cancel", "retry"]
+REPLIES = ["calls"] * 12 + ["text", "max_tokens", "content_filtered", "throttle", "overflow", "bug"]
+NAMES = ["plain"] * 3 + ["gated", "child", "nope"]
 
 
 class AnyOrder(RuleBasedStateMachine):
     @initialize(
-        groups=st.lists(st.sampled_from(HOOK_GROUPS), unique=True),
+        hooked=st.tuples(*[st.booleans()] * len(HOOK_GROUPS)),
         executor=st.sampled_from(["concurrent", "sequential"]),
         halt=st.booleans(),
     )
-    def start(self, groups, executor, halt):
+    def start(self, hooked, executor, halt):
         config = AgentConfig(
             tool_executor=executor,
             loop_detector=LoopDetector(4, halt),
             retry=Retry(3),
             limits=Limits(max_calls_per_reply=3, max_queued_prompts=3),
         )
+        groups = itertools.compress(HOOK_GROUPS, hooked)
         registered = {event: (print,) for group in groups for event in group}
         self.setup = Setup(config, tools=TOOLS, hooks=registered, context_length=700)
         self.store, self.ids, self.now = Store(None), itertools.count(), 0.0
@@ -127,6 +124,8 @@ class AnyOrder(RuleBasedStateMachine):
             case events.Terminal(result):
                 self.ended.add(effect.run_id)
                 assert (result.outcome == "answered") == (result.reason is None)
+            case effects.Answer(Decide(approval_id, True), answer) if answer.status == "applied":
+                self.allowed.add(self.approvals[approval_id])
             case events.ApprovalNeeded(approval_id, use):
                 self.approvals[approval_id] = use.id
             case events.ToolFinished(use, result):
@@ -180,21 +179,30 @@ class AnyOrder(RuleBasedStateMachine):
         self.send(Stop("c", data.draw(st.sampled_from([None, *self.texts]))))
 
     @precondition(lambda self: self.approvals)
-    @rule(data=st.data(), allow=st.booleans())
-    def decide(self, data, allow):
-        approval_id = data.draw(st.sampled_from(list(self.approvals)))
-        if allow:
-            self.allowed.add(self.approvals[approval_id])
+    @rule(age=st.integers(0, 3), allow=st.booleans())
+    def decide(self, age, allow):
+        approval_id = list(self.approvals)[-1 - age % len(self.approvals)]
         todo = self.send(Decide(approval_id, allow))
         assert sum(isinstance(effect, effects.Answer) for effect in todo) == 1
 
     @precondition(lambda self: self.jobs)
-    @rule(data=st.data(), count=st.integers(1, 12))
-    def replies(self, data, count):
+    @rule(seed=st.integers(), count=st.sampled_from([1, 2, 5, 12, 40]))
+    def replies(self, seed, count):
+        """A stretch of replies, with the odd interruption wherever that happens to fall."""
+        luck = random.Random(seed)
         for _ in range(count):
             if self.jobs:
-                job = data.draw(st.sampled_from(list(self.jobs.values())))
-                self.reply(job, data.draw(REPLIES), data.draw(CALLS), data.draw(MISCHIEF))
+                job = luck.choice(list(self.jobs.values()))
+                names = luck.choices(NAMES, k=luck.randint(1, 4))
+                self.reply(job, luck.choice(REPLIES), names, luck.choice(MISCHIEF))
+            if self.state.run and (chance := luck.random()) < 0.4:
+                if chance < 0.04:
+                    self.send(Stop("c", self.state.run.task.run_id))
+                elif chance < 0.08:
+                    self.crash()
+                    self.resume()
+                elif self.approvals:
+                    self.decide(0, chance < 0.25)
 
     def reply(self, job, kind, names, mischief):
         del self.jobs[job.job]
@@ -215,7 +223,7 @@ class AnyOrder(RuleBasedStateMachine):
             case effects.StartTimer():
                 reply = job.reply(job.job)
             case _:
-                reply = inputs.ToolDone(job.job, "result " * 40 * len(names), bool(error), error)
+                reply = inputs.ToolDone(job.job, "result " * 3 ** len(names), bool(error), error)
         self.send(reply)
         self.answered.append(reply)
 
@@ -252,6 +260,8 @@ class AnyOrder(RuleBasedStateMachine):
 
     @rule()
     def crash(self):
+        if hasattr(self, "state") and not self.state.run:
+            assert not +self.open_hooks, "a Before hook never got its After"
         snapshot = self.store.snapshot("c")
         self.state = restore("c", self.setup, snapshot, f"n{next(self.ids)}-")
         self.revision, self.jobs, self.open_hooks = snapshot.revision, {}, Counter()
@@ -281,7 +291,7 @@ def shallow(state):
 
 TestAnyOrder = AnyOrder.TestCase
 TestAnyOrder.settings = settings(
-    max_examples=400,
+    max_examples=600,
     report_multiple_bugs=False,
     stateful_step_count=30,
     suppress_health_check=list(HealthCheck),
