@@ -1,0 +1,82 @@
+"""Run one workload on one side, in fresh processes and an empty folder, and check its answers."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import msgspec
+
+from benchmarks.plan import Outcome, Plan, Reply, Tuning
+from benchmarks.workloads import Workload
+
+ROOT = Path(__file__).parents[1]
+
+
+class Measurement(msgspec.Struct, frozen=True):
+    seconds: float
+    prefilled: int
+    generated: int
+    peak_bytes: int
+    passed: list[bool]
+    replies: list[Reply]
+
+
+def measure(work: Workload, gguf: Path, threads: int, peer: Tuning | None) -> Measurement:
+    """Our side when `peer` is None; else Strands with those settings."""
+    setup = [("main" if work.cold else "warm-up", task.prompt) for task in work.setup]
+    together = work.shape == "one conversation"
+    plan = Plan(
+        module="benchmarks.side_ours" if peer is None else "benchmarks.side_strands",
+        gguf=str(gguf),
+        threads=threads,
+        context=work.context,
+        max_tokens=work.max_tokens,
+        kit=work.kit,
+        warm_up=[] if work.cold else setup,
+        prompts=[("main" if together else f"c{n}", t.prompt) for n, t in enumerate(work.tasks)],
+        at_once=work.shape == "at once",
+        durable=work.cold and bool(setup),
+        tuning=peer or Tuning(),
+    )
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "files").mkdir()
+        for file, text in work.files.items():
+            (folder / "files" / file).write_text(text)
+        if plan.durable:
+            run_host(msgspec.structs.replace(plan, prompts=setup), folder)
+        launched = time.monotonic()
+        outcome = run_host(plan, folder)
+        edited = all(
+            (folder / "files" / file).read_text().strip() == text.strip()
+            for file, text in work.edited.items()
+        )
+    checks = zip(work.tasks, outcome.replies, strict=True)
+    return Measurement(
+        seconds=outcome.ended - (launched if work.cold else outcome.began),
+        prefilled=outcome.prefilled,
+        generated=outcome.generated,
+        peak_bytes=outcome.peak_bytes,
+        passed=[edited and task.passed(reply.answer, reply.calls) for task, reply in checks],
+        replies=outcome.replies,
+    )
+
+
+def run_host(plan: Plan, folder: Path) -> Outcome:
+    environment = os.environ | {
+        "PYTHONPATH": str(ROOT),
+        "LOOPL_CACHE": str(folder / "cache"),
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "OTEL_SDK_DISABLED": "true",
+        "NO_PROXY": "127.0.0.1",
+    }
+    output = subprocess.check_output(
+        [sys.executable, "-m", "benchmarks.host"],
+        input=msgspec.json.encode(plan),
+        cwd=folder,
+        env=environment,
+    )
+    return msgspec.json.decode(output, type=Outcome)

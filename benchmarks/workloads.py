@@ -1,0 +1,146 @@
+"""The six timed workloads, with inputs drawn from a seed."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from random import Random
+from typing import Literal
+
+from benchmarks import desk
+from benchmarks.kit import Task
+
+CITIES = """Accra Austin Berlin Bogota Cairo Chicago Delhi Denver Dublin Geneva Hanoi Havana Lagos
+Lima Madrid Manila Milan Munich Osaka Oslo Perth Porto Prague Quito Riga Seoul Sydney Vienna"""
+PRODUCTS = """backpack blanket candle chair compass drill hammer helmet kettle keyboard ladder
+mirror monitor notebook pillow printer router shovel speaker stapler tent toaster umbrella wrench"""
+ROLES = "api auth cache db edge mail proxy queue search web"
+SECRETS = "badge desk locker parking room seat ticket voucher cabin berth"
+NAMES = "Amara Boris Chen Dalia Emeka Freya Goran Hana Ivan Jonas Keiko Luis Mona Nils Omar Priya"
+SETTINGS = "timeout retries port workers limit interval buffer backlog"
+TOPICS = """bridges volcanoes honeybees glaciers lighthouses railways vaccines tides deserts chess
+telescopes libraries rainforests windmills earthquakes submarines comets pottery"""
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Tasks to time, after `setup`, which is not timed.
+
+    A cold workload is timed from process start, so its setup runs in an earlier process.
+    """
+
+    tasks: list[Task]
+    setup: list[Task] = field(default_factory=list)
+    kit: str = "desk"
+    shape: Literal["apart", "one conversation", "at once"] = "apart"
+    cold: bool = False
+    context: int = 8192
+    max_tokens: int = 1024
+    files: dict[str, str] = field(default_factory=dict)
+    edited: dict[str, str] = field(default_factory=dict)
+
+
+def lookups(random: Random) -> Iterator[Task]:
+    """One-step tasks for each tool in turn, with no argument repeated for a long while."""
+    cities, products = (random.sample(w, len(w)) for w in (CITIES.split(), PRODUCTS.split()))
+    for city, product in zip(cities, products, strict=False):
+        order = random.randrange(10_000, 100_000)
+        host = f"{random.choice(ROLES.split())}-{random.randrange(10, 100)}"
+        weather = ["What is the weather in {}?", "Get the current weather in {}."]
+        status = ["What is the status of order {}?", "Check the shipping status of order {}."]
+        stock = ["Check the stock of the product {}.", "How many units of {} are in stock?"]
+        load = ["What is the CPU load of server {}?", "Get the CPU load of the server {}."]
+        group = [
+            ask(random, weather, desk.get_weather, city, desk.temperature(city)),
+            ask(random, status, desk.get_order_status, order, desk.carrier(order)),
+            ask(random, stock, desk.check_stock, product, desk.stock(product)),
+            ask(random, load, desk.get_cpu_load, host, desk.load(host)),
+        ]
+        yield from random.sample(group, len(group))
+
+
+def ask(random, wordings, tool, argument, fact) -> Task:
+    call = (tool.name, {tool.schema["required"][0]: argument})
+    return Task(random.choice(wordings).format(argument), [call], [str(fact)])
+
+
+def share(count: int, scale: float) -> int:
+    return max(1, round(count * scale))
+
+
+def short(random: Random, scale: float) -> Workload:
+    warm_up, *tasks = islice(lookups(random), 1 + share(12, scale))
+    return Workload(tasks, setup=[warm_up])
+
+
+def long(random: Random, scale: float) -> Workload:
+    """Every fifth task asks for a number that the user gave, in passing, four tasks earlier."""
+    source, tasks = lookups(random), []
+    for thing in random.sample(SECRETS.split(), share(8, scale)):
+        number = random.randrange(1000, 10_000)
+        first, *others = islice(source, 4)
+        told = Task(f"My {thing} number is {number}. {first.prompt}", first.calls, first.says)
+        recall = Task(f"What did I tell you my {thing} number is?", says=[str(number)])
+        tasks += [told, *others, recall]
+    return Workload(tasks, [next(source)], shape="one conversation", context=2048)
+
+
+def crowd(random: Random, scale: float) -> Workload:
+    return Workload(list(islice(lookups(random), share(16, scale))), shape="at once", cold=True)
+
+
+def resume(random: Random, scale: float) -> Workload:
+    """The question after the restart can be answered only from the conversation before it."""
+    log = "\n".join(
+        f"{random.choice(NAMES.split())} sent {random.randrange(2, 90)} boxes of "
+        f"{random.choice(PRODUCTS.split())}s to {random.choice(CITIES.split())}."
+        for _ in range(share(100, scale))
+    )
+    first, second = islice(lookups(random), 2)
+    city = random.choice(
+        [city for city in CITIES.split() if city not in first.prompt + second.prompt]
+    )
+    setup = [
+        Task(f"Here is this week's log.\n{log}\nThat was the log. {first.prompt}"),
+        Task(f"I live in {city}. {second.prompt}"),
+    ]
+    call = (desk.get_weather.name, {"city": city})
+    task = Task("Get the weather in the city where I live.", [call], [str(desk.temperature(city))])
+    return Workload([task], setup, shape="one conversation", cold=True)
+
+
+def edit(random: Random, scale: float) -> Workload:
+    keys = [f"{role}_{setting}" for role in ROLES.split() for setting in SETTINGS.split()]
+    values = {key: random.randrange(2, 900) for key in random.sample(keys, share(40, scale))}
+    key, value = random.choice(list(values)), random.randrange(1000, 10_000)
+    before, after = (
+        "".join(f"{name} = {number}\n" for name, number in table.items())
+        for table in (values, values | {key: value})
+    )
+    read = Task(f"Read the file app.conf. What is {key} set to?", [("read_file", {})])
+    write = Task(
+        f"Now write the whole file back to app.conf, with all {len(values)} lines, "
+        f"but with {key} set to {value}.",
+        [("write_file", {})],
+    )
+    return Workload(
+        [read, write],
+        [Task("Read the file hello.txt.")],
+        kit="files",
+        shape="one conversation",
+        files={"app.conf": before, "hello.txt": "Hello."},
+        edited={"app.conf": after},
+    )
+
+
+def chat(random: Random, scale: float) -> Workload:
+    """Each essay is cut at the same length, so that both sides write as many tokens."""
+    tasks = [
+        Task(f"Write a long essay about {topic}.", says=[topic[:5]])
+        for topic in random.sample(TOPICS.split(), share(3, scale))
+    ]
+    return Workload(tasks, [Task("Say hello.")], kit="none", max_tokens=160)
+
+
+WORKLOADS: dict[str, Callable[[Random, float], Workload]] = {
+    make.__name__: make for make in (short, long, crowd, resume, edit, chat)
+}
