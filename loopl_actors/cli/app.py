@@ -1,0 +1,84 @@
+"""The commands. Each imports its work when it is called, so that `--help` starts at once."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from loopl_actors.cli.options import Options, with_options
+
+app = Typer(
+    help="A tool-calling agent on a local model.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+@app.command()
+@with_options
+def run(
+    options: Options,
+    prompt: Annotated[
+        str | None,
+        Argument(metavar="PROMPT", help="Use - to read it from stdin. With none, continue."),
+    ] = None,
+    json: Annotated[bool, Option("--json", help="Print each event as a line of JSON.")] = False,
+) -> None:
+    """Answer one prompt.
+
+    The answer goes to stdout and all else to stderr. The exit status is 0 if answered, 1 if
+    failed, 2 for bad usage, 3 if halted and 130 if interrupted.
+    """
+    from loopl_actors.cli.run import answer
+
+    raise Exit(answer(options, prompt, json))
+
+
+@app.command()
+@with_options
+def chat(options: Options) -> None:
+    """Talk with the agent in the terminal."""
+    from loopl_actors.cli.chat import converse
+
+    converse(options)
+
+
+@app.command()
+def history(
+    store: Annotated[Path, Option(metavar="FILE", help="The store to read.")],
+    name: Annotated[
+        str | None, Argument(metavar="CONVERSATION", help="The one to show. With none, list all.")
+    ] = None,
+    conversation: Annotated[str | None, Option("--conversation", "-c", hidden=True)] = None,
+    last: Annotated[
+        int | None, Option(min=1, metavar="COUNT", help="Only this many of the newest.")
+    ] = None,
+    json: Annotated[bool, Option("--json", help="Export, as one JSON object a line.")] = False,
+) -> None:
+    """List, show or export stored conversations.
+
+    It only reads, so a daemon may be writing to the store.
+    """
+    from loopl_actors.cli.history import list_conversations, show_conversation
+
+    if chosen := name or conversation:
+        show_conversation(store, chosen, last, json)
+    else:
+        list_conversations(store, last, json)
+
+
+@app.command()
+def pull(
+    name: Annotated[
+        str | None,
+        Argument(metavar="MODEL", help="org/repo[:QUANT] or a folder. With none, the default."),
+    ] = None,
+    model: Annotated[str | None, Option("--model", "-m", envvar="LOOPL_MODEL", hidden=True)] = None,
+) -> None:
+    """Fetch a model, and print the path of its GGUF."""
+    from loopl_actors.cli.models import pull_by_name
+
+    pull_by_name(name or model)

@@ -1,0 +1,44 @@
+"""Asking at the terminal whether a call may run."""
+
+import sys
+import termios
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.input import create_input
+from prompt_toolkit.input.typeahead import clear_typeahead
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.output import create_output
+
+from loopl_actors.cli import lines
+from loopl_actors.cli.screen import Screen
+from loopl_actors.protocol.events import ApprovalNeeded
+
+_keys = KeyBindings()
+
+
+@_keys.add("escape", eager=True)
+def _stop(event: KeyPressEvent) -> None:
+    event.app.exit(exception=KeyboardInterrupt)
+
+
+async def ask(screen: Screen, approval: ApprovalNeeded) -> tuple[bool, str] | None:
+    """Whether to allow the call, and why not. `None` is Esc or Ctrl-C, to stop the whole run."""
+    screen.rest()
+    asker = f" for the sub-agent {approval.conversation.split('/')[0]}" if approval.parent else ""
+    screen.say(f"Approval needed{asker}:", "bold yellow")
+    # What was typed before the call could be read is no answer to it.
+    keyboard = create_input()
+    termios.tcflush(sys.stdin, termios.TCIFLUSH)
+    clear_typeahead(keyboard)
+    screen.say(f"  {lines.call(approval.tool_use)}", "bold")
+    session = PromptSession[str](
+        input=keyboard, output=create_output(screen.stream), key_bindings=_keys
+    )
+    try:
+        typed = await session.prompt_async("Allow? [y/N, or a reason] ", handle_sigint=False)
+    except EOFError:
+        return False, ""
+    except KeyboardInterrupt:
+        return None
+    word = typed.strip().lower()
+    return word in ("y", "yes"), "" if word in ("y", "yes", "n", "no") else typed.strip()

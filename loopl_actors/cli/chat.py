@@ -1,0 +1,155 @@
+"""`loopl chat`."""
+
+import asyncio
+import contextlib
+import re
+import sys
+from collections.abc import Callable, Iterator
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.history import InMemoryHistory
+from prompt_toolkit.input import Input
+from prompt_toolkit.input.typeahead import get_typeahead, store_typeahead
+from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.keys import Keys
+
+from loopl_actors.agent import Agent
+from loopl_actors.cli import lines
+from loopl_actors.cli.follow import Follower
+from loopl_actors.cli.launch import open_agent
+from loopl_actors.cli.models import choose_model, fetch
+from loopl_actors.cli.options import Options
+from loopl_actors.cli.reply import ReplyView
+from loopl_actors.cli.screen import Screen
+from loopl_actors.cli.terminal import UsageError, can_ask, one_line, printable
+from loopl_actors.cycle.sliding import trim_history
+from loopl_actors.models.local import LocalModel
+from loopl_actors.protocol.config import AgentConfig
+from loopl_actors.protocol.errors import LooplError
+from loopl_actors.protocol.model import Model
+from loopl_actors.protocol.result import AgentResult
+from loopl_actors.protocol.stream import Usage
+
+TRIM_TURNS = 4
+RECAP_MESSAGES = 6
+HELP = f"""\
+/continue   go on after a stop or a limit
+/trim [N]   keep the first prompt and the last N turns ({TRIM_TURNS})
+/exit       leave, as does Ctrl-D
+Esc, Ctrl-C stop the run
+Alt-Enter   start a new line"""
+
+_keys = KeyBindings()
+
+
+@_keys.add("escape", "enter")
+def _new_line(event: KeyPressEvent) -> None:
+    event.current_buffer.insert_text("\n")
+
+
+def converse(options: Options) -> None:
+    if not can_ask(sys.stdout):
+        raise UsageError("chat needs a terminal; in a script, use loopl run")
+    model = choose_model(options)
+    # Fetched now, since nothing would show a download's progress before the first prompt.
+    name = fetch(model).stem if isinstance(model, LocalModel) else options.model
+    with open_agent(options, model, AgentConfig()) as agent:
+        screen = Screen(sys.stdout)
+        screen.say(f"{name} · /help lists the commands")
+        asyncio.run(Chat(agent, options.conversation, model, screen).talk())
+
+
+class Chat:
+    def __init__(self, agent: Agent, conversation: str, model: Model, screen: Screen) -> None:
+        self._agent, self._conversation = agent, conversation
+        self._model, self._screen = model, screen
+        window = agent.messages(conversation)
+        asked = [printable(m.text) for m in window if m.role == "user" and m.text]
+        self._session = PromptSession[str](
+            [("bold ansigreen", "> ")], history=InMemoryHistory(asked), key_bindings=_keys
+        )
+        if window:
+            screen.say(f"Resuming {conversation}, which ends:")
+        for message in window[-RECAP_MESSAGES:]:
+            for block in lines.transcript(message):
+                screen.say(lines.brief(block))
+
+    async def talk(self) -> None:
+        while True:
+            self._screen.say("")
+            try:
+                await self._obey(await self._session.prompt_async())
+            except KeyboardInterrupt:
+                self._screen.say("Ctrl-D or /exit leaves.")
+            except LooplError as error:
+                self._screen.say(str(error), "red")
+            except EOFError:
+                return
+
+    async def _obey(self, text: str) -> None:
+        if not re.match(r"/\w+(\s|$)", text):
+            if text.strip():
+                await self._run(text.strip())
+            return
+        match text.lower().split():
+            case ["/continue"]:
+                await self._run(None)
+            case ["/trim"]:
+                self._trim(TRIM_TURNS)
+            case ["/trim", turns] if re.fullmatch("[0-9]{1,9}", turns):
+                self._trim(int(turns))
+            case ["/exit" | "/quit"]:
+                raise EOFError
+            case ["/help"]:
+                self._screen.say(HELP)
+            case _:
+                self._screen.say("Not a command. To send it as text, start with a space.", "yellow")
+                self._screen.say(HELP)
+
+    async def _run(self, text: str | None) -> None:
+        view = ReplyView(self._screen)
+        follower = Follower(self._agent, self._conversation, view)
+        with _watching(self._session.input, follower.stop):
+            result = await follower.follow(text)
+        if result.reason == "cancelled":
+            self._screen.say("Stopped. /continue goes on.", "yellow")
+        elif result.outcome == "halted":
+            self._screen.say(f"{one_line(result.summary)} /continue goes on.", "yellow")
+        elif result.outcome == "failed":
+            self._screen.say(one_line(result.summary), "red")
+        if view.usage:
+            self._screen.say(_figures(result, view.usage, self._model.context_length))
+
+    def _trim(self, turns: int) -> None:
+        window = self._agent.messages(self._conversation)
+        kept = trim_history(window, turns)
+        if len(kept) < len(window):
+            self._agent.replace_messages(self._conversation, kept)
+        self._screen.say(f"The model now sees {len(kept)} of {len(window)} messages.")
+
+
+def _figures(result: AgentResult, usage: Usage, context_length: int) -> str:
+    used, speed = usage.input_tokens + usage.output_tokens, result.metrics.tokens_per_second
+    context = f"context {used:,}/{context_length:,} ({used / context_length:.0%})"
+    return f"{speed:.1f} tokens/s · {context}" if speed else context
+
+
+@contextlib.contextmanager
+def _watching(keyboard: Input, stop: Callable[[], None]) -> Iterator[None]:
+    """Call `stop` on Esc or Ctrl-C. Other keys are kept for the next prompt."""
+    typed = get_typeahead(keyboard)
+
+    def read() -> None:
+        # An arrow key starts with ESC too, but arrives whole: flushing leaves only a real Esc.
+        for press in keyboard.read_keys() + keyboard.flush_keys():
+            if press.key in (Keys.Escape, Keys.ControlC):
+                typed.clear()
+                stop()
+            else:
+                typed.append(press)
+        if keyboard.closed:
+            stop()
+
+    with keyboard.raw_mode(), keyboard.attach(read):
+        yield
+    store_typeahead(keyboard, typed)

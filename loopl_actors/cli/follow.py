@@ -1,0 +1,76 @@
+"""One run, from its prompt to its terminal event, with someone who may stop it or be asked."""
+
+import asyncio
+import contextlib
+import signal
+import time
+from collections.abc import Iterator
+
+from loopl_actors import events
+from loopl_actors.agent import Agent
+from loopl_actors.cli.terminal import can_ask
+from loopl_actors.cli.views import JsonView, View
+from loopl_actors.protocol.result import AgentResult
+
+NO_TERMINAL = "It needs approval, and there is no terminal to ask at."
+
+
+class Follower:
+    def __init__(self, agent: Agent, conversation: str, view: View | JsonView) -> None:
+        self._agent, self._conversation, self._view = agent, conversation, view
+        self._question: asyncio.Task[tuple[bool, str] | None] | None = None
+        self.stopped = False
+
+    async def follow(self, text: str | None) -> AgentResult:
+        """Show a run and return its result, failed or not. SIGINT stops it."""
+        stream = self._agent.stream_async(text, conversation=self._conversation)
+        with self._view.screen, self._interruptible():
+            async with contextlib.aclosing(stream):
+                while True:
+                    self._view.show(event := await anext(stream))
+                    if isinstance(event, events.Terminal):
+                        return event.result
+                    if isinstance(event, events.ApprovalNeeded) and not self.stopped:
+                        await self._decide(event)
+                    # While events are waiting, nothing else would let a key or a signal in.
+                    await asyncio.sleep(0)
+
+    def stop(self) -> None:
+        self.stopped = True
+        self._agent.stop(self._conversation)
+        if self._question:
+            self._question.cancel()
+
+    @contextlib.contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        loop = asyncio.get_running_loop()
+
+        def interrupt() -> None:
+            if self.stopped:  # A hook is slow to return. The store has all that matters.
+                self._view.screen.rest()
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGINT)
+            self.stop()
+
+        loop.add_signal_handler(signal.SIGINT, interrupt)
+        try:
+            yield
+        finally:
+            loop.remove_signal_handler(signal.SIGINT)
+
+    async def _decide(self, approval: events.ApprovalNeeded) -> None:
+        screen = self._view.screen
+        if not can_ask(screen.stream):
+            self._agent.decide(approval.approval_id, False, NO_TERMINAL)
+            return
+        from loopl_actors.cli.approval import ask
+
+        self._question = asyncio.create_task(ask(screen, approval))
+        try:
+            decision = await asyncio.wait_for(self._question, approval.deadline - time.time())
+        except (TimeoutError, asyncio.CancelledError):
+            return
+        if decision is None:
+            self.stop()
+        elif self._agent.decide(approval.approval_id, *decision) != "applied":
+            screen.say("That call had stopped waiting, so it was not run.", "yellow")

@@ -1,0 +1,70 @@
+"""The agent that the options describe."""
+
+import contextlib
+import functools
+import logging
+import sys
+from collections.abc import Callable, Iterator
+
+from msgspec.structs import replace
+
+from loopl_actors.agent import Agent
+from loopl_actors.cli import toolfile
+from loopl_actors.cli.options import Options
+from loopl_actors.cli.terminal import UsageError, printable
+from loopl_actors.protocol.commands import Stop
+from loopl_actors.protocol.config import AgentConfig, Budget
+from loopl_actors.protocol.model import Model
+from loopl_actors.tools import calculator, current_time
+
+
+@contextlib.contextmanager
+def open_agent(options: Options, model: Model, config: AgentConfig) -> Iterator[Agent]:
+    """Raises `UsageError` for whatever in the options or their files keeps it from starting."""
+    if options.verbose:
+        logger = logging.getLogger("loopl_actors")
+        logger.setLevel(logging.DEBUG)
+        logger.addHandler(_Log())
+    if options.max_iterations:
+        config = replace(config, budget=Budget(max_iterations=options.max_iterations))
+    with contextlib.ExitStack() as stack:
+        try:
+            agent = _start(options, model, config, stack)
+        except (TypeError, ValueError) as error:
+            raise UsageError(str(error)) from None
+        yield agent
+
+
+def _start(
+    options: Options, model: Model, config: AgentConfig, stack: contextlib.ExitStack
+) -> Agent:
+    Stop(options.conversation)  # Any command refuses a bad name.
+    tools, hooks = toolfile.load(options.tools or ())
+    if options.mcp:
+        from loopl_actors.tools.mcp import MCPTools
+
+        tools += stack.enter_context(MCPTools(*options.mcp, taken=[tool.name for tool in tools]))
+    elif not options.tools:
+        tools = [calculator, current_time]
+    kind: Callable[..., Agent] = Agent
+    if options.record:
+        from loopl_actors.testing import RecordingAgent
+
+        kind = functools.partial(RecordingAgent, options.record)
+    agent = kind(
+        model,
+        tools=tools,
+        system_prompt=options.system,
+        hooks=hooks,
+        store=options.store,
+        config=config,
+    )
+    return stack.enter_context(agent)
+
+
+class _Log(logging.Handler):
+    """Looks up `sys.stderr` for each line, since a spinner replaces it while it turns."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):
+            sys.stderr.write(printable(f"{record.levelname.lower()}: {self.format(record)}\n"))

@@ -1,0 +1,81 @@
+"""The options that `run` and `chat` share."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    model: Annotated[
+        str | None,
+        Option(
+            "--model",
+            "-m",
+            envvar="LOOPL_MODEL",
+            metavar="MODEL",
+            help="A .gguf file, a weights folder, org/repo[:QUANT], openai:NAME or anthropic:NAME.",
+        ),
+    ] = None
+    base_url: Annotated[
+        str | None,
+        Option(metavar="URL", help="The server of a remote model. Its key is LOOPL_API_KEY."),
+    ] = None
+    tools: Annotated[
+        list[Path] | None,
+        Option(
+            metavar="FILE.py",
+            help="Use this file's tools and hooks, not calculator and current_time. Repeatable.",
+        ),
+    ] = None
+    mcp: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE.json", help="Use the tools of this mcpServers file. Repeatable."),
+    ] = None
+    system: Annotated[str, Option(metavar="TEXT", help="The system prompt.")] = ""
+    store: Annotated[
+        Path | None, Option(metavar="FILE", help="Keep the conversation in this SQLite file.")
+    ] = None
+    conversation: Annotated[
+        str, Option("--conversation", "-c", metavar="NAME", help="The conversation to add to.")
+    ] = "default"
+    context_length: Annotated[
+        int | None, Option(min=16, metavar="TOKENS", help="The size of the model's context.")
+    ] = None
+    max_tokens: Annotated[
+        int | None, Option(min=1, metavar="TOKENS", help="The longest reply.")
+    ] = None
+    temperature: Annotated[
+        float | None, Option(min=0, metavar="NUMBER", help="0 always takes the likeliest token.")
+    ] = None
+    threads: Annotated[
+        int | None, Option(min=1, metavar="COUNT", help="CPU threads of a local model.")
+    ] = None
+    gpu_layers: Annotated[
+        int | None, Option(min=0, metavar="COUNT", help="GPU layers of a local model, if not all.")
+    ] = None
+    max_iterations: Annotated[
+        int | None,
+        Option(min=1, metavar="COUNT", help="Model calls a prompt may take; in run, 20 if unset."),
+    ] = None
+    record: Annotated[
+        Path | None, Option(metavar="FILE.yaml", help="Save what happens as a scenario to replay.")
+    ] = None
+    verbose: Annotated[bool, Option("--verbose", "-v", help="Show the structured log.")] = False
+
+
+def with_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of `Options` in place of a command's first parameter."""
+    shared = inspect.signature(Options).parameters
+    own = list(inspect.signature(command).parameters.values())[1:]
+
+    def flat(**given: Any) -> None:
+        command(Options(**{name: given.pop(name) for name in shared}), **given)
+
+    flat.__name__, flat.__doc__ = command.__name__, command.__doc__
+    vars(flat)["__signature__"] = inspect.Signature([*own, *shared.values()])
+    return flat

@@ -1,0 +1,53 @@
+"""`loopl run`."""
+
+import asyncio
+import os
+import sys
+from typing import IO
+
+from loopl_actors.cli.follow import Follower
+from loopl_actors.cli.launch import open_agent
+from loopl_actors.cli.models import choose_model
+from loopl_actors.cli.options import Options
+from loopl_actors.cli.screen import Screen
+from loopl_actors.cli.terminal import FAILED, HALTED, INTERRUPTED, UsageError, complain
+from loopl_actors.cli.views import AnswerView, JsonView
+from loopl_actors.protocol.config import AgentConfig
+
+
+def answer(options: Options, prompt: str | None, json: bool) -> int:
+    """Returns the exit status."""
+    config = AgentConfig.guarded()
+    if prompt == "-":
+        prompt = _read_stdin(config.limits.max_prompt_chars)
+    if prompt is None and options.store is None:
+        raise UsageError("give a prompt, - to read one from stdin, or a --store to continue from")
+    if prompt is not None and not prompt.strip():
+        raise UsageError("the prompt is blank; write one, or leave it out to continue")
+    with _claim_stdout() as out, open_agent(options, choose_model(options), config) as agent:
+        view = (JsonView if json else AnswerView)(Screen(sys.stderr), out)
+        follower = Follower(agent, options.conversation, view)
+        result = asyncio.run(follower.follow(prompt))
+        if result.outcome == "answered":
+            return 0
+        complain(result.summary)
+    if follower.stopped:
+        return INTERRUPTED
+    return HALTED if result.outcome == "halted" else FAILED
+
+
+def _read_stdin(limit: int) -> str:
+    """One character past the limit is enough for the prompt to be refused."""
+    try:
+        with open(0, encoding="utf-8-sig", closefd=False) as stdin:
+            return stdin.read(limit + 1).rstrip("\n")
+    except UnicodeDecodeError:
+        raise UsageError("stdin is not UTF-8 text; convert it first") from None
+
+
+def _claim_stdout() -> IO[str]:
+    """The real stdout. From here on, what a tool or its children print goes to stderr."""
+    real = os.dup(1)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return open(real, "w", encoding="utf-8")

@@ -1,0 +1,73 @@
+"""Lines that stay, above a spinner that does not."""
+
+import sys
+from typing import Self, TextIO
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from loopl_actors.cli.terminal import printable
+from loopl_actors.protocol.events import ModelLoading
+from loopl_actors.protocol.stream import Loading
+
+STAGES = {"download": "Downloading", "import": "Importing", "load": "Loading"}
+
+
+class Screen:
+    """On a stream that is not a terminal there is no spinner and no colour."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+        self.console = Console(
+            file=stream, force_terminal=stream.isatty(), markup=False, emoji=False, highlight=False
+        )
+        self._spinner = Spinner("dots", style="cyan")
+        self._live: Live | None = None
+        self._reported: dict[str, int] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self.rest()
+
+    def say(self, text: str, style: str = "dim") -> None:
+        self.console.print(Text(printable(text), style), soft_wrap=True)
+
+    def busy(self, label: str, above: RenderableType | None = None, now: bool = False) -> None:
+        """Spin beside a label. Unless it is wanted `now`, a change shows at the next frame."""
+        if not self.console.is_interactive:
+            return
+        self._spinner.update(text=Text(printable(label), "dim"))
+        shown = self._spinner if above is None else Group(above, self._spinner)
+        if self._live:
+            self._live.update(shown, refresh=now)
+            return
+        self._live = Live(
+            shown,
+            console=self.console,
+            transient=True,
+            refresh_per_second=10,
+            redirect_stdout=sys.stdout.isatty(),
+            redirect_stderr=sys.stderr.isatty(),
+        )
+        self._live.start()
+
+    def rest(self) -> None:
+        """Take the spinner away, so that something else can write to the terminal."""
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def loading(self, progress: Loading | ModelLoading) -> None:
+        """A line for each stage. Where nothing spins, a slow one has a line for each tenth."""
+        stage = STAGES[progress.stage]
+        line, fraction = f"{stage} {progress.name}", progress.fraction or 0
+        by_lines = not self.console.is_interactive and progress.stage != "load"
+        tenth = int(fraction * 10) if by_lines else 0
+        if self._reported.get(line) != tenth:
+            self._reported[line] = tenth
+            self.say(f"{line}: {fraction:.0%}" if tenth else line)
+        self.busy(f"{stage} {fraction:.0%}" if fraction else stage)

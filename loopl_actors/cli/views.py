@@ -1,0 +1,124 @@
+"""The events of a run, as someone watching it sees them."""
+
+from abc import ABC, abstractmethod
+from typing import IO
+
+from loopl_actors import events
+from loopl_actors.cli import lines
+from loopl_actors.cli.screen import Screen
+from loopl_actors.cli.terminal import one_line, write
+from loopl_actors.protocol.content import ToolUse
+
+
+class View(ABC):
+    """Shows calls, results and notices. A subclass decides what becomes of the model's text."""
+
+    def __init__(self, screen: Screen) -> None:
+        self.screen = screen
+        self._running: dict[tuple[str, str], ToolUse] = {}
+
+    @abstractmethod
+    def add_text(self, delta: str) -> None: ...
+
+    @abstractmethod
+    def end_text(self, event: events.Event) -> None:
+        """Called with each event that is not a piece of a reply, before it is shown."""
+
+    def busy(self, label: str) -> None:
+        self.screen.busy(lines.brief(label))
+
+    def show(self, event: events.Event) -> None:
+        if not isinstance(event, events.Delta):
+            self.end_text(event)
+        match event:
+            case events.Text(delta):
+                self.add_text(delta)
+            case events.CycleStarted() | events.Reasoning():
+                self.busy("Thinking")
+            case events.ToolUseStream(name=name):
+                self.busy(f"Writing a call of {name}")
+            case events.ModelLoading():
+                self.screen.loading(event)
+            case events.ToolStarted() | events.ToolFinished():
+                self._show_tool(event)
+            case _ if notice := _notice(event):
+                self.screen.say(one_line(notice), "yellow")
+
+    def _show_tool(self, event: events.ToolStarted | events.ToolFinished) -> None:
+        use, indent = event.tool_use, "  " if event.parent else ""
+        if self._running.pop((event.run_id, use.id), None) is None:
+            self.screen.say(f"{indent}→ {lines.brief(lines.call(use))}", "cyan")
+        if isinstance(event, events.ToolStarted):
+            self._running[event.run_id, use.id] = use
+        else:
+            result = event.result
+            line = f"{indent}{lines.mark(result)} {lines.brief(f'{use.name}: {result.content}')}"
+            self.screen.say(line, "dim" if result.status == "success" else "red")
+        names = ", ".join(dict.fromkeys(each.name for each in self._running.values()))
+        self.busy(f"Running {names}" if names else "Thinking")
+
+
+def _notice(event: events.Event) -> str | None:
+    match event:
+        case events.Discarded():
+            return "That attempt at a reply was discarded."
+        case events.Throttle(delay, cause):
+            return f"Trying again in {delay:g} s: {cause}"
+        case events.ContextReduced(before, after):
+            return f"The context was cut from about {before:,} to {after:,} tokens."
+        case events.LoopWarning(tools, repeats):
+            return f"The same call of {', '.join(tools)} came {repeats} times in a row."
+    return None
+
+
+class AnswerView(View):
+    """A terminal gets the text as it comes. A file or a pipe gets the answer alone.
+
+    Text is known to be the answer only when the run ends, and a pipe cannot take it back.
+    """
+
+    def __init__(self, screen: Screen, out: IO[str]) -> None:
+        super().__init__(screen)
+        self._out, self._streams = out, out.isatty()
+        self._pieces: list[str] = []
+        self._reply = ""
+
+    def add_text(self, delta: str) -> None:
+        self._pieces.append(delta)
+        if self._streams:
+            self.screen.rest()
+            write(self._out, delta)
+        else:
+            self.busy("Writing")
+
+    def busy(self, label: str) -> None:
+        if not (self._streams and self._pieces):  # A spinner would erase the unfinished line.
+            super().busy(label)
+
+    def end_text(self, event: events.Event) -> None:
+        if self._pieces:
+            self._reply, self._pieces = "".join(self._pieces), []
+            if self._streams and not self._reply.endswith("\n"):
+                write(self._out, "\n")
+        match event:
+            case events.Terminal(result) if result.outcome == "answered":
+                self.screen.rest()
+                if not (self._streams and result.text == self._reply):
+                    write(self._out, result.text.removesuffix("\n") + "\n")
+            case events.MessageAdded(message) if message.tool_uses:
+                self._set_aside()
+            case events.Discarded() | events.Terminal():
+                self._set_aside()
+
+    def _set_aside(self) -> None:
+        if self._reply.strip() and not self._streams:
+            self.screen.say(self._reply.strip())
+        self._reply = ""
+
+
+class JsonView:
+    def __init__(self, screen: Screen, out: IO[str]) -> None:
+        self.screen, self._out = screen, out
+
+    def show(self, event: events.Event) -> None:
+        write(self._out, events.encode(event).decode() + "\n")
