@@ -1,0 +1,78 @@
+"""`loopl replay`."""
+
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+from loopl_actors.cli.terminal import FAILED, USAGE, UsageError, complain, write
+
+
+def replay(
+    paths: Annotated[
+        list[Path], Argument(metavar="FILE...", help="Scenario files, or folders of them.")
+    ],
+    tools: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE.py", help="Run this file's real tools and hooks. Repeatable."),
+    ] = None,
+    update: Annotated[
+        bool, Option("--update", help="Rewrite each expected trace that differs.")
+    ] = False,
+    trace: Annotated[
+        bool, Option("--trace", help="Print all that happens, whether it is watched or not.")
+    ] = False,
+) -> None:
+    """Replay scenarios on a virtual clock, and compare their traces.
+
+    The exit status is 0 if all pass, 1 if one differs and 2 if one is not a valid scenario.
+    """
+    from loopl_actors.cli.toolfile import load
+    from loopl_actors.testing import ScenarioError
+
+    files = list(dict.fromkeys(_files(paths)))
+    real = dict(zip(("tools", "hooks"), load(tools or []), strict=True))
+    verdicts: Counter[str] = Counter()
+    for file in files:
+        try:
+            verdicts[_replay(file, real, update, trace)] += 1
+        except (ScenarioError, OSError) as error:
+            complain(f"{file}: {error.strerror}" if isinstance(error, OSError) else str(error))
+            verdicts["invalid"] += 1
+    write(sys.stdout, ", ".join(f"{count} {word}" for word, count in verdicts.items()) + "\n")
+    raise Exit(USAGE if verdicts["invalid"] else FAILED if verdicts["failed"] else 0)
+
+
+def _files(paths: list[Path]) -> Iterator[Path]:
+    for path in paths:
+        found = [path]
+        if path.is_dir():
+            every = (file for file in path.rglob("*") if file.suffix.lower() in (".yaml", ".yml"))
+            found = sorted(f for f in every if not _is_hidden(f.relative_to(path)))
+        if not found:
+            raise UsageError(f"{path} holds no .yaml files; name a scenario or a folder of them")
+        yield from found
+
+
+def _is_hidden(path: Path) -> bool:
+    return any(part.startswith(".") for part in path.parts)
+
+
+def _replay(file: Path, real: dict[str, Any], update: bool, trace: bool) -> str:
+    from loopl_actors.testing import report, scenario, stage
+
+    loaded = scenario.load(file)
+    if loaded.story.actors:
+        write(sys.stdout, f"{file}: skipped, since it is for a test that brings its own actors\n")
+        return "skipped"
+    outcome = stage.replay(loaded, **real)
+    if trace:
+        write(sys.stdout, "".join(f"- {report.show(e)}\n" for e in report.brief(outcome.trace)))
+    if outcome.passed:
+        return "passed"
+    updated = update and outcome.update()
+    write(sys.stdout, f"{outcome}\n\n")
+    return "updated" if updated else "failed"

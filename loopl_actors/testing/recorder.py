@@ -1,0 +1,259 @@
+"""Takes down a real run as the parts of a scenario. It works in the supervisor's thread."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextvars import Context
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from loopl_actors.actors.job import Job
+from loopl_actors.actors.orders import admission
+from loopl_actors.actors.timers import Clock
+from loopl_actors.cycle import assembler, effects, inputs
+from loopl_actors.protocol import commands, events
+from loopl_actors.protocol.config import AgentConfig
+from loopl_actors.protocol.content import Message, ReasoningBlock, clip
+from loopl_actors.protocol.errors import describe
+from loopl_actors.protocol.stream import Loading
+from loopl_actors.protocol.tool import SubAgent, Tool
+from loopl_actors.testing.cast import hook_name
+from loopl_actors.testing.script import ERRORS
+from loopl_actors.testing.trace import Trace
+
+Data = dict[str, Any]
+# What a model call or a tool takes if it was cut short: longer than whatever cut it.
+UNTIL_STOPPED = 1_000_000
+
+
+class Recorder:
+    """Moments are a millisecond apart at least, so that a replay keeps their order."""
+
+    def __init__(self, clock: Clock, config: AgentConfig, tools: Iterable[Tool]) -> None:
+        self._clock, self._limits = clock, config.limits
+        self.trace, self.tools = Trace(), _described(tools)
+        self.turns: list[Data] = []
+        self.hooks: list[Data] = []
+        self.steps: list[Data] = []
+        self._began: float | None = None
+        self._latest = -1.0
+        # By conversation: its first ancestor, its tools, and when it last moved on.
+        self._roots: dict[str, str] = {}
+        self._scopes: dict[str, Data] = {}
+        self._moved: dict[str, float] = {}
+        self._added: Counter[str] = Counter()
+        self._called: set[str] = set()
+        self._open: dict[tuple[str, str], Data] = {}
+        self._approvals: dict[str, events.ApprovalNeeded] = {}
+        self._hook_counts: Counter[type] = Counter()
+        self._running: set[tuple[str, str]] = set()
+        self._prompted: set[str] = set()
+
+    def stamp(self, conversation: str) -> float:
+        self._began = self._clock.now() if self._began is None else self._began
+        self._latest = round(max(self._latest + 0.001, self._clock.now() - self._began, 0), 3)
+        self._moved[self._roots.get(conversation, conversation)] = self._latest
+        return self._latest
+
+    def command(self, command: commands.Command) -> None:
+        name, conversation = self.trace.name, getattr(command, "conversation", "")
+        match command:
+            case commands.Prompt():
+                step, fields = "prompt", self._prompt(command)
+            case commands.Stop(_, run_id):
+                step, fields = "stop", {"run_id": run_id and name(run_id)}
+            case commands.Decide(approval_id, allow, reason) if approval_id in self._approvals:
+                asked = self._approvals[approval_id]
+                step, conversation = "decide", asked.conversation
+                fields = {"allow": allow, "reason": reason or None, "call": asked.tool_use.id}
+            case commands.ReplaceMessages(_, messages):
+                step, fields = "replace_messages", {"messages": _said(messages)}
+                self._called.add(conversation)
+            case commands.Forget():
+                step, fields = "forget", {}
+            case commands.Shutdown(drain) if self._running:
+                step, fields = "shutdown", {"drain": drain or None}
+            case _:
+                return
+        if conversation not in ("", "default") and step != "decide":
+            fields["conversation"] = name(conversation)
+        fields["at"] = self.stamp(conversation) or None
+        self.steps.append({step: _given(fields)})
+
+    def _prompt(self, prompt: commands.Prompt) -> Data:
+        task = admission(prompt, Context(), self._limits)[0].task
+        self._running.add((prompt.conversation, task.run_id))
+        name, again = self.trace.name(task.run_id), task.run_id in self._prompted
+        self._prompted.add(task.run_id)
+        return {
+            "text": task.text,
+            "run_id": name if again or name == task.run_id else None,
+            "if_busy": None if prompt.if_busy == "queue" else prompt.if_busy,
+            "budget": task.budget and _given(msgspec.to_builtins(task.budget)),
+            "output": task.output_schema,
+            "system_prompt": task.system_prompt,
+            "tools": task.tools,
+            "context": task.context,
+        }
+
+    def tell(self, event: events.Event) -> None:
+        """A turn or a call is opened by its event, since a stop may come before its job does."""
+        name = event.conversation
+        self.trace.add_message(event, 0)
+        if event.parent and name not in self._roots:
+            parent = event.parent.conversation
+            self._roots[name] = self._roots.get(parent, parent)
+            self._scopes[name] = self._tool(parent, name.partition("/")[0])["agent"]["tools"]
+        match event:
+            case events.StateChanged("CallingModel"):
+                self.turns.append({"conversation": self.trace.name(name), "takes": UNTIL_STOPPED})
+                self._open[name, ""] = self.turns[-1]
+            case events.ToolStarted(use) if "agent" not in (tool := self._tool(name, use.name)):
+                outcome = {"input": use.input, "takes": UNTIL_STOPPED}
+                tool.setdefault("calls", []).append(outcome)
+                self._open[name, use.id] = outcome
+            case events.ApprovalNeeded(approval_id, use):
+                self._approvals[approval_id] = event
+                cases = self._tool(name, use.name).setdefault("needs_approval", [])
+                if cases is not True and use.input not in cases:
+                    cases.append(use.input)
+            case events.MessageAdded():
+                self._added[name] += 1
+            case events.Terminal():
+                self._running.discard((name, event.run_id))
+
+    def _tool(self, conversation: str, name: str) -> Data:
+        tool: Data = self._scopes.get(conversation, self.tools).setdefault(name, {})
+        return tool
+
+    def track(self, job: Job) -> None:
+        order, name, on_reply = job.order, job.owner.conversation, job.on_reply
+        began = self._moved.get(self._roots.get(name, name), 0)
+        if isinstance(order, effects.CallModel):
+            self._note_history(name, order)
+            hear = partial(self._hear_model, name, self._open.pop((name, "")), began)
+        elif isinstance(order, effects.RunTool):
+            hear = partial(self._hear_tool, name, self._open.pop((name, order.use.id)), began)
+        elif isinstance(order, effects.RunHooks) and order.hooks:
+            self._hook_counts[kind := type(order.event)] += 1
+            hear = partial(self._hear_hooks, order, self._hook_counts[kind])
+        else:
+            return
+
+        def replied(reply: Any) -> None:
+            hear(reply)
+            on_reply(reply)
+
+        job.on_reply = replied
+
+    def _note_history(self, name: str, order: effects.CallModel) -> None:
+        """What a conversation held before the recording is put back before its first prompt."""
+        messages = order.request.messages
+        earlier = messages[: max(len(messages) - self._added[name], 0)]
+        if earlier and name not in self._called:
+            fields = {"conversation": name, "messages": _said(earlier)}
+            self.steps.insert(0, {"replace_messages": fields})
+        self._called.add(name)
+
+    def _hear_model(self, name: str, turn: Data, began: float, reply: Any) -> None:
+        if isinstance(reply, inputs.Streamed):
+            if not isinstance(reply.event, Loading):
+                turn["draft"], _ = assembler.fold(turn.get("draft", assembler.Draft()), reply.event)
+            return
+        turn["takes"] = round(self.stamp(name) - began, 3)
+        if reply.error:
+            turn["raise"] = _raised(reply.error)
+            turn["retry_after"] = getattr(reply.error, "retry_after", None)
+
+    def _hear_tool(self, name: str, outcome: Data, began: float, reply: Any) -> None:
+        outcome["takes"] = round(self.stamp(name) - began, 3)
+        if isinstance(reply, inputs.ToolDone):
+            content = clip(reply.content, self._limits.max_result_chars)
+            outcome["error" if reply.failed else "returns"] = content
+
+    def _hear_hooks(self, order: effects.RunHooks, nth: int, reply: Any) -> None:
+        script = {"name": hook_name(order.hooks[0]), "on": type(order.event).__name__, "nth": nth}
+        if reply.error:
+            self.hooks.append(script | {"raise": _raised(reply.error)})
+        elif changes := dict(_changes(order.event, reply.event)):
+            self.hooks.append(script | {"set": changes})
+
+    def finish(self) -> None:
+        """Put each streamed reply into words, and give its calls the ids that a replay will."""
+        ids: dict[str, str] = {}
+        alone = len({turn["conversation"] for turn in self.turns}) == 1
+        for index, turn in enumerate(self.turns):
+            draft = turn.pop("draft", assembler.Draft())
+            reply = assembler.assemble(draft, self._limits.max_argument_depth)
+            for use in reply.tool_uses:
+                ids[use.id] = f"c{len(ids) + 1}"
+            usual = "tool_use" if reply.tool_uses else "end_turn"
+            thought = "".join(b.text for b in reply.content if isinstance(b, ReasoningBlock))
+            conversation = turn.pop("conversation")
+            words = {
+                "conversation": None if alone else conversation,
+                "think": thought or None,
+                "say": reply.text or None,
+                "call": _calls(reply),
+                "stop_reason": None if draft.stop_reason == usual else draft.stop_reason,
+                "usage": msgspec.to_builtins(draft.metadata.usage),
+            }
+            self.turns[index] = _given(words | turn)
+        for decision in (step["decide"] for step in self.steps if "decide" in step):
+            decision["call"] = ids.get(decision["call"])
+
+
+def _described(tools: Iterable[Tool]) -> Data:
+    described = {}
+    for tool in tools:
+        fields: Data = {"description": tool.spec.description or None, "timeout": tool.timeout}
+        fields["needs_approval"] = tool.needs_approval is True or None
+        if isinstance(agent := tool.handler, SubAgent):
+            budget = _given(msgspec.to_builtins(agent.budget))
+            fields["agent"] = {"system_prompt": agent.system_prompt, "budget": budget}
+            fields["agent"]["tools"] = _described(agent.tools)
+        else:
+            fields |= {"schema": tool.spec.input_schema, "async": tool.is_async or None}
+        described[tool.name] = _given(fields)
+    return described
+
+
+def _changes(sent: Any, event: Any) -> Iterator[tuple[str, Any]]:
+    """Approvals and the choice of a tool are left out: they are recorded with the tool."""
+    for key in sent.WRITABLE:
+        value = getattr(event, key)
+        if value == getattr(sent, key) or key in ("needs_approval", "selected_tool"):
+            continue
+        if key == "result":
+            yield from {"result": value.content, "status": value.status}.items()
+        elif key == "tool_use":
+            yield key, {value.name: value.input}
+        elif key == "stop_response":
+            yield key, value and _said([value.message])[0]
+        elif key == "tools":
+            yield key, [spec.name for spec in value]
+        else:
+            yield key, _said(value) if key == "messages" else value
+
+
+def _said(messages: Sequence[Message]) -> list[Data]:
+    said = []
+    for message in messages:
+        results = [result.content for result in message.tool_results] or None
+        fields = {"call": _calls(message), "results": results}
+        said.append(_given({message.role: message.text or None} | fields) or {message.role: ""})
+    return said
+
+
+def _calls(message: Message) -> list[Data] | None:
+    return [{use.name: use.input} for use in message.tool_uses] or None
+
+
+def _raised(error: BaseException) -> Data:
+    known = next(kind for kind in type(error).__mro__ if ERRORS.get(kind.__name__) is kind)
+    return {known.__name__: clip(describe(error).removeprefix(f"{known.__name__}: "), 1000)}
+
+
+def _given(fields: Data) -> Data:
+    return {key: value for key, value in fields.items() if value is not None}
