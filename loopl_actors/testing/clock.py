@@ -188,8 +188,12 @@ class Director(VirtualClock):
             loop.call_soon_threadsafe(woken.set)
 
         with self.changed:
-            within.get()[-1].when_over(self._wait(seconds, wake))
-        await woken.wait()
+            within.get()[-1].when_over(withdraw := self._wait(seconds, wake))
+        try:
+            await woken.wait()
+        finally:
+            # The task may end before its job's callbacks have all run.
+            withdraw()
 
     def close(self) -> None:
         """Free the threads of abandoned tools and hooks, which go no further."""

@@ -104,7 +104,7 @@ def fits(wanted: Any, value: Any) -> bool:
 
 
 def _fits_text(wanted: str, text: str) -> bool:
-    head, *rest = wanted.split("...")
+    head, *rest = re.split(r"\.{3,}", wanted)
     if not rest or not text.startswith(head):
         return wanted == text
     position = len(head)
