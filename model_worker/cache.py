@@ -211,12 +211,14 @@ class Cache:
                 self._drop(other)
 
     def _evict(self, sparing: Slot | None) -> bool:
-        for slot in self.slots:
-            if not slot.busy and slot is not sparing:
-                self._save(slot)
-                self._drop(slot)
-                return True
-        return False
+        idle = [slot for slot in self.slots if not slot.busy and slot is not sparing]
+        if not idle:
+            return False
+        # A system prompt that conversations still start with goes last: it would free no cell.
+        slot = min(idle, key=lambda s: s.kind == "system" and self.shared(s) == len(s.cells))
+        self._save(slot)
+        self._drop(slot)
+        return True
 
     def _save(self, slot: Slot) -> None:
         if slot.unsaved:

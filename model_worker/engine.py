@@ -156,7 +156,7 @@ class Engine:
                 call.started = started
         self.context.decode(runs)
         seconds = time.perf_counter() - started
-        self.speculator.observe(sum(len(run[2]) for run in runs), seconds)
+        self.speculator.costs.observe(sum(len(run[2]) for run in runs), seconds)
         self._stats.steps += 1
         self._stats.evaluation_s += seconds
 

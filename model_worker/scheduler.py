@@ -10,7 +10,7 @@ from model_worker.cache import Cache, Kind, Owner, Slot, common
 
 _DECODING = 4  # A job with no more than this to evaluate goes ahead of those that prefill.
 _HEADROOM = 32  # Cells that admission leaves for each reply, so that pausing is rare.
-_WORTH_WAITING = 16  # Tokens of a shared prefix.
+_WORTH_WAITING = 4  # Tokens of a shared prefix.
 
 
 @dataclass(eq=False)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from loopl_actors.protocol.model import ModelRequest
 from model_worker.cache import Owner
-from model_worker.costs import Costs
+from model_worker.costs import Costs, nominal
 from model_worker.drafts import Drafter, Experience
 from model_worker.scheduler import Job
 
@@ -24,7 +24,7 @@ class Speculator:
 
     def __init__(self, tokenize: Callable[[str], list[int]], *, repeatable: bool) -> None:
         self._tokenize, self._repeatable = tokenize, repeatable
-        self._costs = Costs.nominal() if repeatable else Costs()
+        self.costs = nominal() if repeatable else Costs()
         self._experience = Experience()
         self._drafters: dict[Job, Drafter] = {}
 
@@ -40,10 +40,6 @@ class Speculator:
     def forget(self, owner: Owner) -> None:
         self._experience.forget(owner)
 
-    def observe(self, width: int, seconds: float) -> None:
-        if not self._repeatable:
-            self._costs.observe(width, seconds)
-
     def propose(self, jobs: Sequence[Job], width: int, room: int) -> list[tuple[Job, int]]:
         """Up to `room` tokens, likeliest first, for a batch of `width` that will sample `jobs`."""
         offers: list[tuple[float, Job, int]] = []
@@ -53,7 +49,7 @@ class Speculator:
                 offers += [(chance, job, token) for token, chance in draft]
         # Chances never rise along a draft and the sort is stable, so each keeps its order.
         offers = sorted(offers, key=lambda offer: -offer[0])[:room]
-        count = self._costs.affordable([chance for chance, _, _ in offers], len(jobs), width)
+        count = self.costs.affordable([chance for chance, _, _ in offers], len(jobs), width)
         return [(job, token) for _, job, token in offers[:count]]
 
     def _quotations(self, request: ModelRequest) -> Iterator[list[int]]:

@@ -1,0 +1,20 @@
+import pytest
+
+from tests.worker.toys import LAYERS, write_toy
+
+
+@pytest.fixture(scope="session")
+def toys(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("toys")
+    return {name: write_toy(folder / f"{name}.gguf", name) for name in LAYERS}
+
+
+@pytest.fixture
+def toy(toys):
+    return toys["llama"]
+
+
+@pytest.fixture(params=LAYERS)
+def any_toy(toys, request):
+    """Full attention, a sliding window, and a hybrid of attention and recurrence."""
+    return toys[request.param]

@@ -1,0 +1,163 @@
+"""The scheduler and the cache, on a memory that holds tokens instead of tensors."""
+
+from collections import defaultdict
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from model_worker.cache import Cache
+from model_worker.scheduler import Job, Scheduler
+
+
+class Memory:
+    """Sequences of cells. A cell is a list that holds its token, so sharing is identity."""
+
+    def __init__(self, recurrent):
+        self.sequences, self.recurrent = defaultdict(list), recurrent
+        self.files = {}
+
+    def filled(self):
+        return len({id(cell) for cells in self.sequences.values() for cell in cells})
+
+    def read(self, sequence):
+        return [cell[0] for cell in self.sequences[sequence]]
+
+    def reserve(self, cells):
+        assert cells >= self.filled()
+
+    def shortest(self, sequence):
+        return len(self.sequences[sequence]) if self.recurrent else 0
+
+    def copy(self, source, target, length):
+        assert not self.sequences[target] and length >= self.shortest(source)
+        self.sequences[target] = self.sequences[source][:length]
+
+    def cut(self, sequence, length):
+        assert length == 0 or length >= self.shortest(sequence)
+        del self.sequences[sequence][length:]
+
+    def tokens(self, owner):
+        return self.files.get(owner, [])
+
+    def save(self, owner, sequence, tokens):
+        assert tokens == self.read(sequence)
+        if owner[1]:
+            self.files[owner] = list(tokens)
+
+    def restore(self, owner, sequence):
+        self.sequences[sequence] = [[token] for token in self.files[owner]]
+        return list(self.files[owner])
+
+
+class World:
+    def __init__(self, capacity=1000, slots=40, width=16, recurrent=False, aligned=False):
+        self.memory = Memory(recurrent)
+        self.cache = Cache(
+            self.memory, self.memory, capacity=capacity, slots=slots, checkpointed=recurrent
+        )
+        self.scheduler = Scheduler(self.cache, width=width, concurrency=slots // 2, aligned=aligned)
+        self.limits, self.finished, self.evaluated = {}, [], 0
+
+    def submit(self, name, tokens, reply=1, store=None, checkpoints=()):
+        job = Job((name, store), list(tokens), checkpoints=dict(checkpoints))
+        self.limits[job] = len(job.tokens) + reply
+        self.scheduler.submit(job)
+        return job
+
+    def step(self):
+        batch = self.scheduler.next_batch()
+        assert 0 < sum(batch.values()) <= self.scheduler.width
+        for job, size in batch.items():
+            assert self.memory.read(job.slot.sequence) == job.tokens[: job.done]
+            tokens = job.tokens[job.done : job.done + size]
+            self.memory.sequences[job.slot.sequence] += [[token] for token in tokens]
+            self.cache.extend(job.slot, tokens)
+            self.evaluated += size
+        assert self.memory.filled() == self.cache.capacity - self.cache.free <= self.cache.capacity
+        for job in [job for job in batch if not job.pending]:
+            job.tokens.append(len(job.tokens) % 3)
+            if len(job.tokens) == self.limits[job]:
+                self.scheduler.remove(job)
+                self.finished.append(job)
+        return batch
+
+    def run(self):
+        while self.scheduler.active or self.scheduler.waiting:
+            self.step()
+
+
+arrivals = st.tuples(
+    st.sampled_from("abcde"),
+    st.lists(st.tuples(st.integers(0, 2), st.integers(1, 50)), min_size=1, max_size=3),
+    st.integers(1, 50),
+    st.integers(0, 12),
+)
+
+
+@given(st.lists(arrivals, max_size=14), st.booleans(), st.booleans(), st.sampled_from([4, 16]))
+def test_whatever_fits_the_pool_finishes_and_sees_only_its_own_tokens(
+    arrivals, recurrent, aligned, slots
+):
+    world = World(capacity=200, slots=slots, recurrent=recurrent, aligned=aligned)
+    for name, runs, reply, steps in arrivals:
+        tokens = [token for token, length in runs for _ in range(length)]
+        stops = {len(tokens) - 1: "checkpoint"} if recurrent and len(tokens) > 1 else {}
+        world.submit(name, tokens, reply, store="db" if name < "c" else None, checkpoints=stops)
+        for _ in range(steps):
+            if len(world.finished) < len(world.limits):
+                world.step()
+    world.run()
+    assert len(world.finished) == len(arrivals)
+
+
+def test_a_prefix_is_evaluated_and_held_once_when_requests_arrive_together():
+    world = World()
+    for n in range(16):
+        world.submit(f"c{n}", [*range(200), *[1000 + n] * 10])
+    world.run()
+    assert world.evaluated == world.memory.filled() == 200 + 16 * 10
+
+
+def test_a_short_prompt_does_not_wait_for_a_long_one():
+    world = World()
+    long, short = world.submit("long", range(800)), world.submit("short", [9] * 10)
+    world.step()
+    world.step()
+    assert world.finished == [short] and long.pending > 700
+
+
+def test_a_reply_advances_in_every_step_of_a_prefill():
+    world = World()
+    talking = world.submit("talking", [7], reply=30)
+    world.step()
+    world.submit("long", range(800))
+    assert all(talking in world.step() for _ in range(29))
+
+
+def test_the_least_recently_used_conversation_is_evicted_and_comes_back_from_disk():
+    world = World(capacity=250)
+    for name in (1, 2, 3):
+        world.submit(name, [name] * 100, store="db")
+        world.run()
+    assert [slot.owner[0] for slot in world.cache.slots] == [2, 3]
+    again = world.submit(1, [1] * 110, store="db")
+    world.run()
+    assert again.cached == 100
+
+
+def test_the_youngest_is_paused_when_replies_fill_the_pool():
+    world = World(capacity=200)
+    old, young = (world.submit(name, [name + 5] * 40, reply=150) for name in (0, 1))
+    while young.slot or not young.served:
+        world.step()
+    assert old.slot and list(world.scheduler.waiting) == [young]
+    world.run()
+    assert world.finished == [old, young]
+
+
+def test_small_prompts_cannot_starve_a_large_one():
+    world = World(capacity=300)
+    first, large = world.submit("first", [5] * 20, reply=20), world.submit("large", [6] * 280)
+    later = world.submit("later", [7] * 20, reply=20)
+    world.run()
+    assert world.finished == [first, large, later]
