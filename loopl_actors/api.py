@@ -3,8 +3,11 @@
 from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.agent import Agent
 from loopl_actors.cycle.sliding import SlidingWindowConversationManager, trim_history
+from loopl_actors.extras import MissingExtraError
 from loopl_actors.hooks import hook
+from loopl_actors.models.anthropic import AnthropicModel
 from loopl_actors.models.local import LocalModel
+from loopl_actors.models.openai import OpenAIModel
 from loopl_actors.protocol.answers import (
     Approvals,
     ConversationInfo,
@@ -68,6 +71,7 @@ from loopl_actors.protocol.stream import (
     ContentBlockDelta,
     ContentBlockStart,
     ContentBlockStop,
+    Loading,
     MessageStart,
     MessageStop,
     Metadata,
@@ -75,13 +79,17 @@ from loopl_actors.protocol.stream import (
     Usage,
 )
 from loopl_actors.protocol.tool import Tool, ToolContext
+from loopl_actors.summary import SummarizingConversationManager
 from loopl_actors.tools import calculator, current_time, sub_agent, tool
+from loopl_actors.tools.mcp import MCPServerError, MCPTools
+from loopl_actors.tracing import trace
 
 __all__ = [
     "AddHook",
     "Agent",
     "AgentConfig",
     "AgentResult",
+    "AnthropicModel",
     "Approvals",
     "Budget",
     "ContentBlockDelta",
@@ -102,9 +110,12 @@ __all__ = [
     "GetStatus",
     "Limits",
     "ListConversations",
+    "Loading",
     "LocalModel",
     "LoopDetector",
     "LooplError",
+    "MCPServerError",
+    "MCPTools",
     "MaxTokensReachedError",
     "Message",
     "MessageStart",
@@ -112,11 +123,13 @@ __all__ = [
     "Messages",
     "Metadata",
     "Metrics",
+    "MissingExtraError",
     "Model",
     "ModelCrashedError",
     "ModelRequest",
     "ModelThrottledError",
     "ModelUnavailableError",
+    "OpenAIModel",
     "Prompt",
     "ReasoningBlock",
     "Refused",
@@ -133,6 +146,7 @@ __all__ = [
     "StoreError",
     "StreamEvent",
     "Subscribe",
+    "SummarizingConversationManager",
     "Supervisor",
     "TextBlock",
     "Tool",
@@ -148,5 +162,6 @@ __all__ = [
     "hook",
     "sub_agent",
     "tool",
+    "trace",
     "trim_history",
 ]

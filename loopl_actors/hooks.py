@@ -33,7 +33,7 @@ __all__ = [
     "hook",
 ]
 
-F = TypeVar("F", bound=Hook)
+F = TypeVar("F", bound=Callable[..., Any])
 Registry = Mapping[type[HookEvent], tuple[Hook, ...]]
 
 

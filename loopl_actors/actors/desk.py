@@ -50,14 +50,14 @@ class Desk:
         """Act, then carry out the orders that can be. A fault of ours fails this conversation."""
         try:
             action()
-        except Exception as error:
+        except BaseException as error:
             self.session.fail(error)
         while self.orders and not self._waiting:
             order = self.orders[0]
             try:
                 if not self._try(order):
                     break
-            except Exception as error:
+            except BaseException as error:
                 self.session.fail(error)
                 if isinstance(order, Command):
                     refuse(order, error)

@@ -79,6 +79,7 @@ class _Chain:
         self._event = _copy(self._order.event)
         self._error: BaseException | None = None
         self._hooks = self._in_order()
+        self._work: Work | None = None
 
     def _in_order(self) -> Iterator[Hook]:
         event = self._event
@@ -87,12 +88,17 @@ class _Chain:
             yield _test_approval
 
     def next(self, value: Any, error: BaseException | None) -> None:
+        if self._work:
+            # The context variables that a hook sets are handed on.
+            self._job.scope = self._work.scope
         if error:
             log.warning("hook_failed", hook=type(self._event).__name__, error=type(error).__name__)
             self._error = self._error or error
         if (self._event.UNWINDS or not error) and (hook := next(self._hooks, None)):
             call, is_async = functools.partial(hook, self._event), inspect.iscoroutinefunction(hook)
-            Work(self._runner, self._job, call, self.next, self._timeout, is_async).start()
+            work = Work(self._runner, self._job, call, self.next, self._timeout, is_async)
+            self._work = work
+            work.start()
             return
         event = self._order.event
         try:

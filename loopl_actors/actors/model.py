@@ -46,7 +46,9 @@ class ModelActor(Child):
             Work(
                 runner,
                 job,
-                lambda: self._manager.reduce_context(replace(order.window, model=model)),
+                lambda: self._manager.reduce_context(
+                    replace(order.window, model=model, timeout=self._timeout)
+                ),
                 lambda messages, error: job.finish(_reduced(order, messages, error)),
                 self._timeout,
             ).start()

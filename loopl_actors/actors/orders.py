@@ -15,7 +15,6 @@ from loopl_actors.actors.job import within
 from loopl_actors.cycle import endings
 from loopl_actors.protocol.commands import Command, IfBusy, Prompt, Recipient
 from loopl_actors.protocol.config import Limits
-from loopl_actors.protocol.content import checked
 from loopl_actors.protocol.errors import RefusedError, describe
 from loopl_actors.protocol.events import Event, Terminal
 from loopl_actors.protocol.records import Task
@@ -31,10 +30,15 @@ class UseLoop(Command, frozen=True):
 
 @dataclass
 class Sent:
-    """A command, with the context variables of its sender."""
+    """A command, with the context variables of its sender and the shape of its output."""
 
     command: Command
     scope: contextvars.Context
+    output: Shape | BaseException | None
+
+    @classmethod
+    def here(cls, command: Command) -> "Sent":
+        return cls(command, contextvars.copy_context(), _output(command))
 
 
 @dataclass
@@ -51,17 +55,13 @@ class Admit:
     result: AgentResult | None = field(default=None, init=False)
 
 
-def admission(
-    prompt: Prompt, scope: contextvars.Context, limits: Limits
-) -> tuple[Admit, AgentResult | None]:
+def admission(prompt: Prompt, sent: Sent, limits: Limits) -> tuple[Admit, AgentResult | None]:
     """A prompt as an order, and the refusal if it can be refused at sight."""
-    shape = schema = refusal = None
-    try:
-        if prompt.output is not None:
-            shape = Shape(prompt.output)
-            schema = checked(shape.schema, dict[str, Any], "the schema")
-    except Exception as error:
-        refusal = endings.refused("bad_output", f"its output is no JSON type ({describe(error)})")
+    shape, refusal = sent.output, None
+    if isinstance(shape, BaseException):
+        refusal = endings.refused("bad_output", f"its output is no JSON type ({describe(shape)})")
+        shape = None
+    schema = shape.schema if shape else None
     tools = None if prompt.tools is None else tuple(prompt.tools)
     task = Task(
         prompt.run_id,
@@ -80,7 +80,7 @@ def admission(
             "shorten it or raise that limit"
         )
         refusal = endings.refused("too_large", why)
-    return Admit(task, prompt.reply_to, scope, prompt.if_busy, shape), refusal
+    return Admit(task, prompt.reply_to, sent.scope, prompt.if_busy, shape), refusal
 
 
 class _Asker:
@@ -102,8 +102,18 @@ class CommandInbox(Inbox):
             if future and getattr(command, "reply_to", True) is None:
                 refuse_deadlock(self, command)
                 command, future = replace(command, reply_to=_Asker(future)), None
-            envelope = Envelope(Sent(command, contextvars.copy_context()), future)
+            envelope = Envelope(Sent.here(command), future)
         super().put(envelope)
+
+
+def _output(command: Command) -> Shape | BaseException | None:
+    """Made in the sender's thread, since describing a type may run its code."""
+    if not isinstance(command, Prompt) or command.output is None:
+        return None
+    try:
+        return Shape(command.output)
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        return error
 
 
 def refuse_deadlock(supervisor: object, command: Command) -> None:

@@ -56,7 +56,7 @@ class Work:
     cancelled: threading.Event = field(default_factory=threading.Event)
 
     def __post_init__(self) -> None:
-        self._scope = self.job.scope.copy()
+        self.scope = self.job.scope.copy()
         self._lock = threading.Lock()
         self._settled = self._on_thread = False
         self._call_off: Callable[[], None] = _nothing
@@ -88,7 +88,7 @@ class Work:
                         f"Not run: {len(runner.abandoned)} earlier calls hang and hold their "
                         "threads; fix what they wait for, or raise max_abandoned_threads"
                     )
-                value = self._scope.run(self.function)
+                value = self.scope.run(self.function)
             except BaseException as raised:
                 error = raised
         with self._lock:
@@ -117,7 +117,7 @@ class Work:
             except BaseException as error:
                 outcome[1] = error
 
-        self._task = asyncio.create_task(call(), context=self._scope)
+        self._task = asyncio.create_task(call(), context=self.scope)
         self._task.add_done_callback(lambda task: self._return(*outcome))
 
     def _return(self, value: Any, error: BaseException | None) -> None:

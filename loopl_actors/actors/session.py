@@ -30,6 +30,7 @@ from loopl_actors.log import log
 from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Recipient, Stop
 from loopl_actors.protocol.errors import StoreError, describe
+from loopl_actors.protocol.hooks import BeforeToolCallEvent
 from loopl_actors.protocol.records import Batch, Snapshot, Task
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.tools.shape import Shape
@@ -51,6 +52,8 @@ class Route:
     shape: Shape | None = None
     listeners: list[Recipient] = field(default_factory=list)
     accepted: bool = False
+    # For each call of the batch, the context variables as its Before hooks left them.
+    call_scopes: dict[str, contextvars.Context] = field(default_factory=dict)
 
 
 class Session:
@@ -135,8 +138,16 @@ class Session:
         if isinstance(effect, effects.CheckOutput):
             shape = route.shape or Shape(effect.task.output_schema)
             child, order = HookBus, ParseOutput(effect.job, shape, effect.text)
-        job = hub.job(child, order, self._replied, self.name, route.scope)
-        if isinstance(effect, effects.StartTimer):
+        calls = isinstance(effect, effects.RunTool | effects.Delegate)
+        scope = route.call_scopes.get(order.use.id, route.scope) if calls else route.scope
+        job = hub.job(None, order, self._replied, self.name, scope)
+        if isinstance(event := getattr(effect, "event", None), BeforeToolCallEvent):
+            job.when_over(lambda: route.call_scopes.update({event.tool_use.id: job.scope}))
+        elif isinstance(effect, effects.CallModel):
+            route.call_scopes.clear()
+        if child:
+            hub.crew.send(child, job)
+        elif isinstance(effect, effects.StartTimer):
             reply = effect.reply(effect.job)
             job.when_over(hub.clock.call_later(effect.delay_s, lambda: job.finish(reply)))
         elif isinstance(effect, effects.Delegate):

@@ -102,8 +102,8 @@ class Supervisor(Actor):
         while self._held and not self._looking_up:
             sent = self._held.popleft()
             try:
-                self._on_command(sent.command, sent.scope)
-            except Exception as error:
+                self._on_command(sent)
+            except BaseException as error:
                 if isinstance(prompt := sent.command, commands.Prompt):
                     order = Admit(Task(prompt.run_id), prompt.reply_to, sent.scope)
                     reject(self._hub, prompt.conversation, order, endings.broken(error), error)
@@ -145,11 +145,11 @@ class Supervisor(Actor):
             self._crash = crash_loop
             self._stop_soon()
 
-    def _on_command(self, command: Command, scope: contextvars.Context) -> None:
-        hub = self._hub
+    def _on_command(self, sent: Sent) -> None:
+        hub, command, scope = self._hub, sent.command, sent.scope
         match command:
             case commands.Prompt():
-                order, refusal = admission(command, scope, hub.setup.config.limits)
+                order, refusal = admission(command, sent, hub.setup.config.limits)
                 if self._shutdowns or hub.closing:
                     refusal = endings.refused("shutdown", SHUTTING_DOWN)
                 if refusal:

@@ -28,8 +28,9 @@ class BadArgumentsError(LooplError):
 def arguments_for(tool: Tool, given: Any) -> dict[str, Any]:
     """The keywords for a tool's handler. This may run a user's validators."""
     try:
-        bind = tool.bind or _shapes.setdefault(tool, Shape(tool.spec.input_schema)).convert
-        return bind(given)
+        if not tool.bind and tool not in _shapes:
+            _shapes[tool] = Shape(tool.spec.input_schema)
+        return (tool.bind or _shapes[tool].convert)(given)
     except ValueError as error:
         schema = clip(msgspec.json.encode(tool.spec.input_schema).decode(), 2000)
         raise BadArgumentsError(

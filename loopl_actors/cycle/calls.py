@@ -168,7 +168,9 @@ def _delegate(t: Transition, index: int, call: Call, tool: Tool, agent: SubAgent
         )
         _update(t, index, replace(call, child=child), save=True)
         t.emit(events.ToolStarted(call.use))
-        t.effects.append(Delegate(call.job, run.task, child.conversation, task, tool.timeout))
+        t.effects.append(
+            Delegate(call.job, run.task, call.use, child.conversation, task, tool.timeout)
+        )
 
 
 def on_done(t: Transition, message: ToolDone) -> None:

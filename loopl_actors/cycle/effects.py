@@ -55,6 +55,7 @@ class RunTool(Start, frozen=True):
 class Delegate(Start, frozen=True):
     """Run `child` in another conversation, or attach to it if it has been accepted before."""
 
+    use: ToolUse
     conversation: str
     child: Task
     timeout_s: float | None

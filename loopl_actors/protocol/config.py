@@ -87,7 +87,8 @@ class Window(msgspec.Struct, frozen=True):
 
     `task` holds the indexes of the latest prompt and its steering, which must be kept.
     `overflowed` is true when the model has refused the window, so that it must shrink.
-    `model` is the supervisor's, for a manager that writes summaries.
+    `model` is the supervisor's, for a manager that writes summaries, and `timeout` is how long
+    the manager may take.
     """
 
     messages: tuple[Message, ...]
@@ -98,6 +99,7 @@ class Window(msgspec.Struct, frozen=True):
     conversation: str = ""
     context_length: int = 0
     model: Model | None = None
+    timeout: float | None = None
 
 
 class ConversationManager(Protocol):

@@ -133,9 +133,11 @@ def checked(value: Any, kind: Any, name: str) -> Any:
         data = msgspec.json.encode(value)
         brackets = data.count(b"[") + data.count(b"{")
         if brackets > MAX_DEPTH and nests_deeper(msgspec.json.decode(data), MAX_DEPTH):
-            raise ValueError(f"it nests more than {MAX_DEPTH} levels deep; flatten it")
+            raise RecursionError
         return msgspec.json.decode(data, type=kind)
-    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError) as error:
+    except RecursionError:
+        raise ValueError(f"{name} nests more than {MAX_DEPTH} levels deep; flatten it") from None
+    except (TypeError, ValueError, msgspec.MsgspecError) as error:
         raise ValueError(f"{name} is not valid: {error}") from None
 
 

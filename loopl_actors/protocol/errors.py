@@ -55,8 +55,7 @@ class RefusedError(LooplError):
 
 def describe(error: BaseException) -> str:
     """An error in words, even one whose `__str__` raises or holds lone surrogates."""
-    if isinstance(error, LooplError):
-        return clean(str(error))
     summary = traceback.TracebackException(type(error), error, None, compact=True)
     words = clean(str(summary))
-    return f"{type(error).__name__}: {words}" if words else type(error).__name__
+    name = "" if isinstance(error, LooplError) and words else type(error).__name__
+    return ": ".join(part for part in (name, words) if part)

@@ -40,12 +40,13 @@ def open_memory() -> Iterator[sqlite3.Connection]:
         yield db
 
 
-@contextlib.contextmanager
-def open_reader(path: Path) -> Iterator[sqlite3.Connection]:
-    """Never changes the file, and refuses one that is not a store of a format that we know."""
+def _check(path: Path) -> None:
+    """Refuse a file that is not a store of a format that we know, and leave it as it is."""
     if not path.is_file():
         raise StoreError(f"there is no store file at {path}; check the path")
-    with contextlib.closing(_connect(f"{path.as_uri()}?mode=ro")) as db:
+    # With no log beside it the file is whole, and reading it as immutable creates no side files.
+    mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
+    with contextlib.closing(_connect(f"{path.as_uri()}?{mode}")) as db:
         try:
             (application,), (version,) = (
                 db.execute(f"PRAGMA {name}").fetchone()
@@ -64,6 +65,12 @@ def open_reader(path: Path) -> Iterator[sqlite3.Connection]:
                 f"{path} has store format {version}, but this release reads up to {FORMAT}; "
                 "it was left as it is, so upgrade loopl-actors"
             )
+
+
+@contextlib.contextmanager
+def open_reader(path: Path) -> Iterator[sqlite3.Connection]:
+    _check(path)
+    with contextlib.closing(_connect(f"{path.as_uri()}?mode=ro")) as db:
         yield db
 
 
@@ -75,8 +82,7 @@ def open_writer(path: Path) -> Iterator[sqlite3.Connection]:
         return path.exists() and (path.is_dir() or path.stat().st_size > 0)
 
     if exists():
-        with open_reader(path):
-            pass
+        _check(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     with _lock(path):
         if not exists():

@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextvars import Context
 from functools import partial
 from typing import Any
 
 import msgspec
 
 from loopl_actors.actors.job import Job
-from loopl_actors.actors.orders import admission
+from loopl_actors.actors.orders import Sent, admission
 from loopl_actors.actors.timers import Clock
 from loopl_actors.cycle import assembler, effects, inputs
 from loopl_actors.protocol import commands, events
@@ -82,7 +81,7 @@ class Recorder:
         self.steps.append({step: _given(fields)})
 
     def _prompt(self, prompt: commands.Prompt) -> Data:
-        task = admission(prompt, Context(), self._limits)[0].task
+        task = admission(prompt, Sent.here(prompt), self._limits)[0].task
         self._running.add((prompt.conversation, task.run_id))
         name, again = self.trace.name(task.run_id), task.run_id in self._prompted
         self._prompted.add(task.run_id)

@@ -18,7 +18,8 @@ class Shape:
 
     def __init__(self, kind: Any) -> None:
         self._type = None if isinstance(kind, dict) else supported(kind)
-        self.schema: dict[str, Any] = kind if self._type is None else tidy(_schema_of(self._type))
+        schema = kind if self._type is None else tidy(_schema_of(self._type))
+        self.schema: dict[str, Any] = checked(schema, dict[str, Any], "the schema")
 
     def convert(self, data: Any) -> Any:
         """A value of this shape that shares nothing with `data`. Raises `ValueError`."""

@@ -1,3 +1,5 @@
+import contextvars
+
 import pytest
 from msgspec.structs import replace
 
@@ -86,3 +88,11 @@ def test_a_hook_may_read_from_and_stop_its_agent():
 
     with agent_with(enough) as agent:
         assert agent("Add").reason == "cancelled"
+
+
+def test_a_call_sees_the_context_variables_that_its_hooks_set():
+    current = contextvars.ContextVar("current", default="unset")
+    mark = hook(hooks.BeforeToolCallEvent)(lambda event: current.set(event.tool_use.id))
+    model = ScriptedModel(call_then_echo(ToolUse("get", {}, "a"), ToolUse("get", {}, "b")))
+    with Agent(model, tools=[tool(lambda: current.get(), name="get")], hooks=[mark]) as agent:
+        assert agent("Go").text == "a | b"

@@ -5,10 +5,21 @@ import threading
 import msgspec
 import pytest
 
-from loopl_actors import Agent, LocalModel, Prompt, Tool, calculator, current_time, events
+from loopl_actors import (
+    Agent,
+    AgentConfig,
+    Budget,
+    LocalModel,
+    Prompt,
+    Tool,
+    calculator,
+    current_time,
+    events,
+)
 from tests.core.helpers import Heard, results
 
 QUESTION = "What time is it in Tokyo, and what is 3 * 17?"
+BOUNDED = AgentConfig(budget=Budget(max_iterations=4))
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +29,7 @@ def smol(smol_gguf):
 
 
 def test_both_tools_are_called_and_the_first_prompt_is_cached(smol):
-    with Agent(smol, tools=[current_time, calculator]) as agent:
+    with Agent(smol, config=BOUNDED, tools=[current_time, calculator]) as agent:
         seen = list(agent.stream(QUESTION))
     result = seen[-1].result
     clock, product = results(result.messages)
@@ -32,7 +43,7 @@ def test_structured_output_after_a_call(smol):
     class Product(msgspec.Struct):
         value: int
 
-    with Agent(smol, tools=[current_time, calculator]) as agent:
+    with Agent(smol, config=BOUNDED, tools=[current_time, calculator]) as agent:
         result = agent("Use the calculator to work out 123 * 457.", output=Product)
     assert result.output == Product(56211) and result.metrics.tool_calls == 1
 
@@ -46,7 +57,7 @@ def test_stop_during_a_tool(smol):
 
     slow = Tool("calculator", calculator.description, calculator.input_schema, hang)
     heard = Heard()
-    with Agent(smol, tools=[current_time, slow]) as agent:
+    with Agent(smol, config=BOUNDED, tools=[current_time, slow]) as agent:
         agent.supervisor.tell(Prompt(QUESTION, reply_to=heard))
         assert started.wait(300)
         agent.stop()
