@@ -1,0 +1,64 @@
+"""The benchmarks' inputs, checks and arithmetic. The runs themselves stay out of the suite."""
+
+from random import Random
+from xml.etree import ElementTree
+
+import pytest
+
+from benchmarks import desk, errands, report
+from benchmarks.kit import Task
+from benchmarks.measure import Measurement
+from benchmarks.workloads import WORKLOADS
+
+
+@pytest.mark.parametrize("make", WORKLOADS.values())
+def test_inputs_follow_the_seed(make):
+    assert make(Random(1), 1) == make(Random(1), 1) != make(Random(2), 1)
+    assert make(Random(1), 0.01).tasks
+
+
+def test_the_workloads_have_their_stated_sizes():
+    made = {name: make(Random(0), 1) for name, make in WORKLOADS.items()}
+    assert (len(made["long"].tasks), len(made["crowd"].tasks)) == (40, 16)
+    before, after = (f["app.conf"].splitlines() for f in (made["edit"].files, made["edit"].edited))
+    assert len(before) == 40
+    assert sum(old != new for old, new in zip(before, after, strict=True)) == 1
+
+
+def test_the_right_calls_give_what_the_answer_must_say():
+    tools = {tool.name: tool.function for tool in desk.KITS["desk"]}
+    for task in WORKLOADS["crowd"](Random(0), 1).tasks:
+        [(name, arguments)] = task.calls
+        assert task.passed(tools[name](**arguments), task.calls)
+
+
+def test_the_last_two_errands_of_each_setting_depend_on_a_result():
+    assert sum(map(len, errands.TASKS.values())) == 30
+    for kit, tasks in errands.TASKS.items():
+        tools = {tool.name: tool.function for tool in errands.KITS[kit]}
+        for task in tasks[-2:]:
+            (name, arguments), (_, later) = task.calls
+            link = str(next(iter(later.values())))
+            assert link in tools[name](**arguments) and link not in task.prompt
+
+
+def test_a_task_needs_both_its_calls_and_its_facts():
+    task = Task("?", [("f", {"city": "Oslo"})], ["6000|six thousand"])
+    right = [("f", {"city": "oslo", "extra": 1})]
+    assert task.passed("About 6,000.", right)
+    assert not task.passed("About 600.", right)
+    assert not task.passed("6000", [("f", {"city": "Rome"}), ("g", {"city": "Oslo"})])
+    assert not Task("?", []).passed("Hello.", right)
+    assert not Task("?").passed(" ", [])
+
+
+def test_ratios_are_judged_against_their_targets():
+    seconds = {"ours": 10, "default": 20, "tuned": 9}
+    sides = {side: Measurement(time, 1, 1, 1, [True], []) for side, time in seconds.items()}
+    results = dict.fromkeys(WORKLOADS, sides)
+    text = report.ratios(results)
+    assert "| short | 2.00× | 1.5×, met | 0.90× | 1×, missed |" in text
+    assert "| geometric mean without chat | 2.00× |  | 0.90× | 1.5×, missed |" in text
+    assert report.ratios({"short": {"ours": sides["ours"]}}) == ""
+    bars = ElementTree.fromstring(report.chart(results)).findall("{*}rect[@x='75']")
+    assert [bar.get("width") for bar in bars[:3]] == ["250", "500", "225"]
