@@ -120,7 +120,8 @@ class Cast(Model):
             options["tools"] = self._merged(agent_script.tools, {}).values()
             options |= {"system_prompt": agent_script.system_prompt, "budget": agent_script.budget}
             return sub_agent(name, script.description, **options)
-        options |= {"exclusive": script.exclusive, "bind": functools.partial(_bind, script)}
+        bind = functools.partial(_bind, script, Shape(script.schema))
+        options |= {"exclusive": script.exclusive, "bind": bind}
         return Tool(name, script.description, script.schema, self._handler(script, None), **options)
 
     def _handler(self, script: ToolScript, real: Tool | None) -> Callable[..., Any]:
@@ -218,10 +219,10 @@ def _result(outcome: Outcome) -> Any:
     return outcome.returns if outcome.error is None else ToolResult("", outcome.error, "error")
 
 
-def _bind(script: ToolScript, arguments: dict[str, Any]) -> Any:
+def _bind(script: ToolScript, shape: Shape, arguments: dict[str, Any]) -> Any:
     """Arguments that the script spells out have the outcome that it gives them, fit or not."""
     spelled = any(outcome.input == arguments for outcome in script.calls)
-    return arguments if spelled else Shape(script.schema).convert(arguments)
+    return arguments if spelled else shape.convert(arguments)
 
 
 def _has(arguments: dict[str, Any], wanted: dict[str, Any]) -> bool:

@@ -9,7 +9,7 @@ import math
 import types
 import typing
 from collections.abc import Collection, Iterator
-from typing import Any, ClassVar, Literal, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn, TypeAlias
 
 import msgspec
 from ruamel.yaml import YAML
@@ -21,6 +21,8 @@ from loopl_actors.protocol.errors import LooplError
 
 # Aliases can make a small file stand for an enormous one.
 MAX_ALIASED_VALUES = 100_000
+# Any JSON, where a scalar is the text that was typed: the version 1.10 is not the number 1.1.
+AsTyped: TypeAlias = str | list[Any] | dict[str, Any] | None
 SCALARS = {bool: "true or false", int: "a whole number", float: "a number"}
 
 
@@ -90,6 +92,8 @@ class Reader:
         self._values_left -= 1
         if self._values_left < 0:
             self.fail(node, "the aliases expand to too many values; use fewer")
+        if str(node.tag).startswith("!"):
+            self.fail(node, f"{name} starts with '!', which YAML takes for a tag; quote it")
         origin, arguments = typing.get_origin(kind), typing.get_args(kind)
         if origin in (types.UnionType, typing.Union):
             return self.read(node, _best(node, arguments), name)
@@ -144,9 +148,7 @@ class Reader:
         if not isinstance(node, ScalarNode):
             kind = dict[str, Any] if isinstance(node, MappingNode) else list[Any]
             return self.read(node, kind, name)
-        if not node.tag.endswith((":null", ":bool", ":int", ":float")):
-            if node.tag.startswith("!"):
-                self.fail(node, f"{name} starts with '!', which YAML takes for a tag; quote it")
+        if not str(node.tag).endswith((":null", ":bool", ":int", ":float")):
             return node.value
         try:
             value = self._yaml.constructor.construct_object(node)
@@ -162,7 +164,7 @@ def line_of(node: Node) -> int:
 
 
 def is_null(node: Node) -> bool:
-    return isinstance(node, ScalarNode) and node.tag.endswith(":null")
+    return isinstance(node, ScalarNode) and str(node.tag).endswith(":null")
 
 
 def unknown(word: str, options: Collection[str], what: str) -> str:
@@ -179,10 +181,13 @@ def _shown(node: Node) -> str:
 
 
 def _best(node: Node, kinds: tuple[Any, ...]) -> Any:
-    """In a union, a scalar is read as the first type and a collection as the last."""
+    """In a union, a scalar is read as the first type, a list as a list, and the rest as the last."""
     if is_null(node) and types.NoneType in kinds:
         return types.NoneType
     kinds = tuple(kind for kind in kinds if kind is not types.NoneType)
+    lists = [kind for kind in kinds if typing.get_origin(kind) is list]
+    if isinstance(node, SequenceNode) and lists:
+        return lists[0]
     return kinds[0 if isinstance(node, ScalarNode) else -1]
 
 

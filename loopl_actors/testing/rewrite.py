@@ -88,7 +88,7 @@ class _Page:
 
     def _last_line(self, node: Node) -> int:
         """A block's own end mark lies past the comments that follow it."""
-        if not isinstance(node, ScalarNode) and not node.flow_style:
+        if isinstance(node, MappingNode | SequenceNode) and not node.flow_style:
             return max(map(self._last_line, _children(node)))
         held = self._text[node.start_mark.index : node.end_mark.index].rstrip()
         return int(node.start_mark.line) + held.count("\n") if held else 0

@@ -11,7 +11,7 @@ from loopl_actors.protocol.config import Budget
 from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolUse
 from loopl_actors.protocol.hooks import HookEvent
 from loopl_actors.protocol.stream import StopReason, Usage
-from loopl_actors.testing.reading import Part, Reader
+from loopl_actors.testing.reading import AsTyped, Part, Reader
 
 HOOK_EVENTS = {kind.__name__: kind for kind in HookEvent.__subclasses__()}
 ERRORS: dict[str, type[BaseException]] = {
@@ -77,7 +77,7 @@ class Outcome(Part, frozen=True):
 
     input: dict[str, Any] | None = None
     takes: float = 0
-    returns: Any = ""
+    returns: AsTyped = ""
     error: str | None = None
     raises: Raise | None = msgspec.field(default=None, name="raise")
 

@@ -12,7 +12,7 @@ from ruamel.yaml.nodes import MappingNode, Node
 from loopl_actors.protocol import answers, events
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse
 from loopl_actors.protocol.result import Metrics
-from loopl_actors.testing.reading import Part, Reader, is_null, line_of
+from loopl_actors.testing.reading import AsTyped, Part, Reader, is_null, line_of
 
 METRICS = " ".join(Metrics.__struct_fields__)
 ENDING = f"outcome reason text output | summary stop_reason messages joined cause {METRICS}"
@@ -53,6 +53,7 @@ KINDS = {
 COMMON = ("conversation", "run", "parent", "at")
 FIELDS = {kind: (*own.replace("|", " ").split(), *COMMON) for kind, own in KINDS.items()}
 BRIEF = {kind: own.split("|")[0].split() for kind, own in KINDS.items()}
+TEXTS = ("delta", "text", "result", "user", "assistant", "system_prompt", "run", "conversation")
 RANDOM_ID = re.compile(r"[0-9a-f]{17,}$")
 
 
@@ -71,13 +72,11 @@ class Pattern(Part, frozen=True):
     def read(cls, reader: Reader, node: Node) -> Self:
         name, value = reader.named(node, "an entry")
         kind = reader.choose(name, KINDS, "kind of entry")
+        given = {FIELDS[kind][0]: value}
         if isinstance(value, MappingNode) or is_null(value):
-            fields = {
-                reader.choose(key, FIELDS[kind], f"key of {kind}"): reader.read(v, Any, key.value)
-                for key, v in reader.pairs(value, kind)
-            }
-        else:
-            fields = {FIELDS[kind][0]: reader.read(value, Any, kind)}
+            pairs = reader.pairs(value, kind)
+            given = {reader.choose(key, FIELDS[kind], f"key of {kind}"): v for key, v in pairs}
+        fields = {k: reader.read(v, AsTyped if k in TEXTS else Any, k) for k, v in given.items()}
         return cls(kind, fields, line=line_of(node))
 
     def matches(self, entry: Entry) -> bool:
