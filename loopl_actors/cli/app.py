@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from loopl_actors.cli.options import Options, with_options
+from loopl_actors.cli.replay import replay
 
 app = Typer(
     help="A tool-calling agent on a local model.",
@@ -44,6 +45,9 @@ def chat(options: Options) -> None:
     from loopl_actors.cli.chat import converse
 
     converse(options)
+
+
+app.command()(replay)
 
 
 @app.command()

@@ -30,7 +30,7 @@ def open_agent(options: Options, model: Model, config: AgentConfig) -> Iterator[
     with contextlib.ExitStack() as stack:
         try:
             agent = _start(options, model, config, stack)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, OSError) as error:
             raise UsageError(str(error)) from None
         yield agent
 
@@ -43,7 +43,11 @@ def _start(
     if options.mcp:
         from loopl_actors.tools.mcp import MCPTools
 
-        tools += stack.enter_context(MCPTools(*options.mcp, taken=[tool.name for tool in tools]))
+        taken = [tool.name for tool in tools]
+        servers = MCPTools(*options.mcp, taken=taken, needs_approval=options.ask or False)
+        tools += stack.enter_context(servers)
+    elif options.ask:
+        raise UsageError("--ask is for --mcp; in a tools file, use @tool(needs_approval=True)")
     elif not options.tools:
         tools = [calculator, current_time]
     kind: Callable[..., Agent] = Agent

@@ -43,6 +43,7 @@ class _Table(TableElement):
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         for table in super().__rich_console__(console, options):
             assert isinstance(table, Table)
+            table.show_edge = False
             for column in table.columns:
                 column.overflow = "fold"
             yield table
@@ -67,7 +68,7 @@ def _make_safe(tokens: list[Token]) -> None:
 
 
 class MarkdownStream:
-    """One text. `add` and `finish` return the lines that are final, and `draft` the rest."""
+    """One text. `add` and `finish` give the lines that are final, and `draft` the rest."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -94,8 +95,9 @@ class MarkdownStream:
         *whole, partial = self._open.split("\n")
         tokens = _BLOCKS.parse("\n".join([*whole, ""]))
         starts = [token.map[0] for token in tokens if token.level == 0 and token.map]
+        head: list[str] = []
         if len(starts) > 1:
-            cut, head = starts[-1], []
+            cut = starts[-1]
         elif len(self._open) > OPEN_CHARS:
             cut, head = _cut(tokens, whole)
         else:
@@ -108,6 +110,7 @@ class MarkdownStream:
 
     def _render(self, source: str) -> Lines:
         lines = self._console.render_lines(_Markdown(source), pad=False)
+        # Rich starts a list or a quote with a blank line. In code, a blank line is content.
         if not source.lstrip().startswith(("```", "~~~")):
             while lines and not any(segment.text.strip() for segment in lines[0]):
                 del lines[0]
@@ -124,7 +127,7 @@ def _break_long_line(text: str) -> str:
 
 def _cut(tokens: list[Token], lines: list[str]) -> tuple[int, list[str]]:
     """The line at which to cut one long block, and the lines that open it again after the cut."""
-    spans = [(token, *token.map) for token in tokens if token.map]
+    spans = [(token, token.map[0], token.map[1]) for token in tokens if token.map]
     last = len(lines) - 1
     for token, start, _ in reversed(spans):
         if token.type == "list_item_open" and token.level == 1 and start > spans[0][1]:

@@ -36,6 +36,10 @@ class Options:
         list[Path] | None,
         Option(metavar="FILE.json", help="Use the tools of this mcpServers file. Repeatable."),
     ] = None
+    ask: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN", help="Ask before MCP tools such as 'write_*' run. Repeatable."),
+    ] = None
     system: Annotated[str, Option(metavar="TEXT", help="The system prompt.")] = ""
     store: Annotated[
         Path | None, Option(metavar="FILE", help="Keep the conversation in this SQLite file.")

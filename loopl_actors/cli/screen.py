@@ -63,6 +63,9 @@ class Screen:
 
     def loading(self, progress: Loading | ModelLoading) -> None:
         """A line for each stage. Where nothing spins, a slow one has a line for each tenth."""
+        if progress.stage == "download" and progress.fraction is None:
+            self.busy(f"Looking for {progress.name}")
+            return
         stage = STAGES[progress.stage]
         line, fraction = f"{stage} {progress.name}", progress.fraction or 0
         by_lines = not self.console.is_interactive and progress.stage != "load"

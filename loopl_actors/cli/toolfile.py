@@ -16,7 +16,8 @@ from loopl_actors.tools.decorator import by_name
 
 def load(paths: Sequence[Path]) -> tuple[list[Tool], list[Any]]:
     """A file gives its `TOOLS` and `HOOKS` lists or, without them, what it holds at top level."""
-    tools, hooks = [], []
+    tools: list[Any] = []
+    hooks: list[Any] = []
     for index, path in enumerate(dict.fromkeys(path.expanduser().resolve() for path in paths)):
         names = vars(_run(path, f"loopl_tools_{index}"))
         own_tools = names.get("TOOLS", [v for v in names.values() if isinstance(v, Tool)])

@@ -1,0 +1,69 @@
+from pathlib import Path
+
+from tests.cli.harness import HOSTILE, OBEYED, Terminal, call, loopl
+
+QUESTION = "Allow? [y/N, or a reason]"
+
+
+def test_with_no_terminal_a_call_is_denied(server, desk):
+    server.replies = [[call("send", text="hi")], ["I could not."]]
+    done = loopl("run", "Go", *server.flags, *desk, stdin="y\n")
+    assert (done.returncode, done.stdout) == (0, "I could not.\n")
+    assert "no terminal" in server.results()[0]
+    assert "✗ send: Not run: it was denied." in done.stderr
+    assert not Path("outbox").exists()
+
+
+def test_each_answer_decides_its_call(server, desk):
+    letter = f"{'word ' * 300}{HOSTILE} the end"
+    answers = {letter: "Y\r", "b": "\r", "c": "yes, but shorter\r", "d": "\x04"}
+    server.replies = [*([call("send", text=text)] for text in answers), ["Done."]]
+    with Terminal("run", "Go", *server.flags, *desk) as terminal:
+        for number, keys in enumerate(answers.values(), 1):
+            terminal.expect(QUESTION, number)
+            terminal.type(keys)
+        assert terminal.status() == 0
+    asked = terminal.text.partition(QUESTION)[0].replace("\n", "").replace(" ", "")
+    assert asked.count("word") == 300 and asked.endswith('theend")')
+    assert not any(code in terminal.raw for code in OBEYED)
+    assert Path("outbox").read_text() == f"{letter}\n"
+    denied = "Error: Not run: it was denied."
+    assert server.results() == ["sent", denied, f"{denied} yes, but shorter", denied]
+
+
+def test_keys_typed_early_approve_nothing_and_ctrl_c_stops_the_run(server, desk):
+    server.replies = [["Wait", server.gate, call("send", text="hi")]]
+    with Terminal("run", "Go", *server.flags, *desk) as terminal:
+        terminal.expect("Wait")
+        terminal.type("y\r")
+        terminal.expect("Waity")
+        server.gate.set()
+        terminal.expect(QUESTION)
+        terminal.type("\x03")
+        assert terminal.status() == 130
+    assert not Path("outbox").exists()
+
+
+def test_a_sub_agent_asks_at_the_same_terminal(server, desk):
+    server.replies = [
+        [call("clerk", task="Write")],
+        [call("send", text="hi")],
+        ["The clerk's own words."],
+        ["Done."],
+    ]
+    with Terminal("run", "Go", *server.flags, *desk) as terminal:
+        terminal.expect(QUESTION)
+        assert not Path("outbox").exists()
+        terminal.type("y\r")
+        assert terminal.status() == 0
+    assert Path("outbox").read_text() == "hi\n"
+    assert terminal.text.splitlines() == [
+        '→ clerk(task="Write")',
+        "Approval needed for the sub-agent clerk:",
+        '  send(text="hi")',
+        f"{QUESTION} y",
+        '  → send(text="hi")',
+        "  ← send: sent",
+        "← clerk: The clerk's own words.",
+        "Done.",
+    ]
