@@ -20,8 +20,8 @@ def answer(options: Options, prompt: str | None, json: bool) -> int:
     config = AgentConfig.guarded()
     if prompt == "-":
         prompt = _read_stdin(config.limits.max_prompt_chars)
-    if prompt is None and options.store is None:
-        raise UsageError("give a prompt, - to read one from stdin, or a --store to continue from")
+    if prompt is None and not (options.store and options.store.expanduser().exists()):
+        raise UsageError("give a prompt, - to read one from stdin, or a --store file that exists")
     if prompt is not None and not prompt.strip():
         raise UsageError("the prompt is blank; write one, or leave it out to continue")
     with _claim_stdout() as out, open_agent(options, choose_model(options), config) as agent:
@@ -37,12 +37,14 @@ def answer(options: Options, prompt: str | None, json: bool) -> int:
 
 
 def _read_stdin(limit: int) -> str:
-    """One character past the limit is enough for the prompt to be refused."""
     try:
         with open(0, encoding="utf-8-sig", closefd=False) as stdin:
-            return stdin.read(limit + 1).rstrip("\n")
+            text = stdin.read(limit + 1)
     except UnicodeDecodeError:
         raise UsageError("stdin is not UTF-8 text; convert it first") from None
+    if len(text) > limit:
+        raise UsageError(f"stdin has more than {limit:,} characters; shorten the prompt")
+    return text.rstrip("\n")
 
 
 def _claim_stdout() -> IO[str]:

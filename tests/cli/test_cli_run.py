@@ -165,6 +165,7 @@ def test_mcp_tools_are_offered_and_can_be_gated(server, tmp_path):
 
 FAULTS = [
     ((), 2, "give a prompt"),
+    (("--store", "gone.db"), 2, "file that exists"),
     ((" ",), 2, "the prompt is blank"),
     (("Hi", "--model", "gone\x1b[2J.gguf"), 1, "gone"),
     (("Hi", "--model", "notes.txt"), 1, "notes.txt"),
@@ -195,6 +196,22 @@ def test_a_fault_is_one_line(tmp_path, monkeypatch, arguments, status, cause):
     assert line.startswith("loopl: ") and line.isprintable()
     assert cause in line
     assert Path("notes.txt").read_text() == "buy more milk"
+
+
+def test_a_prompt_past_the_limit_is_refused_and_not_cut(server):
+    done = loopl("run", "-", *server.flags, stdin="a" * 1_000_000 + "\nmore")
+    assert (done.returncode, server.requests) == (2, [])
+    assert "more than 1,000,000 characters" in done.stderr
+
+
+def test_a_tools_file_can_choose_its_tools_and_import_a_neighbour(server, tmp_path):
+    (tmp_path / "shelf.py").write_text("def count() -> int:\n    return 7\n")
+    (tmp_path / "json.py").write_text(
+        "from loopl_actors import calculator\nfrom shelf import count\nTOOLS = [count]\n"
+    )
+    server.replies = [[call("count")], ["Seven."]]
+    done = loopl("run", "Go", *server.flags, *("--tools", tmp_path / "json.py") * 2)
+    assert (done.returncode, server.offered(), server.results()) == (0, ["count"], ["7"])
 
 
 def test_a_store_in_use_is_refused_by_name(tmp_path):
