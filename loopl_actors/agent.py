@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Itera
 from typing import Any, Self, TypedDict, Unpack
 
 import pykka
+from msgspec.structs import replace
 
 from loopl_actors.actors.inbox import join
 from loopl_actors.actors.orders import UseLoop, refuse_deadlock
@@ -30,6 +31,7 @@ class PromptOptions(TypedDict, total=False):
     """The keywords of `Prompt`."""
 
     conversation: str
+    reply_to: Recipient | None
     run_id: str
     if_busy: IfBusy
     budget: Budget | None
@@ -124,11 +126,11 @@ class Agent:
 
     @contextlib.contextmanager
     def _running(self, text: Any, options: PromptOptions, deltas: bool) -> Iterator["_Run"]:
-        run = _Run(Mailbox(deltas))
-        prompt = Prompt(text, reply_to=run.mailbox, **options)
+        prompt = Prompt(text, **options)
+        run = _Run(Mailbox(deltas, also=prompt.reply_to))
         refuse_deadlock(self.supervisor.actor_inbox, prompt)
         try:
-            self._send(prompt)
+            self._send(replace(prompt, reply_to=run.mailbox))
             yield run
         finally:
             if not run.ended:
@@ -154,14 +156,16 @@ class Agent:
             self._send(commands.Resume(conversation))
             return []
         self._refuse_on_own_loop()
-        mailbox = Mailbox(deltas=False)
-        self._send(commands.Resume(conversation, mailbox))
+        mailbox = self._request(commands.Resume, conversation)
         runs = [(run.conversation, run.run_id) for run in _answer(mailbox).runs]
         results: dict[tuple[str, str], AgentResult] = {}
         while len(results) < len(runs):
             if isinstance(event := mailbox.get(), Terminal):
                 results[event.conversation, event.run_id] = event.result
         return [results[run] for run in runs]
+
+    async def resume_async(self, conversation: str | None = None) -> list[AgentResult]:
+        return await asyncio.to_thread(self.resume, conversation)
 
     def messages(self, conversation: str = "default") -> list[Message]:
         """The window: what the model sees."""
@@ -184,10 +188,7 @@ class Agent:
 
     def forget(self, conversation: str, *more: str) -> None:
         """Erase conversations. That rewrites the store's file, so name many at once."""
-        mailboxes = {name: Mailbox() for name in (conversation, *more)}
-        for name, mailbox in mailboxes.items():
-            self._send(commands.Forget(name, mailbox))
-        for mailbox in mailboxes.values():
+        for mailbox in [self._request(commands.Forget, name) for name in (conversation, *more)]:
             _answer(mailbox)
 
     def status(self) -> answers.Status:
@@ -209,8 +210,9 @@ class Agent:
 
     def shutdown(self, drain: float = 0) -> None:
         """Wait up to `drain` seconds for the runs, suspend the rest, and release everything."""
+        refuse_deadlock(self.supervisor.actor_inbox, command := commands.Shutdown(drain))
         with contextlib.suppress(RefusedError):
-            self._send(commands.Shutdown(drain))
+            self._send(command)
         join(self.supervisor)
 
     def __enter__(self) -> Self:
@@ -235,15 +237,20 @@ class Agent:
             raise RefusedError("this agent has shut down; start a new one") from None
 
     def _ask(self, kind: Callable[..., Command], *arguments: Any, **keywords: Any) -> Any:
-        mailbox = Mailbox()
-        self._send(kind(*arguments, reply_to=mailbox, **keywords))
-        return _answer(mailbox)
+        return _answer(self._request(kind, *arguments, **keywords))
+
+    def _request(self, kind: Callable[..., Command], *arguments: Any, **keywords: Any) -> Mailbox:
+        mailbox = Mailbox(deltas=False)
+        command = kind(*arguments, reply_to=mailbox, **keywords)
+        refuse_deadlock(self.supervisor.actor_inbox, command)
+        self._send(command)
+        return mailbox
 
     def _refuse_on_own_loop(self) -> None:
         if on_loop_thread(self._loop):
             raise RefusedError(
                 "a blocking call would stall the event loop that async tools and hooks run on; "
-                "await invoke_async or stream_async instead"
+                "await invoke_async, stream_async or resume_async instead"
             )
 
 

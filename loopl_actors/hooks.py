@@ -1,5 +1,6 @@
 """Hooks: functions that see, and may change, each step of a run."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -43,14 +44,19 @@ def hook(*events: type[HookEvent]) -> Callable[[F], F]:
         raise TypeError("say which events the hook is for, as in @hook(BeforeToolCallEvent)")
 
     def mark(function: F) -> F:
-        vars(function)["loopl_events"] = (*events_of(function), *events)
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(f"{function.__name__} yields, so as a hook it would never run")
+        vars(getattr(function, "__func__", function))["loopl_events"] = (
+            *events_of(function),
+            *events,
+        )
         return function
 
     return mark
 
 
 def events_of(candidate: Any) -> tuple[type[HookEvent], ...]:
-    events = getattr(candidate, "loopl_events", ())
+    events = getattr(getattr(candidate, "__func__", candidate), "loopl_events", ())
     return tuple(dict.fromkeys(events)) if isinstance(events, tuple) else ()
 
 

@@ -8,20 +8,23 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from loopl_actors.actors.audience import deliver
 from loopl_actors.actors.threads import blocking
+from loopl_actors.protocol.commands import Recipient
 from loopl_actors.protocol.events import Delta
 
 
 class Mailbox:
     """One reader, blocking or async. While it lags, adjacent deltas of a block become one."""
 
-    def __init__(self, deltas: bool = True) -> None:
-        self._deltas = deltas
+    def __init__(self, deltas: bool = True, also: Recipient | None = None) -> None:
+        self._deltas, self._also = deltas, also
         self._items: deque[tuple[Any, list[str]]] = deque()
         self._arrived = threading.Condition()
         self._waiter: asyncio.Future[None] | None = None
 
     def tell(self, message: Any) -> None:
+        deliver(self._also, message)
         pieces = []
         if isinstance(message, Delta):
             if not self._deltas:

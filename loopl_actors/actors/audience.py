@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import pykka
+
 from loopl_actors.log import log
 from loopl_actors.protocol import events
 from loopl_actors.protocol.answers import Refused
@@ -11,13 +13,14 @@ from loopl_actors.protocol.errors import LooplError, RefusedError, describe
 
 
 def deliver(recipient: Recipient | None, message: Any) -> bool:
-    if recipient is None:
-        return False
+    """False if the recipient is dead."""
     try:
-        recipient.tell(message)
-    except BaseException as error:
-        log.debug("undelivered", message=type(message).__name__, error=type(error).__name__)
+        if recipient is not None:
+            recipient.tell(message)
+    except pykka.ActorDeadError:
         return False
+    except BaseException:
+        log.exception("recipient_failed", message=type(message).__name__)
     return True
 
 
@@ -38,14 +41,16 @@ class Audience:
 
     def __init__(self) -> None:
         self._subscribers: dict[str | None, dict[int, Subscribe]] = {}
+        self._followed: dict[int, set[str | None]] = {}
 
     def subscribe(self, command: Subscribe) -> None:
         self._subscribers.setdefault(command.conversation, {})[id(command.reply_to)] = command
+        self._followed.setdefault(id(command.reply_to), set()).add(command.conversation)
 
     def unsubscribe(self, recipient: Recipient) -> None:
-        for conversation, subscribers in list(self._subscribers.items()):
-            subscribers.pop(id(recipient), None)
-            if not subscribers:
+        for conversation in self._followed.pop(id(recipient), ()):
+            del self._subscribers[conversation][id(recipient)]
+            if not self._subscribers[conversation]:
                 del self._subscribers[conversation]
 
     def publish(self, event: events.Event, listeners: Sequence[Recipient] = ()) -> None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from loopl_actors.actors.inbox import Actor
 from loopl_actors.actors.job import Broken, Job
+from loopl_actors.log import log
 
 
 class ChildDied(NamedTuple):
@@ -21,7 +22,8 @@ class Child(Actor):
 
     def on_receive(self, message: Any) -> None:
         if not isinstance(message, Job):
-            raise TypeError(f"{type(self).__name__} takes only jobs from its supervisor")
+            self.ignore(message)  # The host may broadcast to every actor.
+            return
         try:
             self.perform(message)
         except BaseException as error:
@@ -33,6 +35,9 @@ class Child(Actor):
 
     def perform(self, job: Job) -> None:
         raise NotImplementedError
+
+    def ignore(self, message: Any) -> None:
+        log.debug("not_a_job", child=type(self).__name__, message=type(message).__name__)
 
     def on_stop(self) -> None:
         self._report(ChildDied(self, None))

@@ -40,4 +40,4 @@ def delegate(hub: Hub, job: Job, listeners: Sequence[Recipient]) -> None:
         why = f"No result: the sub-agent timed out after {order.timeout_s:g} s, and was stopped."
         late = ToolDone(order.job, why, failed=True, error=TimeoutError(why))
         job.when_over(hub.clock.call_later(order.timeout_s, lambda: job.finish(late)))
-    hub.route(order.conversation, Admit(order.child, _Parent(job, listeners), job.scope, "queue"))
+    hub.route(order.conversation, Admit(order.child, _Parent(job, listeners), job.scope))

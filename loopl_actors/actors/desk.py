@@ -11,11 +11,11 @@ from loopl_actors.actors.hook_bus import HookBus, ParseOutput
 from loopl_actors.actors.hub import Hub
 from loopl_actors.actors.job import Broken
 from loopl_actors.actors.model import ModelActor
-from loopl_actors.actors.orders import Admit
+from loopl_actors.actors.orders import Abandon, Admit
 from loopl_actors.actors.session import Route, Session
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.cycle import endings
-from loopl_actors.cycle.inputs import Submit, Wake
+from loopl_actors.cycle.inputs import OutputChecked, Submit, Wake
 from loopl_actors.cycle.state import State
 from loopl_actors.protocol import answers, events
 from loopl_actors.protocol.commands import (
@@ -65,21 +65,35 @@ class Desk:
                     self.orders.popleft()
 
     def _try(self, order: Admit | Command) -> bool:
+        """Take the first order one step further. False if it must wait for a commit."""
         session = self.session
-        reads = isinstance(order, GetMessages | GetRuns | Forget)
-        if session.committing and (reads or not session.state):
+        if session.committing and self._needs_whole_store(order):
             return False
-        unknown = isinstance(order, Admit) and order.task.run_id not in session.routes
-        if reads:
+        if isinstance(order, GetMessages | GetRuns | Forget):
             self._query(order)
-        elif not session.state or (isinstance(order, Admit) and unknown and not order.looked_up):
+        elif not session.state:
             self._load(order)
-        elif isinstance(order := self.orders.popleft(), Admit):
-            self._admit(order)
-        else:
-            assert isinstance(order, Stop | Decide | ReplaceMessages)
+        elif isinstance(order, Stop | Decide | ReplaceMessages):
+            self.orders.popleft()
             session.step(order)
+        elif isinstance(order, Abandon):
+            self.orders.popleft()
+            session.fail(order.cause)
+        else:
+            assert isinstance(order, Admit)
+            if order.result:
+                self._repeat(order, order.result)
+            elif order.looked_up or order.task.run_id in session.routes:
+                self.orders.popleft()
+                self._admit(order)
+            else:
+                self._load(order)
         return True
+
+    def _needs_whole_store(self, order: Admit | Command) -> bool:
+        # A run that was suspended has no route to show that its end is still being committed.
+        closed = isinstance(order, Admit) and order.task.run_id in self.session.restored
+        return closed or not self.session.state or isinstance(order, GetMessages | GetRuns | Forget)
 
     def _wait(self, child: Any, order: Any, then: Callable[[Any], None]) -> None:
         def replied(reply: Any) -> None:
@@ -110,9 +124,6 @@ class Desk:
     def _admit(self, order: Admit) -> None:
         session, task = self.session, order.task
         assert session.state is not None
-        if order.result:
-            self._repeat(order, order.result)
-            return
         stored = session.state.queue if session.state.state is State.SUSPENDED else ()
         wakes = any(ticket.task.run_id == task.run_id for ticket in stored)
         for ticket in stored if wakes else ():
@@ -125,8 +136,8 @@ class Desk:
                 self._tell(order, events.Accepted())
             if wakes:
                 session.step(Wake())
-        elif order.if_busy is None:
-            self.turn_down(order, RefusedError("the run was forgotten before it was resumed"))
+        elif order.refusal:
+            reject(self.hub, self.name, order, order.refusal)
         else:
             session.routes[task.run_id] = Route(task, order.scope, order.shape, listeners)
             session.step(Submit(task, order.if_busy))
@@ -134,22 +145,23 @@ class Desk:
     def _repeat(self, order: Admit, result: AgentResult) -> None:
         """Give a prompt that has run before its result, with the output as its type again."""
         run = events.RunRef(self.name, order.task.run_id)
-        self._tell(order, events.Accepted())
-        if order.shape is None or result.output is None or self.hub.closing:
-            deliver(order.listener, events.terminal(result, run, order.task.parent))
-            return
 
-        def parsed(reply: Any) -> None:
-            typed = replace(result, output=reply.output)
-            if reply.error:
-                typed = endings.failed(
-                    "invalid_output", "The stored answer is not valid", reply.error
-                )
+        def send(result: AgentResult, cause: BaseException | None = None) -> None:
             self.orders.popleft()
-            deliver(order.listener, events.terminal(typed, run, cause=reply.error))
+            self._tell(order, events.Accepted())
+            deliver(order.listener, events.terminal(result, run, order.task.parent, cause))
 
-        self.orders.appendleft(order)
-        self._wait(HookBus, ParseOutput("", order.shape, result.text), parsed)
+        def parsed(reply: OutputChecked) -> None:
+            if reply.error:
+                what = "The stored answer does not fit the output type"
+                send(endings.failed("invalid_output", what, reply.error), reply.error)
+            else:
+                send(replace(result, output=reply.output))
+
+        if order.shape is None or result.output is None or self.hub.closing:
+            send(result)
+        else:
+            self._wait(HookBus, ParseOutput("", order.shape, result.text), parsed)
 
     def _tell(self, order: Admit, event: events.Event) -> None:
         deliver(order.listener, replace(event, conversation=self.name, run_id=order.task.run_id))

@@ -15,7 +15,7 @@ from loopl_actors.actors.tool_pool import BadArgumentsError, arguments_for
 from loopl_actors.cycle.effects import RunHooks
 from loopl_actors.cycle.inputs import HooksDone, OutputChecked
 from loopl_actors.log import log
-from loopl_actors.protocol.content import checked, history_fault
+from loopl_actors.protocol.content import ToolUse, checked, history_fault
 from loopl_actors.protocol.hooks import (
     AfterModelCallEvent,
     BeforeInvocationEvent,
@@ -62,12 +62,8 @@ class HookBus(Child):
                 self._timeout,
             ).start()
             return
-
-        def start() -> None:
-            job.when_over(lambda: self._lanes.leave(job.owner.conversation))
-            _Chain(self._runner, job, self._timeout).next(None, None)
-
-        self._lanes.enter(job.owner.conversation, job, start)
+        chain = _Chain(self._runner, job, self._timeout)
+        self._lanes.borrow(job.owner.conversation, job, lambda: chain.next(None, None))
 
 
 class _Chain:
@@ -83,8 +79,23 @@ class _Chain:
 
     def _in_order(self) -> Iterator[Hook]:
         event = self._event
-        yield from self._order.hooks[:: -1 if event.UNWINDS else 1]
-        if isinstance(event, BeforeToolCallEvent) and _has_test(event):
+        if not isinstance(event, BeforeToolCallEvent):
+            yield from self._order.hooks[:: -1 if event.UNWINDS else 1]
+            return
+        for hook in self._order.hooks:
+            name, tool = event.tool_use.name, event.selected_tool
+            yield hook
+            if not isinstance(event.tool_use, ToolUse):
+                return
+            if event.tool_use.name != name and event.selected_tool is tool:
+                event.selected_tool = self._order.tools.get(event.tool_use.name)
+        tool = event.selected_tool
+        callable_at_all = not event.cancel_tool and isinstance(event.tool_use.input, dict)
+        if (
+            callable_at_all
+            and isinstance(tool, Tool)
+            and (tool.needs_approval or event.needs_approval)
+        ):
             yield _test_approval
 
     def next(self, value: Any, error: BaseException | None) -> None:
@@ -108,20 +119,19 @@ class _Chain:
         self._job.finish(HooksDone(self._order.job, event, self._error))
 
 
-def _has_test(event: BeforeToolCallEvent) -> bool:
-    tool, open_question = event.selected_tool, not (event.cancel_tool or event.needs_approval)
-    return open_question and isinstance(tool, Tool) and callable(tool.needs_approval)
-
-
 def _test_approval(event: BeforeToolCallEvent) -> Awaitable[None] | None:
-    """The test sees the arguments as the tool will, so that no other spelling gets past it."""
+    """Nobody is asked about bad arguments. A test sees them as the tool will, so that no other
+    spelling gets past it."""
     tool = event.selected_tool
-    assert tool and callable(tool.needs_approval)
+    assert tool is not None
     try:
-        verdict = tool.needs_approval(arguments_for(tool, event.tool_use.input), event.context)
+        arguments = arguments_for(tool, event.tool_use.input)
     except BadArgumentsError as error:
         event.cancel_tool = str(error)
         return None
+    if event.needs_approval or not callable(tool.needs_approval):
+        return None
+    verdict = tool.needs_approval(arguments, event.context)
 
     async def awaited() -> None:
         event.needs_approval = bool(await verdict)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +29,12 @@ class UseLoop(Command, frozen=True):
     loop: asyncio.AbstractEventLoop
 
 
+class Abandon(Command, frozen=True):
+    """A sub-agent's parent has failed. The child stays suspended, to be resumed with it."""
+
+    cause: BaseException
+
+
 @dataclass
 class Sent:
     """A command, with the context variables of its sender and the shape of its output."""
@@ -43,20 +50,21 @@ class Sent:
 
 @dataclass
 class Admit:
-    """Start a run, or follow the one that has this id. With no `if_busy`, never start one."""
+    """Start a run, or follow the one that has this id. With a `refusal`, never start one."""
 
     task: Task
     listener: Recipient | None
     scope: contextvars.Context
-    if_busy: IfBusy | None = None
+    if_busy: IfBusy = "queue"
     shape: Shape | None = None
+    refusal: AgentResult | None = None
     # What the store knows of the id, once it has been asked.
     looked_up: bool = field(default=False, init=False)
     result: AgentResult | None = field(default=None, init=False)
 
 
-def admission(prompt: Prompt, sent: Sent, limits: Limits) -> tuple[Admit, AgentResult | None]:
-    """A prompt as an order, and the refusal if it can be refused at sight."""
+def admission(prompt: Prompt, sent: Sent, limits: Limits) -> Admit:
+    """A prompt as an order, with the refusal if it can be refused at sight."""
     shape, refusal = sent.output, None
     if isinstance(shape, BaseException):
         refusal = endings.refused("bad_output", f"its output is no JSON type ({describe(shape)})")
@@ -80,7 +88,7 @@ def admission(prompt: Prompt, sent: Sent, limits: Limits) -> tuple[Admit, AgentR
             "shorten it or raise that limit"
         )
         refusal = endings.refused("too_large", why)
-    return Admit(task, prompt.reply_to, sent.scope, prompt.if_busy, shape), refusal
+    return Admit(task, prompt.reply_to, sent.scope, prompt.if_busy, shape, refusal)
 
 
 class _Asker:
@@ -116,8 +124,13 @@ def _output(command: Command) -> Shape | BaseException | None:
         return error
 
 
-def refuse_deadlock(supervisor: object, command: Command) -> None:
-    """Raise if the caller is about to wait for a conversation that is waiting for the caller."""
+def refuse_deadlock(supervisor: Any, command: Command) -> None:
+    """Raise if the caller is about to wait for something that is waiting for the caller."""
+    if threading.current_thread() is supervisor.thread:
+        raise RefusedError(
+            "a recipient's tell runs in the supervisor's thread, so it cannot wait for the "
+            f"supervisor; use supervisor.tell({type(command).__name__}(...)) instead"
+        )
     if isinstance(command, Prompt) and any(
         job.owner == (supervisor, command.conversation) and not job.over for job in within.get()
     ):

@@ -29,7 +29,7 @@ class Runner:
         clock: Clock,
         loop: Callable[[], asyncio.AbstractEventLoop],
     ) -> None:
-        self.threads = Threads(name, limits.threads)
+        self.size, self.threads = limits.threads, Threads(name, limits.threads)
         self.clock, self.loop, self.max_abandoned = clock, loop, limits.max_abandoned_threads
         self.abandoned: set[Work] = set()
 
@@ -177,6 +177,15 @@ class Lanes:
             start()
         else:
             job.when_over(lambda: self._withdraw(key, job))
+
+    def borrow(self, key: str, job: Job, start: Callable[[], None]) -> None:
+        """As `enter`, but the lane is left when the job is over, even if its code runs on."""
+
+        def begin() -> None:
+            job.when_over(lambda: self.leave(key))
+            start()
+
+        self.enter(key, job, begin)
 
     def holder(self, key: str) -> Job | None:
         return self._holders.get(key)

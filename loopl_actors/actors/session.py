@@ -20,6 +20,7 @@ from loopl_actors.actors.hook_bus import HookBus, ParseOutput
 from loopl_actors.actors.hub import Hub
 from loopl_actors.actors.job import Broken, Job
 from loopl_actors.actors.model import ModelActor
+from loopl_actors.actors.orders import Abandon
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.actors.tool_pool import ToolPool
 from loopl_actors.cycle import effects, endings, inputs
@@ -61,6 +62,7 @@ class Session:
         self.name, self.hub = name, hub
         self.state: Conversation | None = None
         self.routes: dict[str, Route] = {}
+        self.restored: set[str] = set()
         self.committing = False
         self._revision = 0
         self._outbox: deque[effects.Effect] = deque()
@@ -69,6 +71,7 @@ class Session:
     def load(self, snapshot: Snapshot) -> None:
         self.state = restore(self.name, self.hub.setup, snapshot, os.urandom(8).hex())
         self._revision = snapshot.revision
+        self.restored = {ticket.task.run_id for ticket in snapshot.tickets}
 
     def step(self, message: inputs.Input | Broken) -> None:
         if isinstance(message, Broken):
@@ -78,11 +81,11 @@ class Session:
         if self.state.setup is not (setup := self.hub.current_setup()):
             self.state = replace(self.state, setup=setup)
         self.state, todo = step(self.state, message, self.hub.clock.now())
-        for effect in todo:
+        self._outbox.extend(effect for effect in todo if not isinstance(effect, effects.Cancel))
+        # The last first, so that no call that waits behind another starts in between.
+        for effect in reversed(todo):
             if isinstance(effect, effects.Cancel):
                 self._cancel(effect.job)
-            else:
-                self._outbox.append(effect)
         self._flush()
 
     def _cancel(self, job_id: str) -> None:
@@ -170,13 +173,17 @@ class Session:
 
     def fail(self, error: BaseException) -> None:
         log.error("conversation_failed", conversation=self.name, exc_info=error)
+        orders = [job.order for job in self._jobs.values()]
         self.drop(endings.broken(error), error)
+        for order in orders:
+            if isinstance(order, effects.Delegate):
+                self.hub.route(order.conversation, Abandon(error))
 
     def drop(self, ending: AgentResult, cause: BaseException | None = None) -> None:
         """End every run without a word to the store, where they remain as suspended."""
         state, held = self.state, self._outbox
         self.state, self._outbox = None, deque()
-        for job in self._jobs.values():
+        for job in reversed(self._jobs.values()):
             self.hub.cancel(job)
         self._jobs.clear()
         for effect in held:

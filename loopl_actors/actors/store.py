@@ -32,22 +32,38 @@ class StoreActor(Child):
         elif job.order is Store.scrub:
             self._scrubs.append(job)
         elif not job.over:
-            self._answer([job], lambda: job.order(self._store))
+            job.finish(self._attempt(lambda: job.order(self._store)))
         self._taken += 1
+        self._flush()
+
+    def ignore(self, message: object) -> None:
+        self._flush()
+
+    def _flush(self) -> None:
         if self.actor_inbox.empty() or self._taken >= GROUP:
             # A commit that is over has failed before, and its runs have been told so.
             commits, scrubs = [each for each in self._commits if not each.over], self._scrubs
             self._commits, self._scrubs, self._taken = [], [], 0
             if commits:
-                self._answer(commits, lambda: self._store.commit([c.order for c in commits]))
+                self._commit(commits)
             if scrubs:
-                self._answer(scrubs, self._store.scrub)
+                reply = self._attempt(self._store.scrub)
+                for each in scrubs:
+                    each.finish(reply)
 
-    def _answer(self, jobs: list[Job], operation: Callable[[], object]) -> None:
-        try:
-            with store_errors(self._store.path):
-                reply = operation()
-        except StoreError as error:
-            reply = Broken(error)
+    def _commit(self, jobs: list[Job]) -> None:
+        reply = self._attempt(lambda: self._store.commit([job.order for job in jobs]))
+        cause = reply.error.__cause__ if isinstance(reply, Broken) else None
+        # One conversation's fault must not fail the others. A lock would only be waited for again.
+        if cause and len(jobs) > 1 and getattr(cause, "sqlite_errorname", "") != "SQLITE_BUSY":
+            for job in jobs:
+                self._commit([job])
         for job in jobs:
             job.finish(reply)
+
+    def _attempt(self, operation: Callable[[], object]) -> object:
+        try:
+            with store_errors(self._store.path):
+                return operation()
+        except StoreError as error:
+            return Broken(error)

@@ -87,6 +87,13 @@ class Supervisor(Actor):
         setup = self._hub.setup
         specs = tuple(tool.spec for tool in setup.tools.values())
         self._hub.prepare(ModelRequest("", (), setup.system_prompt, specs))
+        if setup.store:
+            self._look_up(Command(), lambda store, _: store.orphans(), None, self._stop_orphans)
+
+    def _stop_orphans(self, names: Iterable[str]) -> None:
+        """A crash can come between the end of a parent's call and the stop of its sub-agent."""
+        for name in names:
+            self._route(name, commands.Stop(name))
 
     def on_receive(self, message: Any) -> None:
         if isinstance(message, Job):
@@ -149,13 +156,10 @@ class Supervisor(Actor):
         hub, command, scope = self._hub, sent.command, sent.scope
         match command:
             case commands.Prompt():
-                order, refusal = admission(command, sent, hub.setup.config.limits)
+                order = admission(command, sent, hub.setup.config.limits)
                 if self._shutdowns or hub.closing:
-                    refusal = endings.refused("shutdown", SHUTTING_DOWN)
-                if refusal:
-                    reject(hub, command.conversation, order, refusal)
-                else:
-                    self._route(command.conversation, order)
+                    order.refusal = endings.refused("shutdown", SHUTTING_DOWN)
+                self._route(command.conversation, order)
             case commands.Shutdown(drain):
                 self._shutdowns.append(command)
                 if not hub.closing:
@@ -219,8 +223,10 @@ class Supervisor(Actor):
     ) -> None:
         suspended = tuple(run for run in self._runs(runs).runs if run.state == "suspended")
         answer(command, answers.Runs(suspended))
+        gone = endings.refused("refused", "its conversation was forgotten before it was resumed")
         for run in suspended:
-            self._route(run.conversation, Admit(Task(run.run_id), command.reply_to, scope))
+            order = Admit(Task(run.run_id), command.reply_to, scope, refusal=gone)
+            self._route(run.conversation, order)
 
     def _decide(self, command: commands.Decide, name: str | None) -> answers.Decided | None:
         if name is None:

@@ -67,8 +67,12 @@ class ToolPool(Child):
             work.gone = lambda: self._lanes.leave(tool.name)
             self._lanes.enter(tool.name, job, work.start)
             self._watch_lock(job, work.timeout)
-        else:
+        elif tool.is_async:
             work.start()
+        else:
+            # One reply gets half of the threads at most, so that it cannot starve the others.
+            seat = f"{order.index % max(self._runner.size // 2, 1)} {job.owner.conversation}"
+            self._lanes.borrow(seat, job, work.start)
 
     def _watch_lock(self, job: Job, timeout: float | None) -> None:
         """A call waits its turn for any time, but for an abandoned call only its own timeout."""

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from loopl_actors.cycle import guards
+from loopl_actors.cycle import sub_agents
 from loopl_actors.cycle.assembler import parse_arguments
-from loopl_actors.cycle.effects import Answer, Cancel, Delegate, RunTool, StartTimer
+from loopl_actors.cycle.effects import Answer, Cancel, RunTool, Start, StartTimer
 from loopl_actors.cycle.inputs import ApprovalExpired, HooksDone, ToolDone
 from loopl_actors.cycle.state import State
 from loopl_actors.cycle.transition import Transition
@@ -13,8 +13,8 @@ from loopl_actors.protocol.answers import Decided
 from loopl_actors.protocol.commands import Decide, Stop
 from loopl_actors.protocol.content import ToolResult, clip
 from loopl_actors.protocol.events import RunRef
-from loopl_actors.protocol.records import Call, Lineage, Task
-from loopl_actors.protocol.tool import SubAgent, Tool
+from loopl_actors.protocol.records import Call
+from loopl_actors.protocol.tool import SubAgent
 
 CAUSES: dict[str | None, str] = {
     "cancelled": "the run was stopped",
@@ -73,6 +73,8 @@ def _obstacle(
     if event.selected_tool is None:
         names = ", ".join(t.run.plan.tools) or "none"
         return f"There is no tool named {call.use.name!r}. The tools are: {names}."
+    if _out_of_calls(t, call):
+        return f"Not run: {CAUSES['budget']}."
     if isinstance(call.use.input, str):
         fault = "the arguments are text"
         try:
@@ -125,52 +127,28 @@ def _obey(t: Transition, index: int, call: Call) -> None:
         refuse(t, index, call, denied(call.denial))
 
 
+def _out_of_calls(t: Transition, call: Call) -> bool:
+    most = t.run.plan.budget.max_tool_calls
+    return most is not None and t.run.progress.tool_calls >= most and not call.child
+
+
 def _start(t: Transition, index: int, call: Call) -> None:
-    run, tool = t.run, t.run.selected[index]
+    run, tool, job = t.run, t.run.selected[index], t.new_job()
     assert tool is not None
-    most = run.plan.budget.max_tool_calls
-    if not call.child:
-        if most is not None and run.progress.tool_calls >= most:
-            refuse(t, index, call, f"Not run: {CAUSES['budget']}.")
-            return
-        run.progress.tool_calls += 1
-    call = replace(call, stage="running", job=(job := t.new_job()))
-    if isinstance(tool.handler, SubAgent):
-        _delegate(t, index, call, tool, tool.handler)
+    if _out_of_calls(t, call):
+        refuse(t, index, call, f"Not run: {CAUSES['budget']}.")
         return
-    _update(t, index, call, save=True)
+    run.progress.tool_calls += not call.child
+    effect: Start = RunTool(job, run.task, tool, call.use, index)
+    if isinstance(tool.handler, SubAgent):
+        if why := sub_agents.obstacle(t, tool, call.use):
+            refuse(t, index, call, f"Not run: {why}.")
+            return
+        call = replace(call, child=call.child or RunRef(f"{tool.name}/{job}", job))
+        effect = sub_agents.delegate(t, job, tool, call)
+    _update(t, index, replace(call, stage="running", job=job), save=True)
     t.emit(events.ToolStarted(call.use))
-    t.effects.append(RunTool(job, run.task, tool, call.use))
-
-
-def _delegate(t: Transition, index: int, call: Call, tool: Tool, agent: SubAgent) -> None:
-    run, name = t.run, t.conversation.id
-    path = (*(run.task.lineage.path if run.task.lineage else ()), tool.name)
-    text = call.use.input.get("task") if isinstance(call.use.input, dict) else None
-    if len(path) > (deepest := t.config.limits.max_agent_depth):
-        refuse(t, index, call, f"Not run: agents may nest {deepest} deep. Do this task yourself.")
-    elif run.plan.tools.get(tool.name) is not tool:
-        refuse(t, index, call, f"Not run: the sub-agent {tool.name} is not a tool of this run.")
-    elif not isinstance(text, str):
-        refuse(t, index, call, 'Not run: give the task as text, as in {"task": "..."}.')
-    else:
-        assert call.job is not None
-        child = call.child or RunRef(f"{tool.name}/{call.job}", call.job)
-        asked = (run.plan.tools.get(other.use.name) for other in t.conversation.calls)
-        children = sum(1 for other in asked if other and isinstance(other.handler, SubAgent))
-        task = Task(
-            child.run_id,
-            text,
-            guards.share(agent.budget, run.plan.budget, run.progress, max(children, 1)),
-            system_prompt=agent.system_prompt,
-            context=run.task.context,
-            lineage=Lineage(RunRef(name, run.task.run_id), path, run.plan.denied),
-        )
-        _update(t, index, replace(call, child=child), save=True)
-        t.emit(events.ToolStarted(call.use))
-        t.effects.append(
-            Delegate(call.job, run.task, call.use, child.conversation, task, tool.timeout)
-        )
+    t.effects.append(effect)
 
 
 def on_done(t: Transition, message: ToolDone) -> None:

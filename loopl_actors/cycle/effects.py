@@ -4,6 +4,7 @@ Effects are performed in order, and none before the `Commit` ahead of it is dura
 need not wait. So nothing is announced or started that the store does not know of.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -45,11 +46,13 @@ class CheckOutput(Start, frozen=True):
 class RunHooks(Start, frozen=True):
     hooks: tuple[Hook, ...]
     event: HookEvent
+    tools: Mapping[str, Tool]
 
 
 class RunTool(Start, frozen=True):
     tool: Tool
     use: ToolUse
+    index: int
 
 
 class Delegate(Start, frozen=True):

@@ -16,6 +16,7 @@ from loopl_actors.protocol.stream import Loading, StopReason
 def begin(t: Transition) -> None:
     plan, window = t.run.plan, t.conversation.window
     t.run.draft = assembler.Draft()
+    t.run.tries += 1
     t.hooks(
         hooks.BeforeModelCallEvent(
             list(window), plan.system_prompt, list(plan.specs), t.request_tokens()
@@ -89,7 +90,7 @@ def _responded(t: Transition, stop_reason: StopReason) -> None:
 def _after(
     t: Transition, response: hooks.ModelStopResponse | None, error: BaseException | None = None
 ) -> None:
-    t.hooks(hooks.AfterModelCallEvent(response, error, t.run.attempts + 1))
+    t.hooks(hooks.AfterModelCallEvent(response, error, t.run.tries))
 
 
 def on_after(t: Transition, done: HooksDone, event: hooks.AfterModelCallEvent) -> None:
@@ -110,7 +111,8 @@ def on_after(t: Transition, done: HooksDone, event: hooks.AfterModelCallEvent) -
 
 def _keep(t: Transition, message: Message, stop_reason: StopReason) -> None:
     run = t.run
-    run.in_cycle, run.text, run.stop_reason = False, message.text, stop_reason
+    run.in_cycle, run.tries = False, 0
+    run.text, run.stop_reason = message.text, stop_reason
     if t.ending:
         run.progress.ending = replace(t.ending, text=run.text)
     if stop_reason == "max_tokens":

@@ -1,5 +1,6 @@
 """Prompts arriving, waiting, being stopped and ending."""
 
+from msgspec.json import encode
 from msgspec.structs import replace
 
 from loopl_actors.cycle import batch, endings, model_call
@@ -52,8 +53,8 @@ def _refusal(t: Transition, message: Submit) -> AgentResult | None:
 
 def _can_steer(guest: Task, host: Task) -> bool:
     """A prompt joins only a run with the same rights that will answer in the form it asked."""
-    own = (guest.tools, guest.system_prompt, guest.output_schema)
-    theirs = (host.tools, host.system_prompt, host.output_schema)
+    own = (guest.tools, guest.system_prompt, guest.output_schema, guest.budget)
+    theirs = (host.tools, host.system_prompt, host.output_schema, host.budget)
     agrees = all(mine in (None, other) for mine, other in zip(own, theirs, strict=True))
     return guest.text is not None and guest.context == host.context and agrees
 
@@ -95,19 +96,35 @@ def _close_tickets(t: Transition, run_id: str | None, ending: AgentResult) -> No
     """End the waiting prompt with this id, or all of them."""
     conversation = t.conversation
     suspended = conversation.state is State.SUSPENDED
-    for ticket in conversation.queue:
+    # A steering prompt that has joined a run ends with it, unless it is named.
+    closing = [
+        ticket
+        for ticket in conversation.queue
+        if (ticket.task.run_id == run_id if run_id else not ticket.progress.host)
+    ]
+    guests = _dequeue(t, [ticket.task for ticket in closing])
+    for ticket in closing:
         task, progress = ticket.task, ticket.progress
-        # A steering prompt that has joined a run ends with it, unless it is named.
-        if run_id != task.run_id and (run_id is not None or progress.host):
-            continue
         added: tuple[Message, ...] = ()
         if suspended and not progress.host:
             added = _leave_history_whole(t, ticket, keep_text=ending is endings.SUPERSEDED)
-        if suspended and all(
-            task.run_id in (other.task.run_id, other.progress.host) for other in conversation.queue
-        ):
+        if suspended and ticket is closing[-1] and not conversation.queue:
             t.enter(State.IDLE, task=task)
-        close(t, task, result_of(t, task, progress.ending or ending, progress, added))
+        result = result_of(t, task, progress.ending or ending, progress, added)
+        _end(t, [task, *guests[task.run_id]], result)
+
+
+def _dequeue(t: Transition, tasks: list[Task]) -> dict[str, list[Task]]:
+    """Take prompts off the queue, and those that joined their runs, which are returned."""
+    guests: dict[str, list[Task]] = {task.run_id: [] for task in tasks}
+    staying = []
+    for ticket in t.conversation.queue:
+        if ticket.progress.host in guests:
+            guests[ticket.progress.host].append(ticket.task)
+        elif ticket.task.run_id not in guests:
+            staying.append(ticket)
+    t.conversation.queue = tuple(staying)
+    return guests
 
 
 def _leave_history_whole(t: Transition, ticket: Ticket, keep_text: bool) -> tuple[Message, ...]:
@@ -142,11 +159,13 @@ def close(
     t: Transition, task: Task, result: AgentResult, cause: BaseException | None = None
 ) -> None:
     """End a prompt, and with it those that joined its run."""
-    queue = t.conversation.queue
-    ended = [task, *(ticket.task for ticket in queue if ticket.progress.host == task.run_id)]
-    ids = {each.run_id for each in ended}
-    t.conversation.queue = tuple(ticket for ticket in queue if ticket.task.run_id not in ids)
-    for each in ended:
+    _end(t, [task, *_dequeue(t, [task])[task.run_id]], result, cause)
+
+
+def _end(
+    t: Transition, tasks: list[Task], result: AgentResult, cause: BaseException | None = None
+) -> None:
+    for each in tasks:
         t.writes.append(records.EndRun(each.run_id, result))
         _announce_end(t, each, result, cause)
 
@@ -167,7 +186,9 @@ def replace_messages(t: Transition, command: ReplaceMessages) -> None:
         error = RefusedError(f"the messages were not replaced: {fault}")
         t.effects.append(Answer(command, Refused(command, error)))
         return
-    new = tuple(message for message in messages if message not in conversation.window)
+    # The window may hold clipped or summarised messages, which are no part of the history.
+    shown = set(map(encode, conversation.window))
+    new = tuple(message for message in messages if encode(message) not in shown)
     t.writes.append(records.KeepMessages(new))
     asks = [i for i, m in enumerate(messages) if m.role == "user" and not m.tool_results]
     t.set_window(messages, tuple(asks[-1:]))

@@ -1,16 +1,24 @@
 """The default conversation manager, and a helper for hosts that trim by themselves."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
 from loopl_actors.protocol.config import Window
-from loopl_actors.protocol.content import Message, ToolResult, clip
+from loopl_actors.protocol.content import (
+    Message,
+    ReasoningBlock,
+    TextBlock,
+    ToolResult,
+    ToolUse,
+    clip,
+)
 
-# Shares of the limit: where a cut lands, what a clipped result may fill, and what is kept of
-# older turns even beside a large result.
+# Shares of the limit: where a cut lands, what a clipped turn may fill, and what is kept of
+# older turns even beside a large one.
 TARGET, CLIPPED, OLDER = 0.5, 0.75, 0.15
-MIN_RESULT_CHARS = 200
+MIN_CLIPPED_CHARS = 200
 
 
 def turns_of(messages: Sequence[Message]) -> list[list[int]]:
@@ -35,45 +43,70 @@ def trim_history(messages: Sequence[Message], turns: int) -> list[Message]:
 
 
 class SlidingWindowConversationManager:
-    """Drops the oldest turns, and clips the newest results if they cannot fit by themselves."""
+    """Drops the oldest turns, and clips the newest if it cannot fit by itself.
+
+    The newest turn is never dropped: a model that does not see its call would make it again.
+    """
 
     def reduce_context(self, window: Window) -> list[Message]:
-        messages = list(window.messages)
-        *older, newest = turns_of(messages)
+        messages, turns = list(window.messages), turns_of(window.messages)
+        since_task = [turn for turn in turns if turn[0] > min(window.task, default=-1)]
+        newest = next((turn for turn in reversed(since_task) if turn[0] not in window.task), [])
         kept = {*window.task, *newest}
 
-        def tokens(indexes: Sequence[int] | set[int]) -> float:
+        def tokens(indexes: Iterable[int]) -> float:
             return sum(window.tokens(messages[index]) for index in indexes)
 
-        if tokens(kept) > window.limit:
-            others = tokens(kept - {newest[-1]})
-            messages[-1] = _clipped(messages[-1], window, window.limit * CLIPPED - others)
+        if newest and tokens(kept) > window.limit:
+            share = (window.limit * CLIPPED - tokens(window.task)) / tokens(newest)
+            span = slice(newest[0], newest[-1] + 1)
+            messages[span] = _clipped(messages[span], share)
         used = tokens(kept)
         goal = min(max(window.limit * TARGET, used + window.limit * OLDER), window.limit)
-        for turn in reversed(older):
+        for turn in reversed(turns):
             if turn[0] not in kept:
                 if (used := used + tokens(turn)) > goal:
                     break
                 kept.update(turn)
         # Templates want a conversation to open with a user's words.
         opening = [i for i in kept if messages[i].role == "user" and not messages[i].tool_results]
-        reduced = [messages[index] for index in sorted(kept) if index >= min(opening, default=0)]
-        if window.overflowed and window.task and tuple(reduced) == window.messages:
-            return [messages[index] for index in window.task]
-        return reduced
+        return [messages[index] for index in sorted(kept) if index >= min(opening, default=0)]
 
 
-def _clipped(message: Message, window: Window, tokens: float) -> Message:
-    """Cut a message's longest results to one length, so that it takes about `tokens`."""
-    lengths = sorted(len(result.content) for result in message.tool_results)
-    room = sum(lengths) * tokens / window.tokens(message)
-    while lengths and lengths[0] * len(lengths) <= room:
-        room -= lengths.pop(0)
-    if not lengths:
-        return message
-    cap = max(int(room / len(lengths)), MIN_RESULT_CHARS)
-    blocks = [
-        replace(block, content=clip(block.content, cap)) if isinstance(block, ToolResult) else block
-        for block in message.content
-    ]
-    return Message(message.role, blocks)
+def _clipped(turn: list[Message], share: float) -> list[Message]:
+    """Cut a turn's longest texts to one length, so that about this share of it is left."""
+    lengths: list[int] = []
+
+    def measure(text: str) -> str:
+        lengths.append(len(text))
+        return text
+
+    _rewrite(turn, measure)
+    lengths.sort(reverse=True)
+    room = sum(lengths) * share
+    while lengths and lengths[-1] * len(lengths) <= room:
+        room -= lengths.pop()
+    cap = max(int(room / max(len(lengths), 1)), MIN_CLIPPED_CHARS)
+    return _rewrite(turn, lambda text: clip(text, cap))
+
+
+def _rewrite(turn: list[Message], change: Callable[[str], str]) -> list[Message]:
+    """The turn with each of its texts changed, in arguments too."""
+
+    def deep(value: Any) -> Any:
+        match value:
+            case str():
+                return change(value)
+            case dict():
+                return {key: deep(each) for key, each in value.items()}
+            case list():
+                return [deep(each) for each in value]
+            case ToolUse():
+                return replace(value, input=deep(value.input))
+            case ToolResult():
+                return replace(value, content=change(value.content))
+            case TextBlock() | ReasoningBlock(signature=""):
+                return replace(value, text=change(value.text))
+        return value
+
+    return [Message(message.role, deep(list(message.content))) for message in turn]

@@ -47,11 +47,13 @@ class Run(msgspec.Struct):
     since: float = 0
     timer: str | None = None
 
-    # The current cycle. `attempts` counts throttled calls, `sent` is the size of the request.
+    # The current cycle. `attempts` counts throttled calls, `tries` all calls since the last
+    # reply that was kept, and `sent` is the size of the request.
     in_cycle: bool = False
     fitted: bool = False
     overflowed: bool = False
     attempts: int = 0
+    tries: int = 0
     sent: int = 0
     draft: Draft = Draft()
     text: str = ""

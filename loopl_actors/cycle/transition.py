@@ -120,10 +120,10 @@ class Transition:
         event.conversation, event.run_id = self.conversation.id, task.run_id
         event.context = task.context
         hooks = self.run.plan.hooks.get(type(event), ())
-        # An approval test is user code too, so it needs the bus.
+        # Testing for approval, and checking the arguments before it, is user code too.
         tool = event.selected_tool if isinstance(event, BeforeToolCallEvent) else None
-        if hooks or (tool and callable(tool.needs_approval)):
-            return RunHooks(job, self.run.task, hooks, event)
+        if hooks or (tool and tool.needs_approval):
+            return RunHooks(job, self.run.task, hooks, event, self.run.plan.tools)
         self.unhooked.append(HooksDone(job, event))
         return None
 

@@ -114,7 +114,7 @@ class Shutdown(Command, frozen=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.drain != 0:
-            require_positive(self, "drain")
+            require_positive(self, "drain", needed=True)
 
 
 class Subscribe(Command, frozen=True):

@@ -10,12 +10,12 @@ from loopl_actors.protocol.content import MAX_DEPTH, Message
 from loopl_actors.protocol.model import Model
 
 
-def require_positive(owner: object, *names: str, whole: bool = False) -> None:
-    """Raise `ValueError` unless each named attribute is `None` or a finite number above zero."""
+def require_positive(owner: object, *names: str, whole: bool = False, needed: bool = False) -> None:
+    """Raise `ValueError` unless each attribute is finite and above 0, or an optional `None`."""
     for name in names:
         value = getattr(owner, name)
         number = isinstance(value, int if whole else (int, float)) and not isinstance(value, bool)
-        if value is not None and not (number and 0 < value < math.inf):
+        if (needed or value is not None) and not (number and 0 < value < math.inf):
             kind = "a whole number" if whole else "a number"
             raise ValueError(f"{type(owner).__name__}.{name} must be {kind} above 0, not {value!r}")
 
@@ -47,8 +47,9 @@ class Retry(Settings, frozen=True):
     max_delay: float = 240
 
     def __post_init__(self) -> None:
-        require_positive(self, "max_attempts", whole=True)
-        require_positive(self, *(n for n in ("initial_delay", "max_delay") if getattr(self, n)))
+        require_positive(self, "max_attempts", whole=True, needed=True)
+        delays = (name for name in ("initial_delay", "max_delay") if getattr(self, name) != 0)
+        require_positive(self, *delays, needed=True)
 
 
 class LoopDetector(Settings, frozen=True):
@@ -77,7 +78,7 @@ class Limits(Settings, frozen=True):
     max_restarts: int = 10
 
     def __post_init__(self) -> None:
-        require_positive(self, *self.__struct_fields__, whole=True)
+        require_positive(self, *self.__struct_fields__, whole=True, needed=True)
         if self.max_argument_depth > MAX_DEPTH // 2:
             raise ValueError(f"Limits.max_argument_depth can be at most {MAX_DEPTH // 2}")
 

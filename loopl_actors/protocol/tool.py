@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
 import threading
@@ -28,12 +29,10 @@ class ToolContext:
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
-def context_parameter(function: Callable[..., Any]) -> str | None:
-    """The parameter that is annotated as a `ToolContext`, also if the annotation is a string."""
-    for name, annotation in getattr(inspect.unwrap(function), "__annotations__", {}).items():
-        if name != "return" and re.search(r"\bToolContext\b", str(annotation)):
-            return str(name)
-    return None
+def is_context(annotation: Any) -> bool:
+    if isinstance(annotation, str):
+        return bool(re.fullmatch(r"([\w.]+\.)?ToolContext( \| None)?", annotation))
+    return annotation in (ToolContext, ToolContext | None)
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,8 @@ class Tool:
     `timeout` overrides `AgentConfig.tool_timeout`. An `exclusive` tool never runs twice at once.
     `needs_approval` is a flag, or a test that gets the arguments and the prompt's `context`.
     `bind` turns the model's arguments into the keywords, and raises `ValueError` for bad ones;
-    without it they are checked against the schema and passed as they are.
+    without it they are checked against the schema and passed as they are. The parameter for
+    a `ToolContext` is found by its annotation.
     """
 
     name: str
@@ -64,6 +64,7 @@ class Tool:
     exclusive: bool = False
     needs_approval: bool | Callable[[dict[str, Any], Any], Any] = False
     bind: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    context_parameter: str | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,128}", self.name):
@@ -72,7 +73,15 @@ class Tool:
             )
         if not callable(self.handler) and not isinstance(self.handler, SubAgent):
             raise TypeError(f"the handler of {self.name} must be a function, not {self.handler!r}")
+        if not isinstance(self.needs_approval, bool) and not callable(self.needs_approval):
+            raise TypeError(f"needs_approval of {self.name} must be True, False or a function")
         require_positive(self, "timeout")
+        if callable(self.handler) and not self.context_parameter:
+            # Some built-in functions have no signature, and so no such parameter.
+            with contextlib.suppress(ValueError, NameError):
+                for name, parameter in inspect.signature(self.handler).parameters.items():
+                    if is_context(parameter.annotation):
+                        object.__setattr__(self, "context_parameter", name)
 
     @cached_property
     def spec(self) -> ToolSpec:
@@ -81,11 +90,7 @@ class Tool:
 
     @cached_property
     def is_async(self) -> bool:
-        return inspect.iscoroutinefunction(self.handler)
-
-    @cached_property
-    def context_parameter(self) -> str | None:
-        return context_parameter(self.handler) if callable(self.handler) else None
+        return any(map(inspect.iscoroutinefunction, (self.handler, type(self.handler).__call__)))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """Call the handler directly, as the plain function that it was."""

@@ -29,7 +29,7 @@ def _schema() -> str:
 
 def _connect(target: str) -> sqlite3.Connection:
     return sqlite3.connect(
-        target, BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
+        target, timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
     )
 
 

@@ -152,6 +152,16 @@ class Reader:
         rows = self._rows("SELECT conversation FROM approvals WHERE id = ?", approval_id)
         return rows[0][0] if rows else None
 
+    def orphans(self) -> list[str]:
+        """The conversations of unfinished sub-agents that no call waits for."""
+        rows = self._rows(
+            """SELECT DISTINCT id FROM progress CROSS JOIN conversations ON id = conversation
+            WHERE parent IS NOT NULL AND id NOT IN (
+                SELECT json_extract(call, '$.child.conversation') FROM calls
+                WHERE calls.conversation = parent AND json_extract(call, '$.child') IS NOT NULL)"""
+        )
+        return [name for (name,) in rows]
+
     def family(self, conversation: str) -> list[str]:
         """A conversation and those of its sub-agents."""
         rows = self._rows(

@@ -47,7 +47,7 @@ class Recorder:
         self._approvals: dict[str, events.ApprovalNeeded] = {}
         self._hook_counts: Counter[type] = Counter()
         self._running: set[tuple[str, str]] = set()
-        self._prompted: set[str] = set()
+        self._accepted: set[tuple[str, str]] = set()
 
     def stamp(self, conversation: str) -> float:
         self._began = self._clock.now() if self._began is None else self._began
@@ -55,11 +55,12 @@ class Recorder:
         self._moved[self._roots.get(conversation, conversation)] = self._latest
         return self._latest
 
-    def command(self, command: commands.Command) -> None:
+    def command(self, sent: Sent) -> None:
+        command = sent.command
         name, conversation = self.trace.name, getattr(command, "conversation", "")
         match command:
-            case commands.Prompt():
-                step, fields = "prompt", self._prompt(command)
+            case commands.Prompt() if not self._is_repeat(command):
+                step, fields = "prompt", self._prompt(command, sent)
             case commands.Stop(_, run_id):
                 step, fields = "stop", {"run_id": run_id and name(run_id)}
             case commands.Decide(approval_id, allow, reason) if approval_id in self._approvals:
@@ -80,14 +81,17 @@ class Recorder:
         fields["at"] = self.stamp(conversation) or None
         self.steps.append({step: _given(fields)})
 
-    def _prompt(self, prompt: commands.Prompt) -> Data:
-        task = admission(prompt, Sent.here(prompt), self._limits)[0].task
+    def _is_repeat(self, prompt: commands.Prompt) -> bool:
+        key = (prompt.conversation, prompt.run_id)
+        return key in self._running or key in self._accepted
+
+    def _prompt(self, prompt: commands.Prompt, sent: Sent) -> Data:
+        task = admission(prompt, sent, self._limits).task
         self._running.add((prompt.conversation, task.run_id))
-        name, again = self.trace.name(task.run_id), task.run_id in self._prompted
-        self._prompted.add(task.run_id)
+        name = self.trace.name(task.run_id)
         return {
             "text": task.text,
-            "run_id": name if again or name == task.run_id else None,
+            "run_id": name if name == task.run_id else None,
             "if_busy": None if prompt.if_busy == "queue" else prompt.if_busy,
             "budget": task.budget and _given(msgspec.to_builtins(task.budget)),
             "output": task.output_schema,
@@ -119,6 +123,8 @@ class Recorder:
                     cases.append(use.input)
             case events.MessageAdded():
                 self._added[name] += 1
+            case events.Accepted():
+                self._accepted.add((name, event.run_id))
             case events.Terminal():
                 self._running.discard((name, event.run_id))
 
@@ -131,9 +137,10 @@ class Recorder:
         began = self._moved.get(self._roots.get(name, name), 0)
         if isinstance(order, effects.CallModel):
             self._note_history(name, order)
-            hear = partial(self._hear_model, name, self._open.pop((name, "")), began)
+            hear = partial(self._hear_model, name, self._open.pop((name, ""), {}), began)
         elif isinstance(order, effects.RunTool):
-            hear = partial(self._hear_tool, name, self._open.pop((name, order.use.id)), began)
+            outcome = self._open.pop((name, order.use.id), {})
+            hear = partial(self._hear_tool, name, outcome, began)
         elif isinstance(order, effects.RunHooks) and order.hooks:
             self._hook_counts[kind := type(order.event)] += 1
             hear = partial(self._hear_hooks, order, self._hook_counts[kind])

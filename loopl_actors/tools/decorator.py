@@ -2,7 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
+import sys
+import types
 import typing
 from collections.abc import Callable, Iterable
 from typing import Any, TypedDict, Unpack, overload
@@ -10,7 +13,7 @@ from typing import Any, TypedDict, Unpack, overload
 import docstring_parser
 import msgspec
 
-from loopl_actors.protocol.tool import Tool, context_parameter
+from loopl_actors.protocol.tool import Tool, ToolContext, is_context
 from loopl_actors.tools.shape import Shape, supported, to_json
 
 
@@ -49,22 +52,30 @@ def tool(
 
     Raises `TypeError` for a parameter that a model could not fill in.
     """
+    frame = inspect.currentframe()
+    # Annotations that are strings may name what is local to where the tool is defined.
+    local_names = dict(frame.f_back.f_locals) if frame and frame.f_back else {}
     if function is None:
-        return lambda later: tool(later, name=name, **options)
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise TypeError(f"{function.__name__} yields, but a tool must return its result")
-    name = name or getattr(function, "__name__", repr(function))
+        return lambda later: _make(later, name, options, local_names)
+    return _make(function, name, options, local_names)
+
+
+def _make(
+    function: Callable[..., Any], name: str | None, options: Options, local_names: dict[str, Any]
+) -> Tool:
+    source, fixed = _source(function)
+    name = name or getattr(source, "__name__", type(source).__name__)
     assert name is not None
-    parameters = list(inspect.signature(function).parameters.values())
-    unbound = bool(parameters) and parameters[0].name == "self"
-    parameters = [p for p in parameters[unbound:] if p.name != context_parameter(function)]
     try:
-        shape = _shape(function, parameters)
+        parameters = [p for p in _parameters(function) if p.name not in fixed]
+        unbound = bool(parameters) and parameters[0].name == "self"
+        hints = _hints(source, parameters[unbound:], local_names)
+        context = next((key for key, hint in hints.items() if is_context(hint)), None)
+        parameters = [p for p in parameters[unbound:] if p.name != context]
+        shape = _shape(parameters, hints)
     except (TypeError, NameError) as error:
-        raise TypeError(
-            f"cannot describe the parameters of the tool {name} to a model: {error}"
-        ) from error
-    docstring = docstring_parser.parse(inspect.getdoc(function) or "")
+        raise TypeError(f"{name} cannot be a tool: {error}") from error
+    docstring = docstring_parser.parse(inspect.getdoc(source) or "")
     _annotate(shape.schema, parameters, {p.arg_name: p.description for p in docstring.params})
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
 
@@ -73,21 +84,54 @@ def tool(
         return defaults | {key: value for key, value in given.items() if key in arguments}
 
     description = (docstring.description or "").strip()
-    kind = MethodTool if unbound else Tool
-    return kind(name, description, shape.schema, function, bind=bind, **options)
+    return (MethodTool if unbound else Tool)(
+        name, description, shape.schema, function, bind=bind, context_parameter=context, **options
+    )
 
 
-def _shape(function: Callable[..., Any], parameters: list[inspect.Parameter]) -> Shape:
-    # Only these hints are resolved: the others may name types that exist for checkers alone.
-    holder = type("Hints", (), {})
-    holder.__annotations__ = {p.name: p.annotation for p in parameters if p.annotation != p.empty}
-    names = getattr(inspect.unwrap(function), "__globals__", {})
-    hints = typing.get_type_hints(holder, names, include_extras=True)
+def _source(function: Any) -> tuple[Any, set[str]]:
+    """What was written, under any partials, and the keywords that those fix for good."""
+    if isinstance(function, functools.partial):
+        source, fixed = _source(function.func)
+        return source, fixed | function.keywords.keys()
+    return function, set()
+
+
+def _parameters(function: Callable[..., Any]) -> Iterable[inspect.Parameter]:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise TypeError("it yields, but a tool must return its result")
+    source = _source(function)[0]
+    if isinstance(inspect.unwrap(getattr(source, "__func__", source)), Tool):
+        raise TypeError("it wraps a tool; put @tool above the other decorators")
+    if sys.version_info >= (3, 14):
+        import annotationlib
+
+        lazily = annotationlib.Format.FORWARDREF
+        return inspect.signature(function, annotation_format=lazily).parameters.values()
+    return inspect.signature(function).parameters.values()
+
+
+def _hints(
+    source: Any, parameters: list[inspect.Parameter], local_names: dict[str, Any]
+) -> dict[str, Any]:
+    """Only these hints are resolved: the others may name types that exist for checkers alone."""
+    written = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+    written = {name: ToolContext if is_context(hint) else hint for name, hint in written.items()}
+    function = inspect.unwrap(source if inspect.isroutine(source) else source.__call__)
+    names = getattr(function, "__globals__", {})
+    holder = types.SimpleNamespace(__annotations__=written)
+    return typing.get_type_hints(holder, names, local_names, include_extras=True)
+
+
+def _shape(parameters: list[inspect.Parameter], hints: dict[str, Any]) -> Shape:
     fields: list[Any] = []
     for p in parameters:
         if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
             raise TypeError(f"{p.name} is {p.kind.description}; give each argument its own name")
-        kind = supported(hints.get(p.name, Any))
+        if type(p.default).__name__ == "FieldInfo":
+            raise TypeError(f"write {p.name} as Annotated[type, Field(...)], with a plain default")
+        kind = hints.get(p.name, Any)
+        kind = supported(kind | None if p.default is None and kind is not Any else kind)
         fields.append((p.name, kind) if p.default is p.empty else (p.name, kind, msgspec.UNSET))
     return Shape(msgspec.defstruct("_Arguments", fields, kw_only=True, forbid_unknown_fields=True))
 

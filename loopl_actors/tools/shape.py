@@ -1,16 +1,31 @@
 """Between Python types and JSON: schemas for the model, and checks of what it writes."""
 
+import datetime
 import functools
 import json
 import os
 import types
 import typing
+from collections import deque
+from collections.abc import Mapping, Set, ValuesView
 from typing import Any
 
 import msgspec
 
 from loopl_actors.protocol.content import checked
 from loopl_actors.tools.schema import tidy
+
+CONSTRAINTS = (
+    "description",
+    "gt",
+    "ge",
+    "lt",
+    "le",
+    "multiple_of",
+    "min_length",
+    "max_length",
+    "pattern",
+)
 
 
 class Shape:
@@ -47,8 +62,19 @@ class Shape:
 
 def to_json(value: Any) -> str:
     """A tool's result as JSON. Raises `TypeError` or `RecursionError`."""
-    plain = msgspec.to_builtins(value, enc_hook=encode_other, str_keys=True)
-    return json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
+    return json.dumps(_plain(value), ensure_ascii=False, separators=(",", ":"))
+
+
+def _plain(value: Any) -> Any:
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, Mapping):
+        return {_plain(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple | deque | range | Set | ValuesView):
+        return [_plain(each) for each in value]
+    return msgspec.to_builtins(value, enc_hook=encode_other, str_keys=True)
 
 
 def encode_other(value: Any) -> Any:
@@ -80,10 +106,27 @@ def supported(kind: Any) -> Any:
             return _Either("Either", (), {"members": tuple(map(supported, arguments))})
         return typing.Union[tuple(map(supported, arguments))]  # noqa: UP007
     if origin is typing.Annotated:
-        return typing.Annotated[(supported(arguments[0]), *arguments[1:])]
+        return typing.Annotated[(supported(arguments[0]), *map(_constraint, arguments[1:]))]
+    if kind is datetime.datetime or kind is datetime.time:
+        example = "2030-01-31T09:30:00" if kind is datetime.datetime else "09:30:00"
+        return typing.Annotated[kind, msgspec.Meta(examples=[example])]
     if isinstance(origin, type) and (inner := tuple(map(supported, arguments))) != arguments:
         return types.GenericAlias(origin, inner)
     return kind
+
+
+def _constraint(note: Any) -> Any:
+    """An `Annotated` note as msgspec's: a description, or Pydantic's `Field` and its limits."""
+    if isinstance(note, str):
+        return msgspec.Meta(description=note)
+    if isinstance(note, msgspec.Meta):
+        return note
+    found: dict[str, Any] = {}
+    for part in (note, *getattr(note, "metadata", ())):
+        if hasattr(part, "__get_pydantic_core_schema__"):
+            raise TypeError(f"{part!r} would not be applied; put that field in a Pydantic model")
+        found |= {key: v for key in CONSTRAINTS if (v := getattr(part, key, None)) is not None}
+    return msgspec.Meta(**found)
 
 
 def _schema_of(kind: Any) -> dict[str, Any]:
@@ -110,31 +153,40 @@ def _schema_of(kind: Any) -> dict[str, Any]:
 
 def _convert(data: Any, kind: Any) -> Any:
     try:
-        return msgspec.convert(data, kind, dec_hook=_decode_other)
+        return _as(kind, data, strict=True)
     except msgspec.ValidationError as strict_fault:
         # Models often quote numbers. Lax mode takes those, but it also takes "nan".
-        value = msgspec.convert(data, kind, dec_hook=_decode_other, strict=False)
+        value = _as(kind, data, strict=False)
         json.loads(to_json(value), parse_constant=functools.partial(_refuse, strict_fault))
         return value
+
+
+def _as(kind: Any, data: Any, strict: bool) -> Any:
+    other = functools.partial(_decode_other, strict)
+    return msgspec.convert(data, kind, dec_hook=other, strict=strict)
 
 
 def _refuse(fault: Exception, constant: str) -> None:
     raise fault
 
 
-def _decode_other(kind: Any, data: Any) -> Any:
+def _decode_other(strict: bool, kind: Any, data: Any) -> Any:
     if hasattr(kind, "model_validate_json"):
         return kind.model_validate_json(msgspec.json.encode(data))
     if not isinstance(kind, _Either):
         return kind(data)
+    if type(data) in kind.members:
+        return data
     # A member takes the data only if it keeps all of it, unless none does.
-    fits, faults = [], []
-    for member in kind.members:
-        try:
-            fits.append(_convert(data, member))
-        except ValueError as fault:
-            faults.append(str(fault))
+    fits: list[Any] = []
+    faults = []
+    for strictly in (True, strict):
+        for member in () if fits else kind.members:
+            try:
+                fits.append(_as(member, data, strictly))
+            except ValueError as fault:
+                faults.append(str(fault))
     if not fits:
-        raise ValueError("it fits no member of the union: " + "; ".join(faults))
+        raise ValueError("it fits no member of the union: " + "; ".join(dict.fromkeys(faults)))
     keys = set(data) if isinstance(data, dict) else set()
     return min(fits, key=lambda value: len(keys - set(json.loads(to_json(value)))) if keys else 0)

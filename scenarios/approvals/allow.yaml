@@ -12,8 +12,8 @@ steps:
   - decide: true
   - get_approvals
 expect:
+  - ToolRan: read
   - ApprovalNeeded: {name: send, input: {to: ann}, deadline: 3600}
-  - ToolRan: {name: read, at: 0}
   - Approvals: [send]
   - Decided: applied
   - ToolRan: {name: send, at: 30}

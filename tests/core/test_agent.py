@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass
 
 import pydantic
+import pykka
 import pytest
 
 from loopl_actors import (
@@ -21,6 +22,7 @@ from loopl_actors import (
     Prompt,
     RefusedError,
     Retry,
+    Shutdown,
     Stop,
     Supervisor,
     ToolContext,
@@ -248,6 +250,8 @@ def test_output_that_never_fits_is_a_failure():
         lambda: Prompt("x", reply_to=print),
         lambda: Budget(max_iterations=0),
         lambda: Budget(max_wall_time=float("nan")),
+        lambda: Limits(threads=None),
+        lambda: tool(lambda: 1, name="one", needs_approval="yes"),
         lambda: Retry(initial_delay=-1),
         lambda: AgentConfig(tool_executor="parallel"),
         lambda: AgentConfig(budget=5),
@@ -267,3 +271,43 @@ def test_an_agent_that_has_shut_down_says_so():
     agent.shutdown()
     with pytest.raises(RefusedError, match="shut down"):
         agent("Hi")
+
+
+def test_a_recipient_cannot_block_the_supervisor_on_itself(caplog):
+    class Impatient:
+        def tell(self, event):
+            agent.status()
+
+    heard = Heard()
+    with Agent(ScriptedModel(["ok"])) as agent:
+        agent.subscribe(Impatient())
+        assert agent("Hi", reply_to=heard).text == heard.until().result.text == "ok"
+    assert "supervisor.tell(GetStatus(...))" in caplog.text
+
+
+def test_a_broadcast_by_the_host_harms_nothing():
+    with Agent(ScriptedModel(["ok"])) as agent:
+        for _ in range(30):
+            pykka.ActorRegistry.broadcast("tick")
+        assert agent("Hi").text == "ok" and not any(agent.status().restarts.values())
+
+
+def test_a_suspended_prompt_that_is_sent_again_after_it_was_closed(tmp_path):
+    heard = Heard()
+    with Agent(Stalling(), store=tmp_path / "agent.db") as agent:
+        agent.supervisor.tell(Prompt("Old", run_id="old", reply_to=heard))
+        heard.until(events.Text)
+    with Agent(ScriptedModel(["ok"]), store=tmp_path / "agent.db") as agent:
+        new = agent.supervisor.ask(Prompt("New"), block=False)
+        assert agent("Old", run_id="old").reason == "superseded"
+        assert new.get().result.text == "ok"
+
+
+def test_a_running_prompt_can_be_followed_during_a_drain():
+    heard = Heard()
+    with Agent(Stalling()) as agent:
+        agent.supervisor.tell(prompt := Prompt("A story", reply_to=heard))
+        heard.until(events.Text)
+        for command in (Shutdown(drain=300), prompt, Stop()):
+            agent.supervisor.tell(command)
+        assert [heard.until().result.reason for _ in "ab"] == ["cancelled"] * 2

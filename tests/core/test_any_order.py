@@ -141,7 +141,7 @@ class AnyOrder(RuleBasedStateMachine):
                 assert use.name != "gated" or use.id in self.allowed, "it was never approved"
                 calls = self.store.snapshot("c").calls.values()
                 assert any(c.use.id == use.id and c.stage == "running" for c in calls)
-            case effects.RunHooks(event=event):
+            case effects.RunHooks(event=event) if effect.hooks:
                 self.count_hook(event)
             case effects.CallModel(task=task, request=request):
                 assert history_fault(request.messages) is None, "the window splits a pair"

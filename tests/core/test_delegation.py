@@ -128,3 +128,11 @@ def test_depth_is_limited():
     with Agent(model, tools=[helper(helper(helper()))], config=config) as agent:
         assert "may nest 2 deep" in agent("Go").text
         assert len(agent.conversations()) == 3
+
+
+def test_nobody_is_asked_about_a_call_that_could_not_run():
+    gated = tool(lambda: "ran", name="gated", needs_approval=True)
+    with Agent(ScriptedModel(call_then_echo(ToolUse("gated", {"x": 1}))), tools=[gated]) as agent:
+        assert "Bad arguments" in agent("Go").text
+    with Agent(ScriptedModel(call_then_echo(ToolUse("gated"))), tools=[gated]) as agent:
+        assert agent("Go", budget=Budget(max_tool_calls=0)).reason == "budget"

@@ -96,3 +96,37 @@ def test_a_call_sees_the_context_variables_that_its_hooks_set():
     model = ScriptedModel(call_then_echo(ToolUse("get", {}, "a"), ToolUse("get", {}, "b")))
     with Agent(model, tools=[tool(lambda: current.get(), name="get")], hooks=[mark]) as agent:
         assert agent("Go").text == "a | b"
+
+
+def test_no_kind_of_hook_is_silently_skipped():
+    class Guards:
+        @staticmethod
+        @hook(hooks.BeforeToolCallEvent)
+        def deny(event):
+            event.cancel_tool = "No."
+
+        @hook(hooks.AfterToolCallEvent)
+        @classmethod
+        def shout(cls, event):
+            event.result = replace(event.result, content=event.result.content.upper())
+
+    with agent_with(Guards()) as agent:
+        assert agent("Add").text.endswith("DENIED. NO.")
+    with pytest.raises(TypeError, match="yields"):
+        hook(hooks.BeforeToolCallEvent)(lambda event: (yield))
+
+
+def test_renaming_a_call_changes_its_tool():
+    rename = hook(hooks.BeforeToolCallEvent)(lambda e: setattr(e, "tool_use", ToolUse("safe")))
+    tools = [calculator, tool(lambda: "safe", name="safe")]
+    with Agent(ScriptedModel(call_then_echo(SUM)), tools=tools, hooks=[rename]) as agent:
+        assert agent("Add").text == "safe"
+
+
+def test_attempt_count_lets_a_retrying_hook_give_up():
+    @hook(hooks.AfterModelCallEvent)
+    def again(event):
+        event.retry = event.attempt_count < 3
+
+    with Agent(ScriptedModel(["a", "b", "c", "d"]), hooks=[again]) as agent:
+        assert agent("Hi").text == "c"

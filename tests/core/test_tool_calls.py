@@ -1,5 +1,6 @@
 import enum
 import functools
+import shutil
 import threading
 from dataclasses import dataclass
 from datetime import date
@@ -11,7 +12,19 @@ import msgspec
 import pydantic
 import pytest
 
-from loopl_actors import Agent, Tool, ToolResult, ToolUse, calculator, current_time, tool
+from loopl_actors import (
+    Agent,
+    AgentConfig,
+    Limits,
+    Prompt,
+    Tool,
+    ToolContext,
+    ToolResult,
+    ToolUse,
+    calculator,
+    current_time,
+    tool,
+)
 from loopl_actors.testing import ScriptedModel
 from tests.core.helpers import results
 
@@ -65,6 +78,9 @@ class Leaf(pydantic.BaseModel):
         (date, "2030-01-02", date(2030, 1, 2), "soon"),
         (Path, "a/b", Path("a/b"), 5),
         (Annotated[int, msgspec.Meta(gt=0)], 1, 1, 0),
+        (Annotated[int, pydantic.Field(le=10)], 1, 1, 99),
+        (Path | str, "a//b", "a//b", 1),
+        (list[int] | list[str], ["1"], ["1"], [[]]),
         (tuple[int, ...], [1], (1,), 1),
         (dict[str, int], {"a": 1}, {"a": 1}, {"a": []}),
         (Cat, {"name": "x"}, Cat("x"), {}),
@@ -227,3 +243,47 @@ def test_current_time_takes_zones_and_cities_but_not_paths():
     for name in ("Atlantis", "../../etc/passwd", "GMT+9"):
         with pytest.raises(ValueError, match="such as"):
             current_time(name)
+
+
+def test_what_a_partial_fixes_is_hidden_from_the_model():
+    def query(sql: "Annotated[str, 'not a ToolContext']", token: str, call: "ToolContext"):
+        """Ask the database."""
+        return [sql, token, call.conversation]
+
+    fixed = tool(functools.partial(query, token="secret"))
+    assert (fixed.name, fixed.description) == ("query", "Ask the database.")
+    described = {"sql": {"description": "not a ToolContext", "type": "string"}}
+    assert fixed.input_schema["properties"] == described
+    good, bad = run(
+        [fixed], ToolUse("query", {"sql": "s"}), ToolUse("query", {"sql": "s", "token": "mine"})
+    )
+    assert (good.content, bad.status) == ('["s","secret","default"]', "error")
+
+
+def test_local_types_callable_objects_and_plain_results():
+    class Size(enum.Enum):
+        BIG = "big"
+
+    class Measure:
+        async def __call__(self, size: "Size", note: str = None):  # noqa: RUF013
+            return {size: {"a": 1}.keys(), None: shutil.disk_usage("/")}
+
+    (result,) = run([tool(Measure())], ToolUse("Measure", {"size": "big", "note": None}))
+    assert result.content.startswith('{"big":["a"],"null":{"total":')
+
+
+def test_one_reply_cannot_take_every_thread():
+    started, release = threading.Event(), threading.Event()
+
+    def hang(n: int):
+        started.set()
+        release.wait()
+
+    hogging = [ToolUse("hang", {"n": n}) for n in range(8)]
+    model = ScriptedModel([hogging, ToolUse("calculator", {"expression": "1"}), "ok", "ok"])
+    config = AgentConfig(limits=Limits(threads=4))
+    with Agent(model, tools=[hang, calculator], config=config) as agent:
+        agent.supervisor.tell(Prompt("Go", "hog"))
+        assert started.wait(30)
+        assert agent("Go").text == "ok"
+        release.set()

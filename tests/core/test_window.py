@@ -8,12 +8,14 @@ from loopl_actors import (
     ContextWindowOverflowError,
     EventLoopError,
     Message,
+    Prompt,
     RefusedError,
     ToolResult,
     ToolUse,
     Usage,
     calculator,
     events,
+    tool,
     trim_history,
 )
 from loopl_actors.testing import ScriptedModel
@@ -113,3 +115,30 @@ def test_the_host_trims_and_replaces_without_loss():
         added = agent("More").messages
         assert agent.history() == [*whole, *added]
     assert model.requests[0].messages == (whole[0], whole[-1], added[0])
+
+
+def test_the_newest_call_is_never_dropped_so_it_is_not_made_again():
+    sent = []
+
+    def script(request):
+        if len(request.messages) > 1:
+            return ContextWindowOverflowError()
+        return ToolUse("send", {"body": ["x" * 5000]})
+
+    with Agent(ScriptedModel(script), tools=[tool(lambda body: sent.append(1), name="send")]) as a:
+        with pytest.raises(ContextWindowOverflowError):
+            a("Send it")
+        assert sent == [1]
+
+
+def test_steering_does_not_push_out_a_result_that_the_model_has_not_seen():
+    def read():
+        agent.supervisor.tell(Prompt("Be brief", if_busy="steer"))
+        agent.messages()
+        return "x" * 30_000
+
+    with Agent(model := ScriptedModel([ToolUse("read"), "ok"], 2048), tools=[read]) as agent:
+        agent("Read it")
+    asked, _, answered, steered = model.requests[1].messages
+    assert (asked.text, steered.text) == ("Read it", "Be brief")
+    assert "left out" in answered.tool_results[0].content

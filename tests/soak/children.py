@@ -25,7 +25,7 @@ def kill(agent, child, crash=True):
     deaths = agent.status().restarts[child]
     *_, ref = pykka.ActorRegistry.get_by_class_name(child)
     if crash:
-        ref.tell("not a job")
+        ref.tell(pykka.messages.ProxyCall(("no_such_method",), (), {}))
     else:
         ref.stop()
     until(lambda: agent.status().restarts[child] > deaths)
