@@ -82,6 +82,12 @@ def census():
     return resident_mb(), threading.active_count(), descriptors()
 
 
+def seconds(function, *arguments):
+    began = time.monotonic()
+    function(*arguments)
+    return time.monotonic() - began
+
+
 def check(folder, conversations=10_000, active=1_000, runs=100_000):
     host, others = Host(conversations, active), threading.active_count()
     parts = {"tools": [host.work, host.gather], "hooks": [host], "store": folder / "agent.db"}
@@ -89,12 +95,12 @@ def check(folder, conversations=10_000, active=1_000, runs=100_000):
         host.fill_pools(agent)
         host.run(agent, "call gather", conversations)
         memory, threads, files = census()
-        began = time.monotonic()
-        host.run(agent, "call work", runs)
-        seconds = time.monotonic() - began
+        running = seconds(host.run, agent, "call work", runs)
         after = census()
         assert agent.status().states == {}, "idle conversations stayed in memory"
-        stored = agent.conversations()
+        stored, size = agent.conversations(), parts["store"].stat().st_size
+        names = [info.conversation for info in stored]
+        forgetting = [seconds(agent.forget, *some) for some in (names[:1], names[1:101])]
     assert len(stored) == conversations
     assert sum(info.messages for info in stored) == 4 * (THREADS + conversations + runs)
     assert threads - others <= MOST_THREADS and after[1:] == (threads, files)
@@ -104,7 +110,10 @@ def check(folder, conversations=10_000, active=1_000, runs=100_000):
         Figure("threads, the same after the runs", threads - others),
         Figure("descriptors of the process, the same after the runs", files),
         Figure("runs after warm-up, each with a tool call and a hook", runs),
-        Figure("runs a second", round(runs / seconds)),
+        Figure("runs a second", round(runs / running)),
         Figure("MB resident after warm-up", memory),
         Figure("MB of growth", after[0] - memory, 10),
+        Figure("MB in the store", size / 1e6),
+        Figure("seconds to forget one conversation", forgetting[0]),
+        Figure("seconds to forget 100 at once", forgetting[1]),
     ]

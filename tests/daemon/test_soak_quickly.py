@@ -1,0 +1,27 @@
+"""The soak's checks at a small size. They assert the promises; only the soak judges speed."""
+
+from tests.soak import children, crashes, inputs, scale, stops, worker
+
+
+def test_a_killed_daemon_keeps_its_promises(tmp_path):
+    crashes.check(tmp_path, kills=8)
+
+
+def test_killed_children_cost_no_prompt_its_answer(tmp_path):
+    children.check(tmp_path, kills=15)
+
+
+def test_a_killed_worker_costs_no_prompt_its_terminal_event(tmp_path, tiny_gguf):
+    worker.check(tmp_path, kills=3)
+
+
+def test_stop_ends_a_run_in_every_state(tmp_path, tiny_gguf):
+    stops.check(tmp_path, samples=2)
+
+
+def test_threads_and_descriptors_stay_level(tmp_path):
+    scale.check(tmp_path, conversations=400, active=200, runs=400)
+
+
+def test_awkward_input_has_a_clear_outcome(tmp_path, tiny_gguf):
+    inputs.check(tmp_path)
