@@ -8,7 +8,7 @@ from itertools import takewhile
 
 import msgspec
 
-from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolSpec
+from loopl_actors.protocol.content import CUT_CALL_NOTE, Message, TextBlock, ToolResult, ToolSpec
 from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.model import ModelRequest
 from model_worker import dialects
@@ -115,13 +115,14 @@ class Chat:
     def _split(self, request: ModelRequest) -> tuple[Sequence[Message], Message | None]:
         """The window, apart from a last reply that the model should take up where it stopped.
 
-        A structured answer has to be whole, so it is asked for again instead.
+        A call or a structured answer has to be whole, so it is asked for again instead.
         """
         messages = request.messages
         replies = list(takewhile(lambda m: m.role == "assistant", reversed(messages)))[::-1]
         joined = Message("assistant", [block for reply in replies for block in reply.content])
         written = joined.text.strip() or reasoning_of(joined).strip()
-        if not written or joined.tool_uses or request.output_schema is not None:
+        calling = joined.tool_uses or CUT_CALL_NOTE.partition("{}")[2] in joined.text
+        if not written or calling or request.output_schema is not None:
             return messages, None
         return messages[: -len(replies)], joined
 

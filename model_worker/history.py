@@ -46,7 +46,8 @@ class History:
             turns.insert(0, turn("system", system))
         elif system:
             turns[0]["content"] = f"{system}\n\n{turns[0]['content']}"
-        return turns
+        # Mistral's templates list the tools before every turn that equals the last user turn.
+        return [entry | {"position": position} for position, entry in enumerate(turns)]
 
     def _await_reply(self, turns: list[Turn]) -> None:
         if not turns or turns[-1]["role"] == "assistant":
