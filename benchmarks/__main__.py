@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks import errands, report
+from benchmarks import accuracy, errands, loop, report
 from benchmarks.measure import Measurement, measure
 from benchmarks.peer import server_binary
 from benchmarks.plan import Tuning
@@ -57,7 +57,11 @@ def tasks(options: argparse.Namespace) -> str:
     return report.table(["Side", "Direct", "Needing a second call", "All"], rows)
 
 
-REPORTS = {"tasks": tasks}
+REPORTS = {
+    "loop": lambda options: loop.report(options.scale),
+    "tasks": tasks,
+    "accuracy": lambda options: accuracy.report(options.gguf, options.scale),
+}
 
 
 def parse() -> argparse.Namespace:
@@ -98,7 +102,7 @@ def main() -> None:
 
     def publish(name: str, tables: str) -> None:
         (options.out / f"{name}.md").write_text(tables)
-        print(f"## {name}\n\n{tables}", flush=True)
+        print(f"## {name}\n\n{tables.rstrip()}\n", flush=True)
 
     if timed := [name for name in options.names if name in WORKLOADS]:
         publish("speed", speed(timed, options))
