@@ -40,20 +40,20 @@ class Costs:
         for old in [w for w, at in self._measured_at.items() if at < self._step - _LIFETIME]:
             del self._curve[old], self._measured_at[old]
 
-    def affordable(self, chances: Sequence[float], replies: int, width: int) -> int:
+    def affordable(self, gains: Sequence[float], replies: int, width: int) -> int:
         """How many drafted tokens to add to a batch of `width` that advances so many `replies`.
 
-        `chances` is sorted, the likeliest first. A token that turns out right is worth the time
-        per token of the best step that could have been taken for it instead.
+        `gains` are the steps that each token is expected to save. One is worth the time per token
+        of the best step that could be taken instead.
         """
-        if not self._curve or not chances:
+        if not self._curve or not gains:
             return 0
-        gains = list(accumulate(chances, initial=0.0))
+        saved = list(accumulate(gains, initial=0.0))
         worth = min(
-            self._estimate(replies + n) / (replies + gains[n]) for n in _counts(replies, chances)
+            self._estimate(replies + n) / (replies + saved[n]) for n in _counts(replies, len(gains))
         )
         return max(
-            _counts(width, chances), key=lambda n: gains[n] * worth - self._estimate(width + n)
+            _counts(width, len(gains)), key=lambda n: saved[n] * worth - self._estimate(width + n)
         )
 
     def _estimate(self, width: int) -> float:
@@ -68,10 +68,10 @@ class Costs:
         return self._curve[low] * (1 - share) + self._curve[high] * share
 
 
-def _counts(width: int, chances: Sequence[float]) -> list[int]:
+def _counts(width: int, most: int) -> list[int]:
     return [
         count
-        for count in range(len(chances) + 1)
+        for count in range(most + 1)
         if count == 0 or width + count < _TILE or (width + count) % _TILE == 0
     ]
 

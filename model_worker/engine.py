@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -58,7 +59,8 @@ class Engine:
     drafting: bool
     send: Callable[[wire.Report], None]
     _calls: dict[Job, _Call] = field(default_factory=dict)
-    _stats: wire.Stats = field(default_factory=wire.Stats)
+    _totals: Counter[str] = field(default_factory=Counter)
+    _evaluation_s: float = 0.0
 
     @property
     def busy(self) -> bool:
@@ -76,9 +78,9 @@ class Engine:
             self._submit(job)
             call = self._calls[job] = _Call(id, job, generation)
             if self.drafting:
-                self.speculator.follow(job, request, limit)
+                self.speculator.follow(job, request, generation)
             generation.force()
-            self._stats.generated_tokens += len(job.tokens) - generation.prompt_length
+            self._totals["generated_tokens"] += len(job.tokens) - generation.prompt_length
             self._report(call)
 
     def cancel(self, id: int) -> None:
@@ -123,7 +125,7 @@ class Engine:
                 self._advance(self._calls[job], drafts[job], row - 1)
                 row += len(drafts[job])
         self.hints.settle()
-        self.send(self._stats)
+        self._send_stats()
 
     def _submit(self, job: Job) -> None:
         if isinstance(self.context, CompactContext) and not self._calls:
@@ -150,15 +152,15 @@ class Engine:
             runs.append((job.slot.sequence, job.done, tokens, outputs))
             call = self._calls.get(job)
             prompt = call.generation.prompt_length if call else len(job.tokens)
-            self._stats.prefilled_tokens += min(size, max(0, prompt - job.done))
+            self._totals["prefilled_tokens"] += min(size, max(0, prompt - job.done))
             self.cache.extend(job.slot, tokens)
             if call and call.started is None:
                 call.started = started
         self.context.decode(runs)
         seconds = time.perf_counter() - started
         self.speculator.costs.observe(sum(len(run[2]) for run in runs), seconds)
-        self._stats.steps += 1
-        self._stats.evaluation_s += seconds
+        self._totals["steps"] += 1
+        self._evaluation_s += seconds
 
     def _advance(self, call: _Call, draft: list[int], row: int) -> None:
         assert call.job.slot
@@ -166,9 +168,9 @@ class Engine:
         with self._contained(call.id):
             right = call.generation.advance(draft, lambda n: self.context.logits(row + n))
             self.cache.cut(call.job.slot, before + right)
-            self._stats.generated_tokens += len(call.job.tokens) - before
-            self._stats.drafted_tokens += len(draft)
-            self._stats.accepted_tokens += right
+            self._totals["generated_tokens"] += len(call.job.tokens) - before
+            self._totals["drafted_tokens"] += len(draft)
+            self._totals["accepted_tokens"] += right
             self._report(call)
 
     def _report(self, call: _Call) -> None:
@@ -179,10 +181,13 @@ class Engine:
             cached = min(call.job.cached or 0, prompt)
             usage = Usage(prompt, len(generation.tokens) - prompt, cached)
             events.append(Metadata(usage, call.started and time.perf_counter() - call.started))
-            self.send(self._stats)
+            self._send_stats()
             self._end(call)
         if events:
             self.send(wire.Events(call.id, events))
+
+    def _send_stats(self) -> None:
+        self.send(wire.Stats(evaluation_s=self._evaluation_s, **self._totals))
 
     def _end(self, call: _Call) -> None:
         del self._calls[call.job]

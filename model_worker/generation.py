@@ -19,12 +19,17 @@ class Generation:
         self.tokens = tokens
         self.prompt_length = len(tokens)
         self.limit = limit
+        self.forced: set[int] = set()  # Positions.
         self._reply, self._sampler = reply, sampler
         self._events: list[StreamEvent] = [MessageStart()]
 
     @property
+    def room(self) -> int:
+        return self.limit - len(self.tokens)
+
+    @property
     def ended(self) -> bool:
-        return self._reply.ended is not None or len(self.tokens) >= self.limit
+        return self._reply.ended is not None or self.room <= 0
 
     def advance(self, draft: Sequence[int], logits: Callable[[int], Logits]) -> int:
         """Sample on for as long as the reply follows `draft`; return how much of it was right.
@@ -48,6 +53,7 @@ class Generation:
         while not self.ended and (forced := self._reply.forced()):
             for token in forced:
                 if not self.ended:
+                    self.forced.add(len(self.tokens))
                     self._push(token)
 
     def take_events(self) -> list[StreamEvent]:

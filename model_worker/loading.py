@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -57,7 +56,7 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
         scheduler=scheduler,
         jobs=jobs,
         hints=Hints(jobs, cache, scheduler),
-        speculator=Speculator(partial(vocabulary.tokenize, special=False), repeatable=seeded),
+        speculator=Speculator(vocabulary, repeatable=seeded),
         settings=settings,
         sampling=sampling,
         drafting=not weights.recurrent,  # A recurrent state cannot take back a wrong guess.

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
 
 from loopl_actors.protocol.model import ModelRequest
 from model_worker.cache import Owner
 from model_worker.costs import Costs, nominal
-from model_worker.drafts import Drafter, Experience
+from model_worker.drafts import Drafter, Experience, Guess
+from model_worker.generation import Generation
+from model_worker.llama import Vocabulary
 from model_worker.scheduler import Job
 
 _LONGEST_DRAFT = 32
-_QUOTED_MESSAGES = 5
+_GUESSES_A_STEP = 96  # Guessing is not free either, least of all beside a GPU.
+_ASKING_MESSAGES = 5
+_LARGEST_TILE = 16
 
 
 class Speculator:
@@ -22,39 +27,50 @@ class Speculator:
     earlier replies: the width of a batch moves the last bits of its logits.
     """
 
-    def __init__(self, tokenize: Callable[[str], list[int]], *, repeatable: bool) -> None:
-        self._tokenize, self._repeatable = tokenize, repeatable
+    def __init__(self, vocabulary: Vocabulary, *, repeatable: bool) -> None:
         self.costs = nominal() if repeatable else Costs()
+        self._vocabulary, self._repeatable = vocabulary, repeatable
         self._experience = Experience()
         self._drafters: dict[Job, Drafter] = {}
 
-    def follow(self, job: Job, request: ModelRequest, limit: int) -> None:
-        """Start on a job whose tokens are its prompt, and which may grow to `limit`."""
+    def follow(self, job: Job, request: ModelRequest, generation: Generation) -> None:
         experience = Experience() if self._repeatable else self._experience
-        self._drafters[job] = Drafter(experience, job.tokens, self._quotations(request), limit)
+        after_result = any(message.tool_results for message in request.messages[-1:])
+        self._drafters[job] = Drafter(experience, generation, self._asked(request), after_result)
 
     def finish(self, job: Job) -> None:
-        if drafter := self._drafters.pop(job, None):
-            drafter.finish(job.owner)
+        if job in self._drafters:
+            self._drafters.pop(job).finish(job.owner)
 
     def forget(self, owner: Owner) -> None:
         self._experience.forget(owner)
 
     def propose(self, jobs: Sequence[Job], width: int, room: int) -> list[tuple[Job, int]]:
         """Up to `room` tokens, likeliest first, for a batch of `width` that will sample `jobs`."""
-        offers: list[tuple[float, Job, int]] = []
-        for job in jobs:
-            if drafter := self._drafters.get(job):
-                draft = drafter.propose(min(room, _LONGEST_DRAFT))
-                offers += [(chance, job, token) for token, chance in draft]
+        most = min(room, _LONGEST_DRAFT, _GUESSES_A_STEP // max(1, len(jobs)))
+        offers = [(job, guess) for job in jobs for guess in islice(self._draft(job), most)]
         # Chances never rise along a draft and the sort is stable, so each keeps its order.
-        offers = sorted(offers, key=lambda offer: -offer[0])[:room]
-        count = self.costs.affordable([chance for chance, _, _ in offers], len(jobs), width)
-        return [(job, token) for _, job, token in offers[:count]]
+        offers.sort(key=lambda offer: -offer[1].chance)
+        # A full tile can cost less than a ragged one, so guesses with no chance are on offer too.
+        if jobs and jobs[0] in self._drafters:
+            padding = -(width + len(offers)) % _LARGEST_TILE
+            offers += [(jobs[0], Guess(jobs[0].tokens[-1], 0, 0))] * padding
+        count = self.costs.affordable([guess.gain for _, guess in offers[:room]], len(jobs), width)
+        return [(job, guess.token) for job, guess in offers[:count]]
 
-    def _quotations(self, request: ModelRequest) -> Iterator[list[int]]:
-        """The latest texts as a call's arguments would quote them, where that differs."""
-        for message in request.messages[-_QUOTED_MESSAGES:] if request.tools else ():
-            for text in (message.text, *(result.content for result in message.tool_results)):
-                if (quoted := json.dumps(text, ensure_ascii=False)) != f'"{text}"':
-                    yield self._tokenize(f" {quoted}")
+    def _draft(self, job: Job) -> Iterator[Guess]:
+        guesses = self._drafters[job].propose() if job in self._drafters else iter(())
+        return takewhile(lambda guess: guess.token not in self._vocabulary.eog, guesses)
+
+    def _asked(self, request: ModelRequest) -> Iterator[list[int]]:
+        """The latest prompt and its results: as they are, and as a call would quote them."""
+        texts: list[str] = []
+        for message in reversed(request.messages[-_ASKING_MESSAGES:]):
+            texts += [result.content for result in message.tool_results]
+            if message.role == "user" and message.text:
+                texts.append(message.text)
+                break
+        for text in reversed(texts):
+            quoted = json.dumps(text, ensure_ascii=False)[1:-1] if request.tools else text
+            for spelling in dict.fromkeys([text, quoted]):
+                yield self._vocabulary.tokenize(spelling, special=False)

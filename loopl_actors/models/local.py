@@ -16,6 +16,7 @@ from loopl_actors.models.worker import Answer, Worker, is_last
 from loopl_actors.protocol import wire
 from loopl_actors.protocol.errors import (
     ContextWindowOverflowError,
+    LooplError,
     ModelCrashedError,
     ModelUnavailableError,
 )
@@ -148,7 +149,7 @@ class LocalModel(Model):
     def prepare(self, request: ModelRequest) -> None:
         """Have the worker read this much of a prompt when it has nothing else to do."""
         # Whatever is wrong with a hint, the request that follows it will say.
-        with suppress(ModelCrashedError, ModelUnavailableError, ContextWindowOverflowError):
+        with suppress(LooplError, UnicodeEncodeError):
             frame = wire.encode(wire.Prepare(self._encode(request)))
             self._running().tell(frame)
 

@@ -11,11 +11,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-import msgspec
-
 from loopl_actors.log import log
 from loopl_actors.models.process import WorkerProcess
 from loopl_actors.protocol import wire
+from loopl_actors.protocol.errors import ModelCrashedError
 from loopl_actors.protocol.stream import Loading, Metadata
 
 Answer = Loading | wire.Events | wire.Pulled | wire.Forgotten | wire.Failed
@@ -57,8 +56,14 @@ class Worker:
         self.pid = self._process.pid
         self._writer = threading.Thread(target=self._write, name="loopl-worker-in", daemon=True)
         self._reader = threading.Thread(target=self._read, name="loopl-worker-out", daemon=True)
-        self._writer.start()
-        self._reader.start()
+        try:
+            self._writer.start()
+            self._reader.start()
+        except RuntimeError as error:
+            self._outbox.put(None)
+            self._process.end(0)
+            self._process.close()
+            raise ModelCrashedError(f"cannot start the model worker: {error}") from error
 
     @property
     def serving(self) -> bool:
@@ -130,7 +135,7 @@ class Worker:
     def _read(self) -> None:
         try:
             failure = self._listen()
-        except msgspec.DecodeError:
+        except (ValueError, RecursionError):  # msgspec's errors, and bytes that are not UTF-8.
             failure = _crash("sent a garbled frame")
         except OSError:
             failure = None

@@ -114,7 +114,7 @@ class Alive(msgspec.Struct, frozen=True, tag=True):
     """Work is going on that has nothing to show yet."""
 
 
-class Stats(msgspec.Struct, tag=True):
+class Stats(msgspec.Struct, frozen=True, tag=True):
     """A worker's totals since it started. `prefilled_tokens` includes those read ahead of need."""
 
     prefilled_tokens: int = 0

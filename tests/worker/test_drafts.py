@@ -1,0 +1,148 @@
+"""Guessing, choosing widths and verifying, on scripted logits and a real vocabulary and grammar."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+
+from loopl_actors.protocol.content import Message, ToolResult, ToolSpec, ToolUse
+from loopl_actors.protocol.model import ModelRequest
+from model_worker.chat import Chat
+from model_worker.costs import Costs
+from model_worker.generation import Generation
+from model_worker.llama import Vocabulary
+from model_worker.sampling import Sampler, Sampling
+from model_worker.scheduler import Job
+from model_worker.speculation import Speculator
+
+CPU = {1: 31, 2: 47, 3: 62, 4: 73, 8: 122, 12: 161, 15: 205, 16: 158, 32: 292, 64: 492}
+GPU = {1: 10, 64: 14}
+SAVE = ToolSpec(
+    "save",
+    "Save a text.",
+    {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]},
+)
+
+
+@pytest.fixture(scope="module")
+def vocabulary(tiny_gguf):
+    return Vocabulary.from_file(tiny_gguf)
+
+
+class Writer:
+    """Makes the engine's choices for a model that is set on writing a given text."""
+
+    def __init__(self, vocabulary):
+        self.vocabulary, self.chat = vocabulary, Chat(vocabulary)
+        self.speculator = Speculator(vocabulary, repeatable=False)
+        self.speculator.costs = Costs(CPU)
+        self.masks = 0
+
+    def write(self, messages, text, conversation="c"):
+        """Returns how many tokens the reply took, and each step's draft and its right part."""
+        request = ModelRequest(conversation, tuple(messages), tools=(SAVE,))
+        job, reply = Job((conversation, None), self.chat.prompt(request)), self.chat.reply(request)
+        start, mask = len(job.tokens), reply.mask
+        wanted = [*self.vocabulary.tokenize(text, special=False), self.vocabulary.eos]
+
+        def counted_mask(logits):
+            self.masks += 1
+            mask(logits)
+
+        def logits(_):
+            row = np.zeros(self.vocabulary.size, np.float32)
+            row[wanted[len(job.tokens) - start]] = 1
+            return row
+
+        reply.mask = counted_mask
+        generation = Generation(job.tokens, 8192, reply, Sampler(Sampling(), None))
+        self.speculator.follow(job, request, generation)
+        steps = []
+        while not generation.ended:
+            draft = [token for _, token in self.speculator.propose([job], 1, 63)]
+            steps.append((len(draft), generation.advance(draft, logits)))
+        self.speculator.finish(job)
+        assert job.tokens[start:] == wanted[: len(job.tokens) - start]
+        return len(job.tokens) - start, steps
+
+
+def call(text):
+    return f"<tool_call>{json.dumps([{'name': 'save', 'arguments': {'text': text}}])}</tool_call>"
+
+
+def test_first_picks_that_fit_cost_no_pass_over_the_vocabulary(vocabulary):
+    writer = Writer(vocabulary)
+    tokens, steps = writer.write([Message("user", "Go")], call(" ".join(map(str, range(30)))))
+    assert tokens > 50 and writer.masks == 0
+    assert len(steps) + sum(right for _, right in steps) < tokens  # The rest were forced.
+
+
+def test_a_first_pick_that_breaks_the_schema_is_replaced(vocabulary):
+    chat, request = Chat(vocabulary), ModelRequest("c", (Message("user", "Go"),), tools=(SAVE,))
+    reply, opening = chat.reply(request), call("").partition(' ""')[0]
+    for token in vocabulary.tokenize(opening, special=False):
+        reply.push(token)
+    number, quote = (vocabulary.tokenize(text, special=False)[0] for text in ("7", ' "'))
+    row = np.zeros(vocabulary.size, np.float32)
+    row[[number, quote]] = 2, 1
+    generation = Generation([], 1, reply, Sampler(Sampling(), None))
+    assert generation.advance([number], lambda _: row) == 0
+    assert generation.tokens == [quote]
+
+
+def test_a_file_that_a_call_quotes_is_drafted_across_its_line_ends(vocabulary):
+    chance = random.Random(0)
+    file = "".join(f'name{chance.randrange(999)} = "{chance.random():.4f}"\n' for _ in range(30))
+    use = ToolUse("read")
+    history = [
+        Message("user", "Copy it."),
+        Message("assistant", [use]),
+        Message("user", [ToolResult(use.id, file)]),
+    ]
+    tokens, steps = Writer(vocabulary).write(history, call(file))
+    assert len(steps) < tokens / 8
+
+
+def test_an_earlier_reply_is_drafted_from_until_it_is_forgotten(vocabulary):
+    writer, asked = Writer(vocabulary), [Message("user", "Go")]
+    text = "Quick zephyrs blow, vexing daft Jim while five boxing wizards jump over lazy dogs."
+    writer.write(asked, text, "first")
+    tokens, steps = writer.write(asked, text, "second")
+    assert len(steps) < tokens / 2
+    for name in ("first", "second"):
+        writer.speculator.forget((name, None))
+    assert sum(right for _, right in writer.write(asked, text)[1]) == 0
+
+
+def test_drafts_that_keep_missing_are_given_up(vocabulary):
+    """Coin flips match something at every length, and still cannot be foretold."""
+    writer, chance = Writer(vocabulary), random.Random(0)
+    flips = [" heads", " tails", " edge", " lost"]
+    asked = [Message("user", "".join(chance.choices(flips, k=2000)))]
+    _, steps = writer.write(asked, "".join(chance.choices(flips, k=400)))
+    assert sum(drafted for drafted, _ in steps[200:]) < 10
+
+
+@pytest.mark.parametrize(
+    ("curve", "chance", "width", "expected"),
+    [
+        (CPU, 0.2, 1, 0),
+        (CPU, 0.8, 1, 3),
+        (CPU, 0.95, 1, 15),
+        (CPU, 0.0, 15, 1),
+        (GPU, 0.6, 1, 7),
+    ],
+)
+def test_the_width_follows_the_curve(curve, chance, width, expected):
+    gains = [chance**n for n in range(1, 32)]
+    assert Costs(curve).affordable(gains, 1, width) == expected
+
+
+def test_a_machine_that_slows_down_does_not_make_stale_widths_look_cheap():
+    costs = Costs()
+    for width, seconds in CPU.items():
+        costs.observe(width, seconds)
+    for _ in range(100):
+        costs.observe(1, CPU[1] * 3)
+    assert costs.affordable([0.2**n for n in range(1, 32)], 1, 1) == 0
