@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from loopl_actors.actors.job import within
 from loopl_actors.hooks import hook, register
 from loopl_actors.protocol import stream
-from loopl_actors.protocol.content import ReasoningBlock, ToolResult, ToolUse
+from loopl_actors.protocol.content import Message, ReasoningBlock, ToolResult, ToolUse
 from loopl_actors.protocol.errors import ModelThrottledError
 from loopl_actors.protocol.hooks import Hook, ModelStopResponse
 from loopl_actors.protocol.model import Model, ModelRequest
@@ -21,7 +21,14 @@ from loopl_actors.protocol.tool import SubAgent, Tool
 from loopl_actors.testing.clock import Director
 from loopl_actors.testing.reading import ScenarioError, unknown
 from loopl_actors.testing.scenario import Scenario
-from loopl_actors.testing.script import HookScript, Outcome, ToolScript, Turn, messages_of
+from loopl_actors.testing.script import (
+    ANY_ARGUMENTS,
+    HookScript,
+    Outcome,
+    ToolScript,
+    Turn,
+    messages_of,
+)
 from loopl_actors.testing.scripted import play
 from loopl_actors.testing.trace import Trace, fits, of_call, said
 from loopl_actors.tools import sub_agent
@@ -42,6 +49,7 @@ class Cast(Model):
         self.faults: list[tuple[int, str]] = []
         self.unplayed = [turn for turn in reversed(self._story.model) if turn.times]
         self._call_ids = (f"c{number}" for number in itertools.count(1))
+        self._windows: dict[str, dict[int, tuple[Message, dict[str, Any]]]] = {}
         self._runs: Counter[str] = Counter()
         self._tools: dict[str, Tool] = {}
 
@@ -56,7 +64,7 @@ class Cast(Model):
         await pause()
         self._note(
             "ModelCalled",
-            messages=[said(message) for message in request.messages],
+            messages=self._window(request),
             system_prompt=request.system_prompt,
             tools=[spec.name for spec in request.tools],
             output_schema=request.output_schema,
@@ -75,6 +83,13 @@ class Cast(Model):
             yield event
             if isinstance(event, stream.ContentBlockDelta):
                 await pause(0)
+
+    def _window(self, request: ModelRequest) -> list[dict[str, Any]]:
+        """Requests share their common messages, or a long run would hold each of them often."""
+        known = self._windows.get(request.conversation, {})
+        window = {id(m): known.get(id(m)) or (m, said(m)) for m in request.messages}
+        self._windows[request.conversation] = window
+        return [window[id(message)][1] for message in request.messages]
 
     def _next_turn(self, conversation: str) -> Turn:
         for index in reversed(range(len(self.unplayed))):
@@ -222,7 +237,7 @@ def _result(outcome: Outcome) -> Any:
 def _bind(script: ToolScript, shape: Shape, arguments: dict[str, Any]) -> Any:
     """Arguments that the script spells out have the outcome that it gives them, fit or not."""
     spelled = any(outcome.input == arguments for outcome in script.calls)
-    return arguments if spelled else shape.convert(arguments)
+    return arguments if spelled or script.schema == ANY_ARGUMENTS else shape.convert(arguments)
 
 
 def _has(arguments: dict[str, Any], wanted: dict[str, Any]) -> bool:

@@ -6,6 +6,7 @@ The wanted type decides what a scalar means: where text is wanted, `007` and `no
 import difflib
 import functools
 import math
+import re
 import types
 import typing
 from collections.abc import Collection, Iterator
@@ -50,7 +51,7 @@ class Reader:
         except MarkedYAMLError as error:
             problem = " ".join(filter(None, (error.context, error.problem)))
             line = (error.problem_mark or error.context_mark).line + 1
-            self.fail(line, f"this is not valid YAML: {problem}; check indentation and quotes")
+            self.fail(line, f"this is not valid YAML: {problem}; {_remedy(text)}")
         except ReaderError as error:
             line = text.count("\n", 0, error.position) + 1
             self.fail(line, f"YAML allows no character {error.character:#x}; save it as UTF-8")
@@ -174,6 +175,13 @@ def unknown(word: str, options: Collection[str], what: str) -> str:
     return f"unknown {what}: {word!r:.60}; the choices are {', '.join(options) or 'none'}"
 
 
+def _remedy(text: str) -> str:
+    if found := re.search(r"(?m)(^ *|:|-)\xa0", text):
+        line = text.count("\n", 0, found.end()) + 1
+        return f"replace the no-break space on line {line} with a plain one"
+    return "indent with spaces, and quote text that holds ': '"
+
+
 def _shown(node: Node) -> str:
     if isinstance(node, ScalarNode):
         return f"{node.value!r:.60}" if node.value else "nothing"
@@ -181,7 +189,7 @@ def _shown(node: Node) -> str:
 
 
 def _best(node: Node, kinds: tuple[Any, ...]) -> Any:
-    """In a union, a scalar is read as the first type, a list as a list, and the rest as the last."""
+    """In a union, a scalar is the first type, a list is a list, and the rest is the last."""
     if is_null(node) and types.NoneType in kinds:
         return types.NoneType
     kinds = tuple(kind for kind in kinds if kind is not types.NoneType)

@@ -31,7 +31,7 @@ from loopl_actors.tools.decorator import by_name
 KEPT = ("ApprovalNeeded", "ToolStarted", "ToolFinished", "Throttle", "Finished", "ForceStop")
 UNFAITHFUL = (
     "# This is the real run's trace. A replay of the script alone differs, as it does if the run\n"
-    "# relied on a conversation manager or on suspended runs, which a file cannot hold."
+    "# relied on a conversation manager or on suspended runs, which a file cannot hold.\n"
 )
 
 
@@ -49,7 +49,7 @@ class _Supervisor(Supervisor):
     def on_receive(self, message: Any) -> None:
         recorder = self._hub.clock.recorder  # type: ignore[attr-defined]
         if isinstance(message, Sent):
-            recorder.command(message.command)
+            recorder.command(message)
         elif isinstance(message, Job) and isinstance(message.order, StartTimer):
             recorder.stamp(message.owner.conversation)
         super().on_receive(message)
@@ -94,9 +94,9 @@ class RecordingAgent(Agent):
         with self._saving:
             recorder, self._recorder = self._recorder, None
             if recorder and recorder.steps:
-                save(self._path, self._text(recorder).encode())
+                self._save(recorder)
 
-    def _text(self, recorder: Recorder) -> str:
+    def _save(self, recorder: Recorder) -> None:
         recorder.finish()
         length = getattr(self._model, "context_length", Model.context_length)
         script = {"loopl": VERSION, **self._head, "context_length": length}
@@ -104,15 +104,20 @@ class RecordingAgent(Agent):
         script |= {"model": recorder.turns, "steps": recorder.steps}
         text = "".join(f"{line}\n" for line in _block(script, ""))
         real = _expected(recorder.trace.entries)
+        self._write(text, real)
         # Work that overlapped may end in another order in a replay, whose order is the one to keep.
         try:
             replayed = _expected(replay(parse(self._path, text)).trace)
         except ScenarioError:
             replayed = []
-        same = Counter(map(show, real)) == Counter(map(show, replayed))
-        lines = ["expect:"] if same else [UNFAITHFUL, "expect:"]
-        lines += [f"  - {show(pattern)}" for pattern in (replayed if same else real)]
-        return text + "\n".join(lines) + "\n"
+        if Counter(map(show, real)) == Counter(map(show, replayed)):
+            self._write(text, replayed)
+        else:
+            self._write(text + UNFAITHFUL, real)
+
+    def _write(self, script: str, expect: list[Pattern]) -> None:
+        entries = "".join(f"  - {show(pattern)}\n" for pattern in expect)
+        save(self._path, f"{script}expect:\n{entries}".encode())
 
 
 def _check_writable(path: Path) -> None:

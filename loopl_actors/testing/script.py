@@ -13,6 +13,7 @@ from loopl_actors.protocol.hooks import HookEvent
 from loopl_actors.protocol.stream import StopReason, Usage
 from loopl_actors.testing.reading import AsTyped, Part, Reader
 
+ANY_ARGUMENTS = {"type": "object"}
 HOOK_EVENTS = {kind.__name__: kind for kind in HookEvent.__subclasses__()}
 ERRORS: dict[str, type[BaseException]] = {
     name: kind
@@ -97,7 +98,7 @@ class ToolScript(Outcome, frozen=True):
 
     calls: list[Outcome] = []
     description: str = ""
-    schema: dict[str, Any] = msgspec.field(default_factory=lambda: {"type": "object"})
+    schema: dict[str, Any] = msgspec.field(default_factory=ANY_ARGUMENTS.copy)
     is_async: bool = msgspec.field(default=False, name="async")
     timeout: float | None = None
     exclusive: bool = False

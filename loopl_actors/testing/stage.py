@@ -224,8 +224,8 @@ class Stage:
                 self.supervisor.tell(self._command(step))
 
     def _command(self, step: steps.Step) -> commands.Command:
-        kind = getattr(commands, type(step).__name__)
-        given = msgspec.structs.asdict(step) | {"reply_to": self._listener}
+        kind: type[commands.Command] = getattr(commands, type(step).__name__)
+        given: dict[str, Any] = msgspec.structs.asdict(step) | {"reply_to": self._listener}
         for key in ("conversation", "run_id"):
             if (name := given.pop(key, None)) is not None:
                 given[key] = self._trace.id_of(name)
@@ -238,10 +238,7 @@ class Stage:
                 given["hook"] = self._cast.hook(hook)
             case steps.ReplaceMessages(messages):
                 given["messages"] = messages_of(messages)
-        command: commands.Command = kind(
-            **{k: given[k] for k in kind.__struct_fields__ if k in given}
-        )
-        return command
+        return kind(**{key: given[key] for key in kind.__struct_fields__ if key in given})
 
     def _approval(self, call: str | None) -> str:
         open_calls = (c for c, asked in self._approvals.items() if asked not in self._decided)
@@ -253,10 +250,8 @@ class Stage:
     def _subscriber(self, name: str) -> _Listener:
         def hear(event: events.Event) -> None:
             if not self._deaf:
-                whose = (event.conversation, event.run_id)
-                self._trace.add(
-                    "Heard", self._director.now(), *whose, by=name, event=type(event).__name__
-                )
+                now, kind = self._director.now(), type(event).__name__
+                self._trace.add("Heard", now, event.conversation, event.run_id, by=name, event=kind)
 
         return _Listener(hear)
 

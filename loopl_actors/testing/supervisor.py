@@ -47,7 +47,7 @@ class DirectedInbox(CommandInbox):
         """Whoever asks is at rest until answered. The driver has to bring its answer about."""
         director, future = self._director, envelope.reply_to
         rests = future is not None and threading.current_thread() is not self._driver
-        answer = future and Answer(future, lambda: director.asking(-rests))
+        answer = Answer(future, lambda: director.asking(-rests)) if future else None
         with director.changed:
             super().put(Envelope(envelope.message, answer))
             director.busy(self, not self._ended)
@@ -80,7 +80,7 @@ class DirectedSupervisor(Supervisor):
     actor_inbox: DirectedInbox
 
     def __init__(self, inbox: DirectedInbox, *arguments: Any, **keywords: Any) -> None:
-        self._create_actor_inbox = lambda: inbox  # type: ignore[assignment, method-assign]
+        self._create_actor_inbox = lambda: inbox
         super().__init__(*arguments, **keywords)
         inbox.children = lambda: self._hub.crew.refs
 

@@ -13,6 +13,7 @@ from loopl_actors.protocol import answers, events
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse
 from loopl_actors.protocol.result import Metrics
 from loopl_actors.testing.reading import AsTyped, Part, Reader, is_null, line_of
+from loopl_actors.tools.shape import to_json
 
 METRICS = " ".join(Metrics.__struct_fields__)
 ENDING = f"outcome reason text output | summary stop_reason messages joined cause {METRICS}"
@@ -148,12 +149,12 @@ class Trace:
 
     def add(self, kind: str, at: float, conversation: str = "", run: str = "", **own: Any) -> None:
         whose = {"conversation": self.name(conversation) or None, "run": self.name(run) or None}
-        fields = msgspec.json.decode(msgspec.json.encode(own, enc_hook=repr))
-        self.entries.append(Entry(kind, fields | whose | {"at": round(at, 6)}))
+        self.entries.append(Entry(kind, own | whose | {"at": round(at, 6)}))
 
     def add_message(self, message: Any, at: float) -> None:
         """Add an event or an answer."""
-        kind, own = type(message).__name__, self._fields(message)
+        kind = type(message).__name__
+        own = msgspec.json.decode(to_json(self._fields(message)))
         if isinstance(message, events.Event):
             own |= {"conversation": message.conversation, "run": message.run_id}
             own["parent"] = message.parent and self.name(message.parent.conversation)

@@ -12,7 +12,7 @@ steps:
   - decide: true
   - get_approvals
 expect:
-  - ToolRan: read
+  - ToolRan: {name: read, at: 0}
   - ApprovalNeeded: {name: send, input: {to: ann}, deadline: 3600}
   - Approvals: [send]
   - Decided: applied

@@ -1,11 +1,16 @@
 """Reading a scenario: as people type and save it, and with the line of each mistake."""
 
 import codecs
+import re
+from pathlib import Path
 
 import pytest
 
-from loopl_actors.testing import ScenarioError, replay
-from loopl_actors.testing.scenario import MAX_BYTES, load
+from loopl_actors import Metrics
+from loopl_actors.testing import ScenarioError, replay, script
+from loopl_actors.testing.scenario import MAX_BYTES, Story, load
+from loopl_actors.testing.steps import STEPS
+from loopl_actors.testing.trace import FIELDS
 
 STORY = """\
 loopl: 1
@@ -41,7 +46,7 @@ BOMB = "".join(f"    - &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(9))
         ("tools:\n  a: {returns: !thing x}", 3, "quote it"),
         ("tools:\n  a: {agent: {}, takes: 3}", 3, "an agent takes only"),
         ("tools:\n  a b: ok\nsteps: [stop]", 3, "cannot name a tool"),
-        ("tools:\n  a: {schema: {type: objet}}\nsteps: [stop]", 3, "schema"),
+        ("context_length:\u00a0100\nsteps: [stop]", 3, "no-break space on line 2"),
         ("tools:\n  a: &a {takes: 1}\n  b: {<<: *a}", 4, "merge keys"),
         ("tools:\n  a:\n    returns:\n    - &a0 [x]\n" + BOMB, 5, "too many values"),
         ("tools:\n  a: {returns: &a [*a]}", 1, "hold themselves"),
@@ -135,3 +140,14 @@ def test_text_stays_as_it_was_typed(write, word):
         {"results": [word]},
         {"assistant": word},
     ]
+
+
+def test_the_manual_has_a_working_example_and_names_every_key(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs" / "scenarios.md").read_text("utf-8")
+    (path := tmp_path / "story.yaml").write_text(manual.split("```yaml\n")[1].split("```")[0])
+    replay(path).check()
+    parts = (Story, script.Turn, script.ToolScript, script.HookScript, script.Changes, script.Said)
+    keys = {key for part in parts for key in part.__struct_encode_fields__}
+    keys |= {*STEPS, *FIELDS, *(key for fields in FIELDS.values() for key in fields)}
+    keys -= {"line", *Metrics.__struct_fields__}
+    assert {key for key in keys if not re.search(f"`{key}[`:]", manual)} == set()

@@ -108,6 +108,12 @@ def test_a_stop_replays_wherever_it_lands(path, cue):
         assert replayed(path, "Finished", "reason") == ["cancelled"]
 
 
+def test_a_prompt_that_is_sent_again_is_recorded_once(path):
+    with RecordingAgent(path, ScriptedModel(["Paid."])) as agent:
+        assert [agent("Pay.", run_id="invoice-7").text for _ in range(2)] == ["Paid."] * 2
+    assert replayed(path, "Finished", "run") == ["invoice-7"]
+
+
 def test_a_shutdown_during_a_run_replays(path):
     started = threading.Event()
 

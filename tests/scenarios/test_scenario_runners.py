@@ -1,6 +1,5 @@
 """`loopl replay` and the pytest plugin, as a user's project meets them."""
 
-import os
 import subprocess
 import sys
 
@@ -26,9 +25,8 @@ def loopl_tools():
 
 
 def run(folder, *arguments):
-    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
 
 
 def loopl(folder, *arguments):
@@ -38,7 +36,7 @@ def loopl(folder, *arguments):
 
 
 def pytest_in(folder, *arguments):
-    return run(folder, "-m", "pytest", "-p", "loopl_actors.testing.plugin", "-q", *arguments)
+    return run(folder, "-m", "pytest", "-q", *arguments)
 
 
 def test_replay_shows_a_diff_and_updates(write, tmp_path):

@@ -65,12 +65,12 @@ def _spoiled(scenario):
 
 
 def test_more_tools_wait_at_once_than_the_pool_has_threads(write):
-    calls = ", ".join(f"work: {{n: {n}}}" for n in range(50))
-    path = write(f"""
-        tools: {{work: {{takes: 7}}}}
-        model: [call: [{calls}], Done.]
-        steps: [prompt: Go.]
-        expect: [Finished: {{tool_calls: 50, at: 7}}]
+    path = write("""
+        config: {limits: {threads: 1}}
+        tools: {work: {takes: 7}}
+        model: [{call: work, times: 2}, {say: Done., times: 2}]
+        steps: [prompt: Go., prompt: {text: Go., conversation: other}]
+        expect: [Finished: {at: 7}, Finished: {at: 7}]
     """)
     replay(path).check()
 
