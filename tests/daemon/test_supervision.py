@@ -9,7 +9,7 @@ import pytest
 from loopl_actors import AgentConfig, Limits, LocalModel, Prompt, Retry, events
 from loopl_actors.actors.inbox import join
 from loopl_actors.cycle import table
-from tests.soak.children import CHILDREN, kill
+from tests.soak.children import CHILDREN, FATAL, kill
 from tests.soak.kit import Inbox, running, until
 
 
@@ -38,9 +38,7 @@ def test_a_crash_loop_ends_every_run_and_then_the_supervisor(
     hang.reached()
     kill(agent, child)
     kill(agent, child)
-    pykka.ActorRegistry.get_by_class_name(child)[-1].tell(
-        pykka.messages.ProxyCall(("no_such_method",), (), {})
-    )
+    pykka.ActorRegistry.get_by_class_name(child)[-1].tell(FATAL)
     join(agent.supervisor)
     ends = inbox.all(events.ForceStop)
     assert len(ends) == 2 and all(f"{child} died 3 times" in end.result.summary for end in ends)

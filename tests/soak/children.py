@@ -4,6 +4,7 @@ import random
 import time
 
 import pykka
+from pykka.messages import ProxyCall
 
 from loopl_actors import Agent, AgentConfig, Limits, hook
 from loopl_actors.hooks import HookEvent
@@ -13,6 +14,8 @@ from tests.soak.kit import Figure, until
 from tests.soak.load import Load
 
 CHILDREN = ("ModelActor", "StoreActor", "ToolPool", "HookBus")
+# Raises in the handler of any actor.
+FATAL = ProxyCall(("no_such_method",), (), {})
 
 
 @hook(*HookEvent.__subclasses__())
@@ -25,7 +28,7 @@ def kill(agent, child, crash=True):
     deaths = agent.status().restarts[child]
     *_, ref = pykka.ActorRegistry.get_by_class_name(child)
     if crash:
-        ref.tell(pykka.messages.ProxyCall(("no_such_method",), (), {}))
+        ref.tell(FATAL)
     else:
         ref.stop()
     until(lambda: agent.status().restarts[child] > deaths)

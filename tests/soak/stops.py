@@ -131,6 +131,15 @@ def stop_queued():
         return inbox.end_ms(lambda: agent.stop(run_id=prompt.run_id))
 
 
+def stop_suspended(store):
+    with brought_to("backoff", store):
+        pass
+    with Agent(ScriptedModel(obey), store=store) as agent:
+        agent.subscribe(inbox := Timed())
+        assert [run.state for run in agent.runs()] == ["suspended"]
+        return inbox.end_ms(agent.stop)
+
+
 def stop_prefill(agent, model, chance, number):
     """Stop a long prompt as it is read. Returns the time, and the slices read after the stop."""
     inbox, first = Timed(), model.stats().steps
@@ -155,6 +164,7 @@ def check(folder, samples=300):
     times = {name: [stop_running(name) for _ in range(samples)] for name in cases(Hang())}
     times["a queued prompt"] = [stop_queued() for _ in range(samples)]
     synced = [stop_running("a hung sync tool", folder / f"{n}.db") for n in range(samples)]
+    suspended = [stop_suspended(folder / f"{n}-suspended.db") for n in range(samples)]
     chance, model = random.Random(4), LocalModel(TINY, context_length=2048, max_tokens=4)
     with Agent(model) as agent:
         agent.supervisor.ask(Prompt("Hello."))
@@ -165,5 +175,6 @@ def check(folder, samples=300):
     return [
         *(Figure(f"p99 ms, {name}", p99(each), LIMIT_MS) for name, each in times.items()),
         Figure("p99 ms, a hung sync tool, with a store file and its sync", p99(synced)),
+        Figure("p99 ms, a suspended run, with a store file and its sync", p99(suspended)),
         Figure("most slices of prefill finished after a stop", max(slices), 2),
     ]
