@@ -37,6 +37,10 @@ OVERFLOW = re.compile(
     r"context[ _](length|size|window|limit)|(prompt|input) is too long|maximum model length", re.I
 )
 FILTERED = re.compile(r"content[ _](filter|policy)", re.I)
+ANSWER_IN_JSON = (
+    "Your final answer must be data that fits this JSON Schema: {}\n"
+    "Write the data as JSON alone, not the schema, and with no code fence."
+)
 REMEDIES = {401: "check the key", 403: "check the key", 404: "check the model's name and base_url"}
 
 
@@ -208,7 +212,7 @@ class RemoteModel(Model):
             return ModelThrottledError(said, _retry_after(headers))
         remedy = REMEDIES.get(status)
         if status in (401, 403) and not self._key:
-            remedy = "a key from the environment is kept for its vendor, so pass one as api_key"
+            remedy = "no key was sent, so pass one as api_key (LOOPL_API_KEY for loopl)"
         return ModelUnavailableError(f"{said}; {remedy}" if remedy else said)
 
     def _redacted(self, text: str) -> str:
@@ -253,7 +257,7 @@ def _completed(request: ModelRequest) -> ModelRequest:
     prompt, messages = request.system_prompt, request.messages
     if request.output_schema is not None:
         schema = msgspec.json.encode(request.output_schema).decode()
-        prompt += f"\n\nGive your final answer as JSON alone, with no code fence, to fit: {schema}"
+        prompt += f"\n\n{ANSWER_IN_JSON.format(schema)}"
     if messages and messages[-1].role == "assistant":
         messages += (Message("user", [TextBlock("Continue from where you stopped.")]),)
     return replace(request, system_prompt=prompt.strip(), messages=messages)

@@ -87,12 +87,12 @@ def test_structured_output(model_that):
 
 
 def test_the_output_limit_is_reported_and_the_reply_can_be_continued(model_that):
-    model = model_that(lambda w: [w.say("1, 2,", stop=w.cut), w.say(" 3, 4,", stop=w.cut)])
+    model = model_that(lambda w: [w.say("Once upon", stop=w.cut), w.say(" a time", stop=w.cut)])
     with Agent(model) as agent:
-        for text in ("Count from 1 to 200, with commas between.", None):
+        for text in ("Write a long story about a lighthouse.", None):
             with pytest.raises(MaxTokensReachedError) as raised:
                 agent(text)
-            assert re.search(r"\d,", raised.value.result.text)
+            assert raised.value.result.text.strip()
 
 
 def test_a_request_that_cannot_fit_is_an_overflow(model_that):

@@ -1,0 +1,169 @@
+"""The summarising manager, with scripted summaries."""
+
+import asyncio
+import re
+import threading
+
+import pytest
+
+from loopl_actors import (
+    Agent,
+    AgentConfig,
+    ContextWindowOverflowError,
+    Message,
+    MessageStop,
+    Model,
+    ToolUse,
+    events,
+)
+from loopl_actors.summary import HEADING, SummarizingConversationManager
+from loopl_actors.testing import ScriptedModel
+
+CONTEXT = 1000
+FILLER = "Nothing much happened today. " * 14
+
+
+def codes(request):
+    text = " ".join(message.text + str(message.tool_results) for message in request.messages)
+    return " ".join(dict.fromkeys(re.findall(r"code-\d+", text))) or "none"
+
+
+def scripted(summarise=codes, context=CONTEXT):
+    """A model that knows only the codes in its request, and refuses one that is too long."""
+
+    def script(request):
+        if sum(len(message.text) for message in request.messages) > 4 * context:
+            return ContextWindowOverflowError()
+        return summarise(request) if request.conversation.endswith("/summary") else codes(request)
+
+    return ScriptedModel(script, CONTEXT)
+
+
+class Async(Model):
+    def __init__(self, inner):
+        self.inner, self.context_length, self.forgotten = inner, inner.context_length, set()
+
+    async def stream(self, request):
+        for event in self.inner.stream(request):
+            yield event
+
+    def forget(self, conversation, store):
+        self.forgotten.add(conversation)
+
+
+def agent_on(model, *, manager=None, store=None, tools=(), **settings):
+    manager = manager or SummarizingConversationManager()
+    config = AgentConfig(conversation_manager=manager, loop_detector=None, **settings)
+    return Agent(model, config=config, store=store, tools=tools)
+
+
+def load(agent, turns):
+    earlier = [Message("user", FILLER), Message("assistant", "I see.")] * turns
+    agent.replace_messages("default", [Message("user", "Keep code-1."), *earlier[1:]])
+
+
+def summaries(agent):
+    """Without the notes that hold no code."""
+    texts = (message.text.replace("\nnone", "") for message in agent.messages())
+    return [text for text in texts if text.startswith(HEADING)]
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, Async], ids=["sync", "async"])
+def test_five_contexts_later_the_first_turn_is_known_also_after_a_restart(wrap, tmp_path):
+    model = wrap(scripted())
+    for texts in (["Keep code-1.", *[FILLER] * 30], ["Keep code-2.", *[FILLER] * 30]):
+        with agent_on(model, store=tmp_path / "db") as agent:
+            for text in texts:
+                agent(text)
+    with agent_on(model, store=tmp_path / "db") as agent:
+        assert sum(len(message.text) for message in agent.history()) > 5 * 4 * CONTEXT
+        assert agent("What were they?").text == "code-1 code-2"
+        assert summaries(agent) == [f"{HEADING}code-1\ncode-2"]
+    if wrap is Async:
+        assert model.forgotten == {"default/summary"}
+
+
+def test_a_wordy_summary_is_condensed_and_cuts_stay_rare():
+    with agent_on(scripted(lambda request: codes(request) + " and so on" * 1000)) as agent:
+        seen = [e for text in ["Keep code-1.", *[FILLER] * 40] for e in agent.stream(text)]
+        assert len(summaries(agent)[0]) < CONTEXT
+        assert agent("Which?").text == "code-1"
+    assert 4 < sum(isinstance(event, events.ContextReduced) for event in seen) < 15
+
+
+@pytest.mark.parametrize("real_context", [CONTEXT, CONTEXT // 2])
+def test_a_history_larger_than_the_context_is_read_in_pieces(real_context):
+    with agent_on(scripted(context=real_context)) as agent:
+        load(agent, 100)
+        assert agent("Which?").text == "code-1"
+
+
+def test_a_long_run_keeps_its_task_and_what_its_first_call_found():
+    calls = []
+
+    def read() -> str:
+        calls.append(1)
+        return "code-7" if len(calls) == 1 else FILLER * (40 if len(calls) == 20 else 1)
+
+    def script(request):
+        return codes(request) if len(calls) == 30 or not request.tools else ToolUse("read")
+
+    with agent_on(ScriptedModel(script, CONTEXT), tools=[read]) as agent:
+        assert agent("Find it.").text == "code-7"
+        assert agent.messages()[0].text == "Find it."
+        assert summaries(agent) == [f"{HEADING}code-7"]
+
+
+def test_another_model_may_write_it():
+    manager = SummarizingConversationManager(ScriptedModel(["code-9"]), instructions="Be brief.")
+    with agent_on(scripted(None), manager=manager) as agent:
+        load(agent, 20)
+        assert agent("Which?").text == "code-9"
+    assert manager.model.requests[0].messages[0].text.endswith("Be brief.")
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [ValueError(), ContextWindowOverflowError(), " ", ["No.", MessageStop("content_filtered")]],
+)
+def test_a_failed_summary_falls_back_to_the_sliding_window_and_keeps_the_last(turn):
+    working = [True]
+    with agent_on(scripted(lambda request: codes(request) if working else turn)) as agent:
+        load(agent, 20)
+        agent("Which?")
+        working.clear()
+        for text in ["Keep code-2.", *[FILLER] * 20]:
+            assert agent(text).outcome == "answered"
+        assert summaries(agent) == [f"{HEADING}code-1"]
+        assert len(agent.messages()) < 20
+
+
+@pytest.mark.parametrize(
+    "settings", [{"manager": SummarizingConversationManager(timeout=0.1)}, {"tool_timeout": 2}]
+)
+def test_a_hung_summary_falls_back_too(settings):
+    release = threading.Event()
+    with agent_on(scripted(lambda request: str(release.wait())), **settings) as agent:
+        load(agent, 20)
+        assert agent("Which?").text == "none"
+        release.set()
+
+
+def test_stop_cancels_the_summary_and_leaves_the_window():
+    closed = threading.Event()
+
+    class Stalling(Model):
+        context_length = CONTEXT
+
+        async def stream(self, request):
+            try:
+                agent.stop()
+                yield await asyncio.Event().wait()
+            finally:
+                closed.set()
+
+    with agent_on(Stalling()) as agent:
+        load(agent, 20)
+        assert agent("Which?").reason == "cancelled"
+        assert closed.wait(30)
+        assert len(agent.messages()) == 41
