@@ -203,7 +203,8 @@ async def _http(config: ServerConfig, timeout: float) -> AsyncIterator[Any]:
 
 async def _list_tools(client: Client) -> list[types.Tool]:
     tools: dict[str, types.Tool] = {}
-    cursor, seen = None, set()
+    seen: set[str | None] = set()
+    cursor = None
     while client.server_capabilities.tools is not None and cursor not in seen:
         seen.add(cursor)
         page = await client.list_tools(cursor=cursor)

@@ -34,7 +34,10 @@ def scripted(summarise=codes, context=CONTEXT):
     def script(request):
         if sum(len(message.text) for message in request.messages) > 4 * context:
             return ContextWindowOverflowError()
-        return summarise(request) if request.conversation.endswith("/summary") else codes(request)
+        if request.conversation.endswith("/summary"):
+            return summarise(request)
+        # A code that was repeated in every reply would outlive the cuts with no summary.
+        return codes(request) if request.messages[-1].text.endswith("?") else "I see."
 
     return ScriptedModel(script, CONTEXT)
 
@@ -134,7 +137,8 @@ def test_a_failed_summary_falls_back_to_the_sliding_window_and_keeps_the_last(tu
         working.clear()
         for text in ["Keep code-2.", *[FILLER] * 20]:
             assert agent(text).outcome == "answered"
-        assert summaries(agent) == [f"{HEADING}code-1"]
+        assert len(summaries(agent)) == 1
+        assert agent("Which?").text == "code-1"
         assert len(agent.messages()) < 20
 
 

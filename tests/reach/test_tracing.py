@@ -71,9 +71,11 @@ def shout(text: str) -> str:
 
 def test_a_run_is_a_child_of_the_callers_span_and_follows_the_conventions(spans, api):
     api.replies += [OpenAI.call("shout", {"text": "secret"}), OpenAI.say("secret")]
-    with spans.agent(OpenAI.model(api), tools=[shout]) as agent:
-        with spans.tracer.start_as_current_span("request"):
-            agent("secret", conversation="ops")
+    with (
+        spans.agent(OpenAI.model(api), tools=[shout]) as agent,
+        spans.tracer.start_as_current_span("request"),
+    ):
+        agent("secret", conversation="ops")
     assert spans.tree() == ["request", ["invoke_agent", ["chat m", "execute_tool shout", "chat m"]]]
     _, run, chat, call, _ = spans.started
     assert chat.kind is SpanKind.CLIENT
