@@ -88,7 +88,7 @@ class Agent:
 
     def __call__(self, text: str | None = None, **options: Unpack[PromptOptions]) -> AgentResult:
         """Run a prompt to its end. With no text, continue the conversation."""
-        for event in self._follow(text, options, deltas=False):
+        for event in self._follow(Prompt(text, **options), deltas=False):
             last = event
         assert isinstance(last, Terminal)
         return last.result
@@ -97,13 +97,11 @@ class Agent:
         self, text: str | None = None, **options: Unpack[PromptOptions]
     ) -> Generator[Event, None, None]:
         """The events of a run, which starts with the loop. Leaving the loop early cancels it."""
-        return self._follow(text, options, deltas=True)
+        return self._follow(Prompt(text, **options), deltas=True)
 
-    def _follow(
-        self, text: Any, options: PromptOptions, deltas: bool
-    ) -> Generator[Event, None, None]:
+    def _follow(self, prompt: Prompt, deltas: bool) -> Generator[Event, None, None]:
         self._refuse_on_own_loop()
-        with self._running(text, options, deltas) as run:
+        with self._running(prompt, deltas) as run:
             while not run.ended:
                 yield run.saw(run.mailbox.get())
 
@@ -111,22 +109,24 @@ class Agent:
         self, text: str | None = None, **options: Unpack[PromptOptions]
     ) -> AgentResult:
         """Run a prompt to its end. Cancelling the task cancels the run."""
-        with self._running(text, options, deltas=False) as run:
+        with self._running(Prompt(text, **options), deltas=False) as run:
             while not run.ended:
                 run.saw(await run.mailbox.get_async())
             return run.ended.result
 
-    async def stream_async(
+    def stream_async(
         self, text: str | None = None, **options: Unpack[PromptOptions]
     ) -> AsyncGenerator[Event, None]:
         """As `stream`. Cancelling the task cancels the run too."""
-        with self._running(text, options, deltas=True) as run:
+        return self._follow_async(Prompt(text, **options))
+
+    async def _follow_async(self, prompt: Prompt) -> AsyncGenerator[Event, None]:
+        with self._running(prompt, deltas=True) as run:
             while not run.ended:
                 yield run.saw(await run.mailbox.get_async())
 
     @contextlib.contextmanager
-    def _running(self, text: Any, options: PromptOptions, deltas: bool) -> Iterator["_Run"]:
-        prompt = Prompt(text, **options)
+    def _running(self, prompt: Prompt, deltas: bool) -> Iterator["_Run"]:
         run = _Run(Mailbox(deltas, also=prompt.reply_to))
         refuse_deadlock(self.supervisor.actor_inbox, prompt)
         try:
@@ -179,7 +179,7 @@ class Agent:
         self._ask(commands.ReplaceMessages, conversation, messages)
 
     def runs(
-        self, conversation: str | None = None, run_id: str | None = None, limit: int | None = 1000
+        self, conversation: str | None = None, run_id: str | None = None, limit: int | None = None
     ) -> list[answers.RunInfo]:
         return list(self._ask(commands.GetRuns, conversation, run_id=run_id, limit=limit).runs)
 

@@ -1,5 +1,6 @@
 """The public names, which users import from `loopl_actors`."""
 
+from loopl_actors import events, hooks
 from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.agent import Agent
 from loopl_actors.cycle.sliding import SlidingWindowConversationManager, trim_history
@@ -53,6 +54,7 @@ from loopl_actors.protocol.content import (
     ToolResult,
     ToolSpec,
     ToolUse,
+    printable,
 )
 from loopl_actors.protocol.errors import (
     ContextWindowOverflowError,
@@ -159,7 +161,10 @@ __all__ = [
     "Window",
     "calculator",
     "current_time",
+    "events",
     "hook",
+    "hooks",
+    "printable",
     "sub_agent",
     "tool",
     "trace",

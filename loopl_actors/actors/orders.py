@@ -111,6 +111,10 @@ class CommandInbox(Inbox):
                 refuse_deadlock(self, command)
                 command, future = replace(command, reply_to=_Asker(future)), None
             envelope = Envelope(Sent.here(command), future)
+        elif future and type(command).__module__ != "pykka.messages":
+            raise TypeError(
+                f"{type(command).__name__} is no command; send one such as Prompt(text)"
+            )
         super().put(envelope)
 
 

@@ -63,7 +63,7 @@ class Supervisor(Actor):
         clock: Clock | None = None,
     ) -> None:
         super().__init__()
-        if not hasattr(model, "stream"):
+        if isinstance(model, type) or not hasattr(model, "stream"):
             raise TypeError(f"{model!r} is not a model; pass one such as LocalModel(...)")
         if not isinstance(config, AgentConfig):
             raise TypeError(f"config must be an AgentConfig, not {type(config).__name__}")

@@ -1,30 +1,17 @@
 """The way out to the terminal, and the statuses that a command ends with."""
 
-import json
 import os
-import re
 import sys
 from typing import IO
 
+from loopl_actors.protocol.content import printable as printable
 from loopl_actors.protocol.errors import LooplError
 
 FAILED, USAGE, HALTED, INTERRUPTED, PIPE_CLOSED = 1, 2, 3, 130, 141
 
-# Controls other than tab and newline, line separators, direction overrides and lone surrogates.
-_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
 
 class UsageError(LooplError):
     """The command line, or a file that it names, is wrong. Nothing was run."""
-
-
-def printable(text: str) -> str:
-    r"""Text that a terminal shows and never obeys: ESC becomes `\u001b`, and CR is dropped.
-
-    The escapes are JSON's, so encoded JSON keeps its meaning. Give rich the result as a `Text`,
-    since it reads markup in a `str`.
-    """
-    return _UNSAFE.sub(lambda found: json.dumps(found[0])[1:-1], text.replace("\r", ""))
 
 
 def one_line(text: str) -> str:

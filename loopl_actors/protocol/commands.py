@@ -157,12 +157,12 @@ class ReplaceMessages(Command, frozen=True):
 
 
 class GetRuns(Command, frozen=True):
-    """The newest `limit` runs, oldest first. Answer: `Runs`."""
+    """The runs, or the newest `limit` of them, oldest first. Answer: `Runs`."""
 
     conversation: str | None = None
     reply_to: Recipient | None = None
     run_id: str | None = None
-    limit: int | None = 1000
+    limit: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, Literal, Protocol, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from loopl_actors.protocol.content import MAX_DEPTH, Message
 from loopl_actors.protocol.model import Model
@@ -144,6 +145,6 @@ class AgentConfig(Settings, frozen=True, kw_only=True):
     @classmethod
     def guarded(cls, **changes: Any) -> Self:
         """For runs that nobody watches: 20 iterations, and a halt at the third repeat."""
-        changes.setdefault("budget", Budget(max_iterations=20))
-        changes.setdefault("loop_detector", LoopDetector(halt=True))
-        return cls(**changes)
+        config = cls(**{"loop_detector": LoopDetector(halt=True), **changes})
+        iterations = config.budget.max_iterations or 20
+        return replace(config, budget=replace(config.budget, max_iterations=iterations))

@@ -1,5 +1,6 @@
 """What a conversation is made of."""
 
+import json
 import os
 import re
 from collections.abc import Sequence
@@ -10,6 +11,8 @@ from msgspec.structs import force_setattr
 
 # Far enough below the recursion limit that any thread can encode, decode and compare such data.
 MAX_DEPTH = 200
+# Controls other than tab and newline, line separators, direction overrides and lone surrogates.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # What stands in the history for a call that the output limit cut off.
 CUT_CALL_NOTE = (
     "\n[My call of {} did not run: the output limit cut me off. I must write less at once.]"
@@ -28,6 +31,15 @@ def clean(text: str) -> str:
     if text.isascii():
         return text
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+
+
+def printable(text: str) -> str:
+    r"""Text that a terminal shows and never obeys: ESC becomes `\u001b`, and CR is dropped.
+
+    The escapes are JSON's, so encoded JSON keeps its meaning. Give rich the result as a `Text`,
+    since it reads markup in a `str`.
+    """
+    return _UNSAFE.sub(lambda found: json.dumps(found[0])[1:-1], text.replace("\r", ""))
 
 
 def clip(text: str, limit: int) -> str:

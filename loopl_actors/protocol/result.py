@@ -42,5 +42,16 @@ class AgentResult(msgspec.Struct, frozen=True):
     conversation: str = ""
     run_id: str = ""
 
+    @property
+    def final(self) -> bool:
+        """False if the same prompt, sent again with its `run_id`, may yet get another result."""
+        return self.reason not in (
+            "shutdown",
+            "store_error",
+            "internal_error",
+            "busy",
+            "queue_full",
+        )
+
     def __str__(self) -> str:
         return self.text if self.outcome == "answered" else self.summary

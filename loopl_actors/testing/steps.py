@@ -113,7 +113,7 @@ class GetRuns(Step, frozen=True):
 
     conversation: str | None = None
     run_id: str | None = None
-    limit: int | None = 1000
+    limit: int | None = None
 
 
 class GetApprovals(Step, frozen=True):

@@ -311,3 +311,21 @@ def test_a_running_prompt_can_be_followed_during_a_drain():
         for command in (Shutdown(drain=300), prompt, Stop()):
             agent.supervisor.tell(command)
         assert [heard.until().result.reason for _ in "ab"] == ["cancelled"] * 2
+
+
+def test_guarded_keeps_its_guards_beside_other_settings():
+    config = AgentConfig.guarded(budget=Budget(max_wall_time=60))
+    assert config.budget == Budget(20, None, 60) and config.loop_detector.halt
+
+
+def test_only_a_stored_or_hopeless_ending_is_final():
+    heard = Heard()
+    with Agent(Stalling()) as agent:
+        agent.supervisor.tell(Prompt("A story", reply_to=heard))
+        assert not agent.supervisor.ask(Prompt("Me too", if_busy="reject")).result.final
+        assert agent.supervisor.ask(Prompt(" ")).result.final
+        with pytest.raises(TypeError, match="Prompt"):
+            agent.supervisor.ask("Hello")
+        with pytest.raises(ValueError, match="conversation"):
+            agent.stream_async("Hi", conversation="")
+    assert not heard.until().result.final
