@@ -4,8 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from loopl_actors import Agent, AgentConfig, LocalModel, ToolUse, events, tool
-from loopl_actors.cli.terminal import printable
+from loopl_actors import Agent, AgentConfig, LocalModel, ToolUse, events, printable, tool
 
 MAX_BYTES = 50_000
 

@@ -29,7 +29,6 @@ from loopl_actors import (
 )
 
 POLL_SECONDS = 0.25
-RESUMABLE = {"shutdown", "store_error", "internal_error"}
 
 
 def files(folder: Path) -> list[Path]:
@@ -85,7 +84,7 @@ class Writer(pykka.ThreadingActor):
         if not isinstance(message, events.Terminal):
             return
         name, result = message.run_id, message.result
-        if result.reason not in RESUMABLE:
+        if result.final:
             # The request goes last: until then, a restart fetches the result from the store.
             draft = self.root / "done" / ".draft"
             with draft.open("w", encoding="utf-8") as file:
