@@ -2,43 +2,41 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left
+from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate
 
-_LIFETIME = 1024  # Steps. A width that was measured badly gets another chance after this.
-_TILE = 4  # Matrix kernels work on tiles of rows, so a ragged wide batch is never the best buy.
+import numpy as np
+
+_TILE = 4  # Matrix kernels work on tiles of rows, and take the rest one at a time.
+_SAMPLES = 5  # The quickest of these counts, since noise only ever adds time.
+_TRIES = 2  # One slow step must not condemn a width.
+_LIFETIME = 200  # Steps. Even a width that was slow every time gets another chance after this.
+_TYPICAL_SLOPE = 0.25  # What one more token adds to a wide batch, as a share of a lone token.
 
 
 class Costs:
     """Learns from the steps that are taken anyway, so nothing is spent on calibration.
 
-    The length of the context and the load on the machine move all costs together. So a common
-    level follows them quickly, and the curve, which alone decides widths, changes slowly.
+    Doubt is settled on the cheap side, because that error mends itself: a width that looks too
+    cheap is used and measured again, while one that looks too dear never would be.
     """
 
     def __init__(self, curve: dict[int, float] | None = None) -> None:
         """A `curve` that is given is kept, whatever is observed."""
-        self._curve = curve or {}
         self._fixed = curve is not None
-        self._level = 1.0
+        self._samples = {width: deque([cost] * _TRIES) for width, cost in (curve or {}).items()}
         self._measured_at: dict[int, int] = {}
         self._step = 0
 
     def observe(self, width: int, seconds: float) -> None:
-        if self._fixed:
+        if self._fixed or seconds <= 0 or _ragged(width):
             return
-        if known := self._curve.get(width):
-            surprise = min(max(seconds / (self._level * known), 0.25), 4)
-            # Noise only ever adds time, so a quick step says more about its width than a slow one.
-            self._curve[width] *= surprise ** (0.3 if surprise < 1 else 0.1)
-            self._level *= surprise**0.5
-        else:
-            self._curve[width] = seconds / self._level
+        self._samples.setdefault(width, deque(maxlen=_SAMPLES)).append(seconds)
         self._step += 1
         self._measured_at[width] = self._step
         for old in [w for w, at in self._measured_at.items() if at < self._step - _LIFETIME]:
-            del self._curve[old], self._measured_at[old]
+            del self._samples[old], self._measured_at[old]
 
     def affordable(self, gains: Sequence[float], replies: int, width: int) -> int:
         """How many drafted tokens to add to a batch of `width` that advances so many `replies`.
@@ -46,7 +44,7 @@ class Costs:
         `gains` are the steps that each token is expected to save. One is worth the time per token
         of the best step that could be taken instead.
         """
-        if not self._curve or not gains:
+        if not self._samples or not gains:
             return 0
         saved = list(accumulate(gains, initial=0.0))
         worth = min(
@@ -57,25 +55,34 @@ class Costs:
         )
 
     def _estimate(self, width: int) -> float:
-        """Between measured widths the guess is a straight line; beyond them, in proportion."""
-        widths = sorted(self._curve)
-        at = bisect_left(widths, width)
-        if at in (0, len(widths)):
-            nearest = widths[min(at, len(widths) - 1)]
-            return self._curve[nearest] * width / nearest
-        low, high = widths[at - 1], widths[at]
-        share = (width - low) / (high - low)
-        return self._curve[low] * (1 - share) + self._curve[high] * share
+        if rest := _ragged(width):
+            return self._estimate(width - rest) + rest * (self._estimate(2) - self._estimate(1))
+        samples = self._samples.get(width, ())
+        if len(samples) >= _TRIES:
+            return min(samples)
+        return self._between(width) if self._fixed else min([*samples, self._hope(width)])
+
+    def _between(self, width: int) -> float:
+        widths = sorted(self._samples)
+        return float(np.interp(width, widths, [self._samples[w][0] for w in widths]))
+
+    def _hope(self, width: int) -> float:
+        """About the straight line from a lone token to the widest batch. Curves lie above it."""
+        widest = max(self._samples)
+        wide = min(self._samples[widest])
+        lone = min(self._samples.get(1) or [wide / (1 + (widest - 1) * _TYPICAL_SLOPE)])
+        slope = max(0, wide - lone) / (widest - 1) if widest > _TILE else lone * _TYPICAL_SLOPE
+        return lone + slope * width if width > 1 else lone
+
+
+def _ragged(width: int) -> int:
+    return width % _TILE if width > _TILE else 0
 
 
 def _counts(width: int, most: int) -> list[int]:
-    return [
-        count
-        for count in range(most + 1)
-        if count == 0 or width + count < _TILE or (width + count) % _TILE == 0
-    ]
+    return [count for count in range(most + 1) if count == 0 or not _ragged(width + count)]
 
 
 def nominal() -> Costs:
     """A typical CPU's curve, for when timing must not decide anything."""
-    return Costs({1: 1.0, 2: 1.5, 4: 2.4, 8: 4.0, 15: 6.5, 16: 5.2, 64: 16.0})
+    return Costs({1: 1.0, 2: 1.55, 3: 2.05, 4: 2.4, 8: 4.0, 12: 5.4, 16: 5.3, 64: 16.0})

@@ -57,6 +57,7 @@ class Engine:
     settings: wire.Settings
     sampling: Sampling
     drafting: bool
+    clock: Callable[[], float]
     send: Callable[[wire.Report], None]
     _calls: dict[Job, _Call] = field(default_factory=dict)
     _totals: Counter[str] = field(default_factory=Counter)
@@ -156,11 +157,11 @@ class Engine:
             self.cache.extend(job.slot, tokens)
             if call and call.started is None:
                 call.started = started
+        before = self.clock()
         self.context.decode(runs)
-        seconds = time.perf_counter() - started
-        self.speculator.costs.observe(sum(len(run[2]) for run in runs), seconds)
+        self.speculator.costs.observe(sum(len(run[2]) for run in runs), self.clock() - before)
         self._totals["steps"] += 1
-        self._evaluation_s += seconds
+        self._evaluation_s += time.perf_counter() - started
 
     def _advance(self, call: _Call, draft: list[int], row: int) -> None:
         assert call.job.slot

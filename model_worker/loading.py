@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -60,6 +61,8 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
         settings=settings,
         sampling=sampling,
         drafting=not weights.recurrent,  # A recurrent state cannot take back a wrong guess.
+        # Steps are costed in processor time where that means anything: other load moves it less.
+        clock=time.perf_counter if weights.on_gpu else time.process_time,
         send=send,
     )
 

@@ -62,6 +62,8 @@ def _work(engine: Engine, connection: Connection) -> None:
                 engine.cancel(id)
             case wire.Forget(id, conversation, store):
                 engine.forget((conversation, store))
-                connection.send(wire.Forgotten(id))
+                connection.send(wire.Done(id))
+            case wire.Ping(id):
+                connection.send(wire.Done(id))
             case wire.Quit():
                 return engine.shut_down()

@@ -12,7 +12,7 @@ from typing import Self
 import msgspec
 
 from loopl_actors.log import log
-from loopl_actors.models.worker import Answer, Worker, is_last
+from loopl_actors.models.worker import Answer, Listener, Worker, is_last
 from loopl_actors.protocol import wire
 from loopl_actors.protocol.errors import (
     ContextWindowOverflowError,
@@ -128,9 +128,7 @@ class LocalModel(Model):
                 loop.call_soon_threadsafe(answers.put_nowait, answer)
 
         id = next(self._ids)
-        frame = wire.encode(wire.Generate(id, self._encode(request)))
-        while not (worker := self._running()).ask(id, frame, listener):
-            pass  # It left between the two calls, so the next call starts another.
+        worker = self._ask(wire.Generate(id, self._encode(request)), listener)
         try:
             while True:
                 match answer := await answers.get():
@@ -171,14 +169,23 @@ class LocalModel(Model):
         try:
             if not worker.ask(0, wire.encode(wire.Pull(0, self.settings.source)), answers.put):
                 raise ModelUnavailableError("the model worker ended as it started; try again")
-            while isinstance(answer := answers.get(), Loading):
-                progress(answer)
+            pulled = _last(answers, progress)
         finally:
             worker.close()
-        if isinstance(answer, wire.Failed):
-            raise ModelUnavailableError(answer.message)
-        assert isinstance(answer, wire.Pulled)
-        return Path(answer.path)
+        assert isinstance(pulled, wire.Pulled)
+        return Path(pulled.path)
+
+    def load(self, progress: Callable[[Loading], None] = lambda loading: None) -> None:
+        """Like `pull`, but return only when the model is ready. It stays so until `close`."""
+        answers: SimpleQueue[Answer] = SimpleQueue()
+        self._ask(wire.Ping(next(self._ids)), answers.put)
+        _last(answers, progress)
+
+    def _ask(self, command: wire.Generate | wire.Ping, listener: Listener) -> Worker:
+        frame = wire.encode(command)
+        while not (worker := self._running()).ask(command.id, frame, listener):
+            pass  # It left between the two calls, so the next call starts another.
+        return worker
 
     def _encode(self, request: ModelRequest) -> msgspec.Raw:
         data = msgspec.json.encode(request)
@@ -209,6 +216,14 @@ class LocalModel(Model):
     def _replace(self) -> None:
         with suppress(ModelCrashedError, ModelUnavailableError):
             self._running()
+
+
+def _last(answers: SimpleQueue[Answer], progress: Callable[[Loading], None]) -> Answer:
+    while isinstance(answer := answers.get(), Loading):
+        progress(answer)
+    if isinstance(answer, wire.Failed):
+        raise ModelUnavailableError(answer.message)
+    return answer
 
 
 def _anchor(source: str | os.PathLike[str] | None) -> object:

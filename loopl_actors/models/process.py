@@ -16,7 +16,7 @@ from loopl_actors.protocol.errors import ModelCrashedError
 _DEFAULTS = {
     # Waiting threads spin for microseconds and then sleep. The usual milliseconds of spinning
     # make every step wait for the system's scheduler once another process wants a core.
-    "GOMP_SPINCOUNT": "3000",
+    "GOMP_SPINCOUNT": "1000",
     "KMP_BLOCKTIME": "1",
     # Huge pages for the weights and the cache, where glibc and the kernel offer them.
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",

@@ -69,11 +69,17 @@ class Cancel(msgspec.Struct, frozen=True, tag=True):
 
 
 class Forget(msgspec.Struct, frozen=True, tag=True):
-    """Answered by `Forgotten`, after which the worker writes nothing of the conversation."""
+    """Answered by `Done`, after which the worker writes nothing of the conversation."""
 
     id: int
     conversation: str
     store: str | None
+
+
+class Ping(msgspec.Struct, frozen=True, tag=True):
+    """Answered by `Done`, so no sooner than the model is loaded."""
+
+    id: int
 
 
 class Quit(msgspec.Struct, frozen=True, tag=True):
@@ -98,7 +104,7 @@ class Events(msgspec.Struct, frozen=True, tag=True):
     events: list[StreamEvent]
 
 
-class Forgotten(msgspec.Struct, frozen=True, tag=True):
+class Done(msgspec.Struct, frozen=True, tag=True):
     id: int
 
 
@@ -125,8 +131,8 @@ class Stats(msgspec.Struct, frozen=True, tag=True):
     evaluation_s: float = 0.0
 
 
-Command = Load | Pull | Generate | Prepare | Cancel | Forget | Quit
-Report = Loading | Ready | Pulled | Events | Forgotten | Failed | Alive | Stats
+Command = Load | Pull | Generate | Prepare | Cancel | Forget | Ping | Quit
+Report = Loading | Ready | Pulled | Events | Done | Failed | Alive | Stats
 
 decode_command = msgspec.json.Decoder[Command](Command).decode
 decode_report = msgspec.json.Decoder[Report](Report).decode

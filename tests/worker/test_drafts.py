@@ -16,7 +16,7 @@ from model_worker.sampling import Sampler, Sampling
 from model_worker.scheduler import Job
 from model_worker.speculation import Speculator
 
-CPU = {1: 31, 2: 47, 3: 62, 4: 73, 8: 122, 12: 161, 15: 205, 16: 158, 32: 292, 64: 492}
+CPU = {1: 31, 2: 47, 3: 62, 4: 73, 8: 122, 12: 161, 16: 158, 32: 292, 64: 492}
 GPU = {1: 10, 64: 14}
 SAVE = ToolSpec(
     "save",
@@ -139,10 +139,37 @@ def test_the_width_follows_the_curve(curve, chance, width, expected):
     assert Costs(curve).affordable(gains, 1, width) == expected
 
 
-def test_a_machine_that_slows_down_does_not_make_stale_widths_look_cheap():
-    costs = Costs()
-    for width, seconds in CPU.items():
-        costs.observe(width, seconds)
-    for _ in range(100):
-        costs.observe(1, CPU[1] * 3)
-    assert costs.affordable([0.2**n for n in range(1, 32)], 1, 1) == 0
+def test_widths_that_only_look_cheap_after_a_slowdown_are_soon_found_out():
+    costs, drafting = Costs(), 0
+    for width in [*CPU] * 3:
+        costs.observe(width, CPU[width])
+    for _ in range(150):
+        width = 1 + costs.affordable([0.2**n for n in range(1, 16)], 1, 1)
+        costs.observe(width, CPU[width] * 2)
+        drafting += width > 1
+    assert width == 1 and drafting <= 15
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_noisy_steps_do_not_put_an_end_to_drafting(seed):
+    """Bursts of load triple a step's time, first in prose and then while a file is copied."""
+    costs, chance, load = Costs(), random.Random(seed), 1
+    spent = written = 0
+
+    def step(width):
+        nonlocal load
+        load = chance.choice([1, 1, 2, 3]) if chance.random() < 0.3 else load
+        cost = float(np.interp(width, list(CPU), list(CPU.values())))
+        costs.observe(width, cost * load * chance.uniform(1, 1.2))
+        return cost
+
+    for width in [64] * 6:
+        step(width)
+    for _ in range(300):
+        likely = chance.choice([0, 0, 0.3, 0.8])
+        step(1 + costs.affordable([likely**n for n in range(1, 32)], 1, 1))
+    gains = [0.99**n for n in range(1, 32)]
+    while written < 400:
+        count = costs.affordable(gains, 1, 1)
+        spent, written = spent + step(1 + count), written + 1 + sum(gains[:count])
+    assert spent / written < CPU[1] / 2

@@ -263,6 +263,14 @@ def test_pull_gives_the_path_or_one_line(toy, tmp_path):
         LocalModel(tmp_path / "absent.gguf").pull()
 
 
+def test_load_returns_when_the_model_is_ready_or_raises(toy, tmp_path):
+    with local(toy) as model:
+        model.load((progress := []).append)
+        assert progress and ask(model, request("hi")).events[0] == MessageStart()
+    with local(tmp_path / "absent.gguf") as model, pytest.raises(ModelUnavailableError):
+        model.load()
+
+
 def test_files_in_the_working_directory_shadow_nothing(toy, tmp_path, monkeypatch):
     for name in ("numpy.py", "model_worker.py", "queue.py"):
         (tmp_path / name).write_text("raise SystemExit('shadowed')")
