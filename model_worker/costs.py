@@ -67,12 +67,13 @@ class Costs:
         return float(np.interp(width, widths, [self._samples[w][0] for w in widths]))
 
     def _hope(self, width: int) -> float:
-        """About the straight line from a lone token to the widest batch. Curves lie above it."""
-        widest = max(self._samples)
-        wide = min(self._samples[widest])
-        lone = min(self._samples.get(1) or [wide / (1 + (widest - 1) * _TYPICAL_SLOPE)])
-        slope = max(0, wide - lone) / (widest - 1) if widest > _TILE else lone * _TYPICAL_SLOPE
-        return lone + slope * width if width > 1 else lone
+        """A straight line from a lone token, as flat as any measure or a typical CPU suggests."""
+        costs = {known: min(samples) for known, samples in self._samples.items()}
+        lone = costs.pop(1, None) or min(
+            cost / (1 + (known - 1) * _TYPICAL_SLOPE) for known, cost in costs.items()
+        )
+        slopes = [max(0, cost - lone) / (known - 1) for known, cost in costs.items()]
+        return lone + min([lone * _TYPICAL_SLOPE, *slopes]) * width if width > 1 else lone
 
 
 def _ragged(width: int) -> int:
