@@ -24,7 +24,7 @@ def test_a_child_dies_while_a_tool_runs_and_the_run_goes_on(
     hang.release()
     assert inbox.result().text == "released" and len(inbox.all(events.ToolStarted)) == 1
     (line,) = (record.message for record in caplog.records if "child_died" in record.message)
-    assert child in line and "TypeError" in line
+    assert child in line and "no_such_method" in line
 
 
 @pytest.mark.parametrize("child", CHILDREN)
