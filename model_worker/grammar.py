@@ -83,7 +83,7 @@ class Grammar:
         if goal == "reply" and dialect.think[0].startswith(tuple(self._vocabulary.markers)):
             options.append(rf"{rules.markup(dialect.think[0])} /(?s:.+)/")
         lead = either([rules.markup(dialect.after_think), ""]) if goal == "answer" else ""
-        source = "\n".join([f"start: {lead} {either(options)}", *rules.lines])
+        source = rules.source(f"{lead} {either(options)}")
         return LLMatcher(self._vocabulary.guidance(), source, log_level=0, limits=_LIMITS)
 
     def _calls(self, rules: Rules, tools: Mapping[str, Schema]) -> str:

@@ -46,8 +46,9 @@ class History:
             turns.insert(0, turn("system", system))
         elif system:
             turns[0]["content"] = f"{system}\n\n{turns[0]['content']}"
-        # Mistral's templates list the tools before every turn that equals the last user turn.
-        return [entry | {"position": position} for position, entry in enumerate(turns)]
+        # Some templates insist on the reasoning field. Mistral's list the tools before every turn
+        # that equals the last user turn, so no two turns may be equal.
+        return [{"reasoning_content": "", "position": n} | entry for n, entry in enumerate(turns)]
 
     def _await_reply(self, turns: list[Turn]) -> None:
         if not turns or turns[-1]["role"] == "assistant":

@@ -7,6 +7,7 @@ from model_worker.schema import TYPES, Schema, lookup, merged, variants, well_fo
 # These cost tokens in every prompt and tell the model nothing.
 _UNSHOWN = ("$defs", "definitions", "$schema", "title")
 _MAX_EXPANSIONS = 200
+_MAX_CHAIN = 16
 
 
 def outline(schema: Schema, plain: bool = False) -> Schema:
@@ -29,7 +30,11 @@ class _Outline:
         if (reference := schema.pop("$ref", None)) is not None:
             target = lookup(reference, self._root)
             self._expansions += 1
-            if reference in within or self._expansions > _MAX_EXPANSIONS:
+            if (
+                reference in within
+                or len(within) > _MAX_CHAIN
+                or self._expansions > _MAX_EXPANSIONS
+            ):
                 target = {"type": target.get("type", "object")}
             return self.of(merged(target, schema), within | {reference})
         shown = {

@@ -50,16 +50,25 @@ class Rules:
     """
 
     def __init__(self, special: Callable[[str], int | None]) -> None:
-        self.lines: list[str] = []
+        self._lines: list[str] = []
+        self._pending: list[tuple[str, object, Schema, Notation]] = []
         self._special = special
         self._names: dict[object, str] = {}
+
+    def source(self, start: str) -> str:
+        """The finished grammar. Values wait until now, since references can chain very deep."""
+        while self._pending:
+            name, schema, root, notation = self._pending.pop()
+            options = (self._variant(option, root, notation) for option in variants(schema, root))
+            self._lines.append(f"{name}: {either(options)}")
+        return "\n".join([f"start: {start}", *self._lines])
 
     def define(self, body: str, prefix: str = "r", options: str = "") -> str:
         """Name an expression. An upper-case prefix makes it a single lexeme."""
         key = (body, prefix, options)
         if key not in self._names:
             self._names[key] = f"{prefix}{len(self._names)}"
-            self.lines.append(f"{self._names[key]}{options}: {body}")
+            self._lines.append(f"{self._names[key]}{options}: {body}")
         return self._names[key]
 
     def atoms(self, markup: str) -> list[str]:
@@ -82,14 +91,15 @@ class Rules:
         text = json.dumps(schema)
         key = (text, id(root) if '"$ref"' in text else None, notation)
         if key not in self._names:
-            name = self._names[key] = f"r{len(self._names)}"
-            options = (self._variant(option, root, notation) for option in variants(schema, root))
-            self.lines.append(f"{name}: {either(options)}")
+            self._names[key] = f"r{len(self._names)}"
+            self._pending.append((self._names[key], schema, root, notation))
         return self._names[key]
 
     def arguments(self, schema: Schema, notation: Notation) -> str:
         objects = [option for option in variants(schema, schema) if option["type"] == "object"]
-        return self.define(either(self._variant(o, schema, notation) for o in objects or [{}]))
+        # Empty `properties` here mean that there are no arguments; further in, that any will do.
+        closed = ({"additionalProperties": "properties" not in o} | o for o in objects or [{}])
+        return self.define(either(self._variant(option, schema, notation) for option in closed))
 
     def _variant(self, schema: Schema, root: Schema, notation: Notation) -> str:
         kind = schema.get("type", "object")
@@ -174,7 +184,7 @@ class Rules:
             for key in keys
         ]
         tracked, free = members[:_TRACKED_KEYS], members[_TRACKED_KEYS:]
-        others = schema.get("additionalProperties", "properties" not in schema)
+        others = schema.get("additionalProperties", not declared)
         if others is not False or "patternProperties" in schema:
             others = {} if "patternProperties" in schema else others
             free.append(self._member(self._other_key(keys, notation), others, root, notation))
@@ -194,7 +204,7 @@ class Rules:
                 for bit, member in enumerate(once)
             ]
             done = f'"" %if is_ones([0:{needed}])' if needed else '""'
-            self.lines.append(f"{rest}::_ : " + "\n  | ".join([done, *steps]))
+            self._lines.append(f"{rest}::_ : " + "\n  | ".join([done, *steps]))
         starts = [f"{member} {more} {rest}::{1 << bit:#x}" for bit, member in enumerate(once)]
         if free:
             starts.append(f"{either(free)} {more} {rest and rest + '::0x0'}")
@@ -236,4 +246,4 @@ def _exactly(value: list[Any] | dict[str, Any]) -> Schema:
         items = [{"const": item} for item in value]
         return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
     members = {key: {"const": item} for key, item in value.items()}
-    return {"type": "object", "properties": members, "required": list(value)}
+    return {"properties": members, "required": list(value), "additionalProperties": False}

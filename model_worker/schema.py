@@ -48,10 +48,8 @@ def merged(first: Schema, second: Schema) -> Schema:
     both = first | second
     if "properties" in first and "properties" in second:
         ours, theirs = first["properties"], second["properties"]
-        both["properties"] = {
-            key: {"allOf": [ours[key], value]} if key in ours and key in theirs else value
-            for key, value in (ours | theirs).items()
-        }
+        shared = {k: well_formed(ours[k]) | well_formed(theirs[k]) for k in ours if k in theirs}
+        both["properties"] = ours | theirs | shared
     if "required" in first and "required" in second:
         both["required"] = first["required"] + second["required"]
     return both

@@ -43,6 +43,8 @@ class Template:
     """Raises `ModelUnavailableError` for a template that does not compile or render."""
 
     def __init__(self, source: str, variables: dict[str, object]) -> None:
+        if source.strip().endswith((".jinja", ".j2", ".txt")) and "{" not in source:
+            raise _broken(f"{source!r} is a file's name, not its text")
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -51,7 +53,7 @@ class Template:
         environment.filters["tojson"] = _tojson
         helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
         try:
-            self._template = environment.from_string(source, helpers | variables)
+            self._template = environment.from_string(source.lstrip("\ufeff"), helpers | variables)
         except jinja2.TemplateSyntaxError as error:
             raise _broken(f"line {error.lineno}: {error.message}") from error
 

@@ -1,4 +1,4 @@
-"""Real templates and vocabularies from llama.cpp's source tree, and a model that follows a script."""
+"""Real templates and vocabularies from llama.cpp's source tree, and a scripted model."""
 
 import json
 import struct

@@ -40,6 +40,10 @@ def member(schema):
     return {"type": "object", "properties": {"v": schema}, "required": ["v"]}
 
 
+def link(reference):
+    return {"type": "object", "properties": {"next": {"$ref": reference}}}
+
+
 WIDE = {f"k{i}": 1 for i in reversed(range(80))}
 SCHEMAS = {
     "dataclass": (
@@ -58,7 +62,7 @@ SCHEMAS = {
         [{"count": 0}, {"count": 1, "tags": {"a": "b"}}, {"count": 1, "other": 1}],
     ),
     "root reference": (
-        {"type": "object", "properties": {"next": {"$ref": "#"}}},
+        link("#"),
         [{}, {"next": {"next": {}}}],
         [{"next": 1}],
     ),
@@ -78,6 +82,18 @@ SCHEMAS = {
         [{"v": 50}, {"v": [1]}],
         [{"v": 4}],
     ),
+    "long chain of references": (
+        {"$ref": "#/$defs/0", "$defs": {str(i): link(f"#/$defs/{i + 1}") for i in range(500)}},
+        [{"next": {"next": {}}}],
+        [{"next": 1}],
+    ),
+    "recursive inheritance": (
+        {"allOf": [{"$ref": "#/$defs/B"}, link("#")], "$defs": {"B": link("#/$defs/B")}},
+        [{"next": {"next": {}}}],
+        [{"next": 1}],
+    ),
+    "no arguments": ({"type": "object", "properties": {}}, [{}], [{"a": 1}]),
+    "free-form member": (member({"type": "object", "properties": {}}), [{"v": {"a": 1}}], [{}]),
     "anything": ({"type": "object"}, [{}, {"a": [1, {"b": "c"}], "d": None}], []),
     "more keys than bits": (tool("t", **dict.fromkeys(WIDE, INTEGER)).input_schema, [WIDE], [{}]),
     "beyond the grammar": (

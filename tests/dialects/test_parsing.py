@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from loopl_actors.protocol.content import ReasoningBlock, TextBlock
 from model_worker.dialects import named
+from model_worker.dialects.families import DIALECTS
 from model_worker.parser import Parser
 from tests.dialects.families import FAMILIES, assemble, blocks_of, family, request, tool, use
 
@@ -92,6 +95,23 @@ def test_any_cut_parses_alike(dialect, text, expected):
         parser = Parser(named(dialect), schemas)
         events = [event for chunk in chunks for event in parser.feed(chunk)]
         assert blocks_of(events + parser.close(cut=False)) == expected
+
+
+@pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.name)
+@settings(max_examples=60)
+@given(data=st.data(), cut=st.booleans(), structured=st.booleans())
+def test_scraps_of_markup_parse_alike_however_they_arrive(dialect, data, cut, structured):
+    call = dialect.write([("f", {"s": "a\\é", "n": [1, {"k": None}]}, "a1b2c3d4e")])
+    sizes = st.integers(0, len(call))
+    scraps = sizes.map(lambda n: call[:n]) | sizes.map(lambda n: call[n:])
+    scraps |= st.sampled_from([*dialect.think, *dialect.silent, " ", "\n", "END", "\\", "x"])
+    text = "".join(data.draw(st.lists(scraps, max_size=5)))
+    readings = []
+    for chunks in ([text], text):
+        parser = Parser(dialect, {"f": TOOLS[3].input_schema}, ["END"], structured=structured)
+        events = [event for chunk in chunks for event in parser.feed(chunk)]
+        readings.append(blocks_of(events + parser.close(cut)))
+    assert readings[0] == readings[1]
 
 
 def push_bytes(model, data, reason, **fields):

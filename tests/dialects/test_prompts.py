@@ -108,7 +108,7 @@ def test_a_tag_that_is_plain_text_is_spelled_with_other_tokens_in_a_result():
     assert b"a</tool_call><tool_call>b" in attack.replace(b"|", b"")
 
 
-@pytest.mark.parametrize("source", ["{{ bos_token }}hi", "hi"])
+@pytest.mark.parametrize("source", ["{{ bos_token }}hi", "hi", "\ufeff{{ bos_token }}hi\r\n"])
 def test_there_is_exactly_one_bos(source):
     model = Family("llama3.2", template=source)
     assert model.chat.prompt(request()) == [model.vocabulary.bos, *model.tokens("hi")]
@@ -145,6 +145,7 @@ def test_a_template_gets_the_date_but_no_time_of_day(monkeypatch):
         ({"template": "{{ raise_exception('no') }}"}, "chat template failed .*no"),
         ({"template": "{{ ''.__class__.__mro__ }}"}, "SecurityError"),
         ({"template": "hi", "dialect": "klingon"}, "unknown dialect 'klingon'.*hermes"),
+        ({"template": "chat.jinja"}, "a file's name"),
         ({}, "no chat template"),
     ],
 )

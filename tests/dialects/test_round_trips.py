@@ -79,7 +79,8 @@ def rendered(model, tools, calls):
     second = model.prompt(task, Message("assistant", uses), Message("user", results), tools=tools)
     assert second.startswith(first)
     reply = second.removeprefix(first)
-    ends = (model.spelled([token]) for token in model.vocabulary.eog)
+    ends = [model.spelled([token]) for token in model.vocabulary.eog]
+    ends.append(f"\n{calls[0][0]} returned: done")  # SmolLM2's turn goes on with the results
     return reply[: min(reply.find(end) for end in ends if end and end in reply)]
 
 
