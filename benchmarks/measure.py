@@ -55,12 +55,14 @@ def measure(work: Workload, gguf: Path, threads: int, peer: Tuning | None) -> Me
             for file, text in work.edited.items()
         )
     checks = zip(work.tasks, outcome.replies, strict=True)
+    passed = [task.passed(reply.answer, reply.calls) for task, reply in checks]
+    passed[-1] &= edited
     return Measurement(
         seconds=outcome.ended - (launched if work.cold else outcome.began),
         prefilled=outcome.prefilled,
         generated=outcome.generated,
         peak_bytes=outcome.peak_bytes,
-        passed=[edited and task.passed(reply.answer, reply.calls) for task, reply in checks],
+        passed=passed,
         replies=outcome.replies,
     )
 
