@@ -26,7 +26,7 @@ async def ask(screen: Screen, approval: ApprovalNeeded) -> tuple[bool, str] | No
     screen.rest()
     asker = f" for the sub-agent {approval.conversation.split('/')[0]}" if approval.parent else ""
     screen.say(f"Approval needed{asker}:", "bold yellow")
-    screen.say(f"  {lines.call(approval.tool_use)}", "bold")
+    screen.say(f"  {lines.call(approval.tool_use)}", "bold", exact=True)
     # What was typed before the call could be read is no answer to it.
     keyboard = create_input()
     termios.tcflush(sys.stdin, termios.TCIFLUSH)

@@ -21,10 +21,11 @@ from loopl_actors.cli.models import choose_model, fetch
 from loopl_actors.cli.options import Options
 from loopl_actors.cli.reply import ReplyView
 from loopl_actors.cli.screen import Screen
-from loopl_actors.cli.terminal import UsageError, can_ask, one_line, printable
+from loopl_actors.cli.terminal import UsageError, can_ask, one_line
 from loopl_actors.cycle.sliding import trim_history
 from loopl_actors.models.local import LocalModel
 from loopl_actors.protocol.config import AgentConfig
+from loopl_actors.protocol.content import printable
 from loopl_actors.protocol.errors import LooplError
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.result import AgentResult
@@ -33,11 +34,11 @@ from loopl_actors.protocol.stream import Usage
 TRIM_TURNS = 4
 RECAP_MESSAGES = 6
 HELP = f"""\
-/continue   go on after a stop or a limit
-/trim [N]   keep the first prompt and the last N turns ({TRIM_TURNS})
-/exit       leave, as does Ctrl-D
-Esc, Ctrl-C stop the run
-Alt-Enter   start a new line"""
+/continue    go on after a stop or a limit
+/trim [N]    keep the first prompt and the last N turns ({TRIM_TURNS})
+/exit        leave, as does Ctrl-D
+Esc, Ctrl-C  stop the run
+Alt-Enter    start a new line"""
 
 _keys = KeyBindings()
 
@@ -68,6 +69,8 @@ class Chat:
         self._session = PromptSession[str](
             [("bold ansigreen", "> ")], history=InMemoryHistory(asked), key_bindings=_keys
         )
+        # An Esc that comes just too late for its run must not turn the next key into Alt-key.
+        self._session.app.timeoutlen = self._session.app.ttimeoutlen = 0.05
         if window:
             screen.say(f"Resuming {conversation}, which ends:")
         for message in window[-RECAP_MESSAGES:]:

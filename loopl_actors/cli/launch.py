@@ -11,9 +11,10 @@ from msgspec.structs import replace
 from loopl_actors.agent import Agent
 from loopl_actors.cli import toolfile
 from loopl_actors.cli.options import Options
-from loopl_actors.cli.terminal import UsageError, printable
+from loopl_actors.cli.terminal import UsageError
 from loopl_actors.protocol.commands import Stop
 from loopl_actors.protocol.config import AgentConfig, Budget
+from loopl_actors.protocol.content import printable
 from loopl_actors.protocol.model import Model
 from loopl_actors.tools import calculator, current_time
 

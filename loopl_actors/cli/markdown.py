@@ -14,7 +14,7 @@ from rich.segment import Segment
 from rich.syntax import Syntax
 from rich.table import Table
 
-from loopl_actors.cli.terminal import printable
+from loopl_actors.protocol.content import printable
 
 OPEN_CHARS = 2000
 Lines = list[list[Segment]]

@@ -8,7 +8,7 @@ from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from loopl_actors.cli.terminal import printable
+from loopl_actors.protocol.content import printable
 from loopl_actors.protocol.events import ModelLoading
 from loopl_actors.protocol.stream import Loading
 
@@ -33,8 +33,10 @@ class Screen:
     def __exit__(self, *raised: object) -> None:
         self.rest()
 
-    def say(self, text: str, style: str = "dim") -> None:
-        self.console.print(Text(printable(text), style), soft_wrap=True)
+    def say(self, text: str, style: str = "dim", exact: bool = False) -> None:
+        """A terminal gets it wrapped between words, unless each space must show."""
+        unwrapped = exact or not self.console.is_terminal
+        self.console.print(Text(printable(text), style), soft_wrap=unwrapped)
 
     def busy(self, label: str, above: RenderableType | None = None, now: bool = False) -> None:
         """Spin beside a label. Unless it is wanted `now`, a change shows at the next frame."""

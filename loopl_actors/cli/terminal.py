@@ -4,7 +4,7 @@ import os
 import sys
 from typing import IO
 
-from loopl_actors.protocol.content import printable as printable
+from loopl_actors.protocol.content import printable
 from loopl_actors.protocol.errors import LooplError
 
 FAILED, USAGE, HALTED, INTERRUPTED, PIPE_CLOSED = 1, 2, 3, 130, 141

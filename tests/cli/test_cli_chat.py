@@ -94,7 +94,7 @@ def test_it_runs_a_local_model(tiny_gguf):
         terminal.at_prompt("tokens/s")
         terminal.type("\x04")
         assert terminal.status() == 0
-    assert "reached the output limit" in terminal.text
+    assert "reached the output limit" in " ".join(terminal.text.split())
 
 
 def test_it_needs_a_terminal():

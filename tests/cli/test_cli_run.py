@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 import signal
 import sys
 from pathlib import Path
@@ -18,9 +19,9 @@ def test_the_real_model_answers_with_both_tools(smol_gguf):
     done = loopl("run", "--", question, env={"LOOPL_MODEL": str(smol_gguf)})
     assert done.returncode == 0, done.stderr
     assert "← calculator: 51" in done.stderr
-    assert "← current_time: " in done.stderr
+    (minutes,) = set(re.findall(r"← current_time: .*\d(:\d\d) JST", done.stderr))
     assert "51" in done.stdout
-    assert "Tokyo" in done.stdout
+    assert minutes in done.stdout
 
 
 def test_a_pipe_gets_the_answer_alone(server, desk):

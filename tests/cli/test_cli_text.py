@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rich.console import Console
 
 from loopl_actors.cli.markdown import OPEN_CHARS, MarkdownStream
-from loopl_actors.cli.terminal import printable
+from loopl_actors.protocol.content import printable
 
 DOCUMENT = """\
 ## Title
