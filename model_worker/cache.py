@@ -32,7 +32,7 @@ class Archive(Protocol):
     def restore(self, owner: Owner, sequence: int) -> list[int]: ...
 
 
-def common(one: Sequence[int], other: Sequence[int]) -> int:
+def common(one: Sequence[object], other: Sequence[object]) -> int:
     """The length of the prefix that two lists share."""
     return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from operator import mul
 from typing import Literal, NamedTuple
 
-from model_worker.cache import Owner
+from model_worker.cache import Owner, common
 from model_worker.generation import Generation
 
 _MATCHES = (32, 16, 8, 6, 4, 3, 2, 1)
@@ -51,6 +51,10 @@ def _spell(tokens: Iterable[int]) -> str:
     return "".join(map(chr, tokens))
 
 
+def _texts(texts: Iterable[Sequence[int]]) -> str:
+    return "".join(_spell(text) + _BREAK for text in texts)
+
+
 _Origin = Literal["forced", "copied", "new"]
 
 
@@ -88,7 +92,8 @@ class Experience:
 
 
 class Drafter:
-    """Follows one reply as it grows. `asked` are the texts that it must answer.
+    """Follows one reply as it grows. `asked` are the texts that it must answer, and
+    `quoted` are earlier ones as a call would spell them.
 
     Every token is scored against the guesses that would have been made for it, drafted or not, so
     chances fall where guesses miss and recover where they hold, at no cost in evaluation.
@@ -99,12 +104,13 @@ class Drafter:
         experience: Experience,
         generation: Generation,
         asked: Iterable[Sequence[int]],
+        quoted: Iterable[Sequence[int]],
         after_result: bool,
     ) -> None:
         self._experience = experience
         self._generation = generation
-        self._followed = generation.prompt_length
-        self._asked = "".join(_spell(text) + _BREAK for text in asked)
+        self._start = generation.prompt_length
+        self._asked, self._quoted = _texts(asked), quoted
         self._reply = (_AFTER_RESULT if after_result else _AFTER_PROMPT) * _OPENING
 
     @cached_property
@@ -115,7 +121,7 @@ class Drafter:
 
     @cached_property
     def _context(self) -> str:
-        return _spell(self._generation.tokens[: self._generation.prompt_length])
+        return _texts([self._generation.tokens[: self._start], *self._quoted])
 
     def propose(self) -> Iterator[Guess]:
         """A draft, for as long as it has some chance and the reply has room."""
@@ -138,7 +144,7 @@ class Drafter:
         self._follow()
         if len(self._reply) > _OPENING:
             text = self._reply[:_REMEMBERED_TOKENS] + _BREAK
-            forced, start = self._generation.forced, self._generation.prompt_length - _OPENING
+            forced, start = self._generation.forced, self._start - _OPENING
             origins: list[_Origin] = [
                 "forced" if at in forced else "copied" if token in self._asked else "new"
                 for at, token in enumerate(text, start)
@@ -147,19 +153,20 @@ class Drafter:
 
     def _follow(self) -> None:
         """Learn from the tokens that were added since the last call."""
-        for actual in _spell(self._generation.tokens[self._followed :]):
+        reply = self._reply[:_OPENING] + _spell(self._generation.tokens[self._start :])
+        known = common(reply, self._reply)  # Less than before, if some were respelled.
+        for end in range(known, len(reply)):
+            self._reply = reply[:end]
             for guess, evidence in self._guesses(self._reply[-_LONGEST:]):
                 if guess != _BREAK:
-                    self._experience.observe(evidence, guess == actual)
-            self._reply += actual
-            self._context += actual
-        self._followed = len(self._generation.tokens)
+                    self._experience.observe(evidence, guess == reply[end])
+        self._reply = reply
 
     def _guesses(self, tail: str) -> list[tuple[str, Evidence]]:
         texts = (self._earlier[0], self._asked)
         matches = [match for text in texts if (match := _longest(text, tail))]
         # The context repeats the other two, so it counts only where it knows more.
-        match = _longest(self._context, tail)
+        match = _longest(self._context + self._reply, tail)
         if match and all(match.length > other.length for other in matches):
             matches.append(match)
         return [(match.guess, self._weigh(match, matches, tail)) for match in matches]

@@ -27,6 +27,7 @@ from model_worker.llama import Context
 from model_worker.sampling import Sampler, Sampling
 from model_worker.scheduler import Job, Scheduler
 from model_worker.speculation import Speculator
+from model_worker.spelling import Speller
 
 _decode_request = msgspec.json.Decoder(ModelRequest).decode
 
@@ -56,6 +57,7 @@ class Engine:
     speculator: Speculator
     settings: wire.Settings
     sampling: Sampling
+    speller: Speller | None
     drafting: bool
     clock: Callable[[], float]
     send: Callable[[wire.Report], None]
@@ -74,7 +76,9 @@ class Engine:
             room = self.jobs.context_length - len(job.tokens)
             limit = len(job.tokens) + min(room, self.settings.max_tokens or room)
             sampler = Sampler(self.sampling, self.settings.seed)
-            generation = Generation(job.tokens, limit, self.jobs.chat.reply(request), sampler)
+            generation = Generation(
+                job.tokens, limit, self.jobs.chat.reply(request), sampler, self.speller
+            )
             self.hints.overtake(job.owner)
             self._submit(job)
             call = self._calls[job] = _Call(id, job, generation)
@@ -171,7 +175,7 @@ class Engine:
             self.cache.cut(call.job.slot, before + right)
             self._totals["generated_tokens"] += len(call.job.tokens) - before
             self._totals["drafted_tokens"] += len(draft)
-            self._totals["accepted_tokens"] += right
+            self._totals["accepted_tokens"] += max(0, right)
             self._report(call)
 
     def _report(self, call: _Call) -> None:

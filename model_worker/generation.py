@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from loopl_actors.protocol.stream import MessageStart, StreamEvent
 from model_worker.sampling import Logits, Sampler
+from model_worker.spelling import WINDOW, Speller
 
 if TYPE_CHECKING:
     from model_worker.reply import Reply
@@ -15,12 +16,19 @@ if TYPE_CHECKING:
 class Generation:
     """Appends to `tokens`, which starts as the prompt, until the reply ends or it has `limit`."""
 
-    def __init__(self, tokens: list[int], limit: int, reply: Reply, sampler: Sampler) -> None:
+    def __init__(
+        self,
+        tokens: list[int],
+        limit: int,
+        reply: Reply,
+        sampler: Sampler,
+        speller: Speller | None = None,
+    ) -> None:
         self.tokens = tokens
         self.prompt_length = len(tokens)
         self.limit = limit
         self.forced: set[int] = set()  # Positions.
-        self._reply, self._sampler = reply, sampler
+        self._reply, self._sampler, self._speller = reply, sampler, speller
         self._events: list[StreamEvent] = [MessageStart()]
 
     @property
@@ -35,12 +43,15 @@ class Generation:
         """Sample on for as long as the reply follows `draft`; return how much of it was right.
 
         `logits(n)` are those after `n` tokens of the draft. Every token is chosen just as it
-        would be with no draft, so a draft can save steps but cannot change the reply.
+        would be with no draft, so a draft can save steps but cannot change the reply. The count
+        is negative when tokens from before the draft were respelled.
         """
         start, right = len(self.tokens), 0
         while True:
             self._push(self._choose(logits(right)))
             self.force()
+            if (kept := self._respell()) < start + right:
+                return kept - start
             for token in self.tokens[start + right :]:
                 if right == len(draft) or draft[right] != token:
                     return right
@@ -70,6 +81,16 @@ class Generation:
             return token
         self._reply.mask(logits)
         return self._sampler.pick(logits)
+
+    def _respell(self) -> int:
+        """Returns how many tokens are unchanged."""
+        start = max(self.prompt_length, len(self.tokens) - WINDOW)
+        if self._speller and (change := self._speller.respell(self.tokens[start:])):
+            same, rest = change
+            if start + same + len(rest) <= self.limit:
+                self.tokens[start + same :] = rest
+                return start + same
+        return len(self.tokens)
 
     def _push(self, token: int) -> None:
         self.tokens.append(token)

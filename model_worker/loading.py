@@ -20,6 +20,7 @@ from model_worker.jobs import Jobs
 from model_worker.sampling import Sampling
 from model_worker.scheduler import Scheduler
 from model_worker.speculation import Speculator
+from model_worker.spelling import Speller
 from model_worker.threads import default_threads
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
         speculator=Speculator(vocabulary, repeatable=seeded),
         settings=settings,
         sampling=sampling,
+        speller=None if layout.checkpointed else Speller(vocabulary),
         drafting=not weights.recurrent,  # A recurrent state cannot take back a wrong guess.
         # Steps are costed in processor time where that means anything: other load moves it less.
         clock=time.perf_counter if weights.on_gpu else time.process_time,

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
 
+from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.model import ModelRequest
 from model_worker.cache import Owner
 from model_worker.costs import Costs, nominal
@@ -16,7 +17,7 @@ from model_worker.scheduler import Job
 
 _LONGEST_DRAFT = 32
 _GUESSES_A_STEP = 96  # Guessing is not free either, least of all beside a GPU.
-_ASKING_MESSAGES = 5
+_RECENT_MESSAGES = 16
 _LARGEST_TILE = 16
 
 
@@ -35,8 +36,16 @@ class Speculator:
 
     def follow(self, job: Job, request: ModelRequest, generation: Generation) -> None:
         experience = Experience() if self._repeatable else self._experience
-        after_result = any(message.tool_results for message in request.messages[-1:])
-        self._drafters[job] = Drafter(experience, generation, self._asked(request), after_result)
+        recent = request.messages[-_RECENT_MESSAGES:]
+        prompts = [n for n, message in enumerate(recent) if message.role == "user" and message.text]
+        turn = max(prompts, default=0)
+        self._drafters[job] = Drafter(
+            experience,
+            generation,
+            asked=self._spellings(recent[turn:], plain=True),
+            quoted=self._spellings(recent[:turn], plain=False),
+            after_result=any(message.tool_results for message in recent[-1:]),
+        )
 
     def finish(self, job: Job) -> None:
         if job in self._drafters:
@@ -62,15 +71,11 @@ class Speculator:
         guesses = self._drafters[job].propose() if job in self._drafters else iter(())
         return takewhile(lambda guess: guess.token not in self._vocabulary.eog, guesses)
 
-    def _asked(self, request: ModelRequest) -> Iterator[list[int]]:
-        """The latest prompt and its results: as they are, and as a call would quote them."""
-        texts: list[str] = []
-        for message in reversed(request.messages[-_ASKING_MESSAGES:]):
-            texts += [result.content for result in message.tool_results]
-            if message.role == "user" and message.text:
-                texts.append(message.text)
-                break
-        for text in reversed(texts):
-            quoted = json.dumps(text, ensure_ascii=False)[1:-1] if request.tools else text
-            for spelling in dict.fromkeys([text, quoted]):
-                yield self._vocabulary.tokenize(spelling, special=False)
+    def _spellings(self, messages: Sequence[Message], plain: bool) -> Iterator[list[int]]:
+        """Prompts and results as a call would quote them and, if `plain`, as they are."""
+        for message in messages:
+            texts = (message.text, *(result.content for result in message.tool_results))
+            for text in filter(None, texts) if message.role == "user" else ():
+                quoted = json.dumps(text, ensure_ascii=False)[1:-1]
+                for spelling in [text] * plain + [quoted] * (quoted != text):
+                    yield self._vocabulary.tokenize(spelling, special=False)

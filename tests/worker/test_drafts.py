@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from model_worker.llama import Vocabulary
 from model_worker.sampling import Sampler, Sampling
 from model_worker.scheduler import Job
 from model_worker.speculation import Speculator
+from model_worker.spelling import WINDOW, Speller
 
 CPU = {1: 31, 2: 47, 3: 62, 4: 73, 8: 122, 12: 161, 16: 158, 32: 292, 64: 492}
 GPU = {1: 10, 64: 14}
@@ -91,7 +93,8 @@ def test_a_first_pick_that_breaks_the_schema_is_replaced(vocabulary):
     assert generation.tokens == [quote]
 
 
-def test_a_file_that_a_call_quotes_is_drafted_across_its_line_ends(vocabulary):
+@pytest.mark.parametrize("since", [[], [Message("assistant", "Read."), Message("user", "Go.")]])
+def test_a_file_that_a_call_quotes_is_drafted_across_its_line_ends(vocabulary, since):
     chance = random.Random(0)
     file = "".join(f'name{chance.randrange(999)} = "{chance.random():.4f}"\n' for _ in range(30))
     use = ToolUse("read")
@@ -100,8 +103,37 @@ def test_a_file_that_a_call_quotes_is_drafted_across_its_line_ends(vocabulary):
         Message("assistant", [use]),
         Message("user", [ToolResult(use.id, file)]),
     ]
-    tokens, steps = Writer(vocabulary).write(history, call(file))
+    tokens, steps = Writer(vocabulary).write(history + since, call(file))
     assert len(steps) < tokens / 8
+
+
+@pytest.mark.parametrize("drafting", [False, True])
+def test_a_reply_is_kept_in_the_tokens_that_the_next_prompt_will_have(vocabulary, drafting):
+    def spell(*texts):
+        return [token for text in texts for token in vocabulary.tokenize(text, special=False)]
+
+    parts = ["a = 1\\", "n", "trace", "_on = 2\\", "n", "cache", "_size = 3 €"]
+    script, tokens = spell(*parts), spell("Prompt:")
+    assert script != spell("".join(parts))
+    reply = Chat(vocabulary).reply(ModelRequest("c", (Message("user", "Go"),)))
+    generation = Generation(tokens, 99, reply, Sampler(Sampling(), None), Speller(vocabulary))
+    script.append(vocabulary.eos)
+
+    def logits(drafted):
+        assert (evaluated + draft)[: len(evaluated) + drafted] == tokens
+        return np.eye(1, vocabulary.size, script.pop(0), np.float32)[0]
+
+    while not generation.ended:
+        evaluated, draft = list(tokens), script[:6] * drafting
+        kept = len(evaluated) + generation.advance(draft, logits)
+        assert (evaluated + draft)[:kept] == tokens[:kept]
+    assert tokens == [*spell("Prompt:", "".join(parts)), vocabulary.eos]
+
+
+def test_usual_tokens_and_markers_are_never_respelled(vocabulary):
+    speller = Speller(vocabulary)
+    tokens = vocabulary.tokenize(Path(__file__).read_text() + "日本<|im_end|>x y", special=True)
+    assert not any(speller.respell(tokens[n : n + WINDOW]) for n in range(len(tokens)))
 
 
 def test_an_earlier_reply_is_drafted_from_until_it_is_forgotten(vocabulary):
