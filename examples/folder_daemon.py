@@ -105,7 +105,7 @@ def main() -> None:
         (args.folder / name).mkdir(parents=True, exist_ok=True)
 
     model = LocalModel(args.model)
-    model.pull()  # A model that cannot be had should fail the start, not every request.
+    model.load()  # A model that does not load should fail the start, not every request.
 
     signals: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):

@@ -51,7 +51,7 @@ def calculator(expression: str, context: ToolContext) -> str:
 
 
 class DefaultModel(ScriptedModel):
-    def pull(self):
+    def load(self):
         pass
 
 
