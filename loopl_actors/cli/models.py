@@ -29,9 +29,10 @@ def choose_model(options: Options) -> Model:
         if local:
             raise UsageError("--threads and --gpu-layers are for local models; leave them out")
         kind = getattr(importlib.import_module(f"loopl_actors.models.{vendor}"), REMOTE[vendor])
-        # Without --base-url it would go to the vendor, whose key it is not.
-        key = os.environ.get("LOOPL_API_KEY") if options.base_url else None
-        model: Model = kind(name, base_url=options.base_url, api_key=key or None, **settings)
+        url = options.base_url or os.environ.get(f"{vendor.upper()}_BASE_URL")
+        # With no server named, it would go to the vendor, whose key it is not.
+        key = os.environ.get("LOOPL_API_KEY") if url else None
+        model: Model = kind(name, base_url=url, api_key=key or None, **settings)
     except ValueError as error:
         raise UsageError(str(error)) from None
     return model

@@ -66,6 +66,13 @@ def test_settings_reach_the_model_and_json_is_exact(server):
     assert "info: event=run_ended" in done.stderr
 
 
+def test_the_key_also_goes_to_a_server_that_the_environment_names(server):
+    server.replies = [["Hello."]]
+    env = {"OPENAI_BASE_URL": server.url, "LOOPL_API_KEY": "ours", "OPENAI_API_KEY": "theirs"}
+    done = loopl("run", "Hi", "--model", "openai:mock", env=env)
+    assert (done.stdout, server.keys) == ("Hello.\n", ["Bearer ours"])
+
+
 def test_a_cut_reply_is_no_answer_and_no_prompt_continues(server, tmp_path):
     server.replies = [["One, two", server.CUT], ["three."]]
     kept = ("--store", tmp_path / "a.db", "--conversation", "count", *server.flags)
