@@ -88,8 +88,9 @@ def open_writer(path: Path) -> Iterator[sqlite3.Connection]:
         if not exists():
             _create(path)
         with contextlib.closing(_connect(path.as_uri())) as db:
+            # On macOS, only `fullfsync` gets past the drive's own cache.
             db.executescript(
-                """PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL;
+                """PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
                 PRAGMA foreign_keys = ON;"""
             )
             yield db
