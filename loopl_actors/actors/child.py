@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from loopl_actors.actors.inbox import Actor
 from loopl_actors.actors.job import Broken, Job
+from loopl_actors.actors.runner import Runner
 from loopl_actors.log import log
 
 
@@ -44,3 +45,18 @@ class Child(Actor):
 
     def on_failure(self, exception_type: Any, exception_value: Any, traceback: Any) -> None:
         self._report(ChildDied(self, exception_value))
+
+
+class Starter(Child):
+    """A child that hands user code to a runner, which outlives it."""
+
+    def __init__(self, report: Callable[[ChildDied], None], runner: Runner) -> None:
+        super().__init__(report)
+        self._runner = runner
+
+    def perform(self, job: Job) -> None:
+        if job.claim():
+            self.begin(job)
+
+    def begin(self, job: Job) -> None:
+        raise NotImplementedError

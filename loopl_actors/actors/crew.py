@@ -15,7 +15,7 @@ from loopl_actors.actors.hook_bus import HookBus
 from loopl_actors.actors.inbox import join
 from loopl_actors.actors.job import Job
 from loopl_actors.actors.model import ModelActor
-from loopl_actors.actors.runner import Lanes, Runner
+from loopl_actors.actors.runner import Runner
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.actors.threads import LoopThread
 from loopl_actors.actors.timers import Clock
@@ -51,15 +51,15 @@ class Crew:
         self._loops = [LoopThread(f"loopl-{n}-loop", limits.threads) for n in ("model", "tool")]
         self.loop = loop
         self._runners = models, tools, hooks = [
-            Runner("loopl-model", limits, clock, self._loops[0].get),
-            Runner("loopl-tool", limits, clock, self._user_loop),
-            Runner("loopl-hook", limits, clock, self._user_loop),
+            Runner("loopl-model", limits, clock, self._loops[0].get, config.tool_timeout),
+            Runner("loopl-tool", limits, clock, self._user_loop, config.tool_timeout),
+            Runner("loopl-hook", limits, clock, self._user_loop, config.hook_timeout),
         ]
         self._arguments: dict[type[Child], tuple[Any, ...]] = {
             StoreActor: (store,),
             ModelActor: (models, model, config),
-            ToolPool: (tools, Lanes(), config.tool_timeout),
-            HookBus: (hooks, Lanes(), config.hook_timeout),
+            ToolPool: (tools,),
+            HookBus: (hooks,),
         }
         self.refs = {kind: kind.start(report, *args) for kind, args in self._arguments.items()}
         self._deaths: dict[type[Child], deque[float]] = {kind: deque() for kind in self.refs}

@@ -2,15 +2,15 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
-from loopl_actors.actors.child import Child, ChildDied
+from loopl_actors.actors.child import Starter
 from loopl_actors.actors.job import Job
-from loopl_actors.actors.runner import Lanes, Runner, Work
+from loopl_actors.actors.runner import Runner, Work
 from loopl_actors.actors.tool_pool import BadArgumentsError, arguments_for
 from loopl_actors.cycle.effects import RunHooks
 from loopl_actors.cycle.inputs import HooksDone, OutputChecked
@@ -35,22 +35,10 @@ class ParseOutput(NamedTuple):
     text: str
 
 
-class HookBus(Child):
+class HookBus(Starter):
     """The hooks of one conversation run one at a time."""
 
-    def __init__(
-        self,
-        report: Callable[[ChildDied], None],
-        runner: Runner,
-        lanes: Lanes,
-        timeout: float | None,
-    ) -> None:
-        super().__init__(report)
-        self._runner, self._lanes, self._timeout = runner, lanes, timeout
-
-    def perform(self, job: Job) -> None:
-        if not job.claim():
-            return
+    def begin(self, job: Job) -> None:
         if isinstance(order := job.order, ParseOutput):
             Work(
                 self._runner,
@@ -59,18 +47,18 @@ class HookBus(Child):
                 lambda value, error: job.finish(
                     OutputChecked(order.job, value and value[0], error)
                 ),
-                self._timeout,
+                self._runner.timeout,
             ).start()
             return
-        chain = _Chain(self._runner, job, self._timeout)
-        self._lanes.borrow(job.owner.conversation, job, lambda: chain.next(None, None))
+        chain = _Chain(self._runner, job)
+        self._runner.lanes.borrow(job.owner.conversation, job, lambda: chain.next(None, None))
 
 
 class _Chain:
     """The hooks of one event, called in turn on a copy of it."""
 
-    def __init__(self, runner: Runner, job: Job, timeout: float | None) -> None:
-        self._runner, self._job, self._timeout = runner, job, timeout
+    def __init__(self, runner: Runner, job: Job) -> None:
+        self._runner, self._job = runner, job
         self._order: RunHooks = job.order
         self._event = _copy(self._order.event)
         self._error: BaseException | None = None
@@ -107,7 +95,7 @@ class _Chain:
             self._error = self._error or error
         if (self._event.UNWINDS or not error) and (hook := next(self._hooks, None)):
             call, is_async = functools.partial(hook, self._event), inspect.iscoroutinefunction(hook)
-            work = Work(self._runner, self._job, call, self.next, self._timeout, is_async)
+            work = Work(self._runner, self._job, call, self.next, self._runner.timeout, is_async)
             self._work = work
             work.start()
             return

@@ -8,7 +8,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.child import Child, ChildDied
+from loopl_actors.actors.child import ChildDied, Starter
 from loopl_actors.actors.job import Broken, Job
 from loopl_actors.actors.runner import Runner, Work
 from loopl_actors.cycle.effects import CallModel, ReduceContext
@@ -20,19 +20,17 @@ from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.stream import ContentBlockDelta, ContentBlockStart, Loading, StreamEvent
 
 
-class ModelActor(Child):
+class ModelActor(Starter):
     """Besides its two effects it takes any function of the model, such as a hint."""
 
     def __init__(
         self, report: Callable[[ChildDied], None], runner: Runner, model: Model, config: AgentConfig
     ) -> None:
-        super().__init__(report)
-        self._runner, self._model, self._timeout = runner, model, config.tool_timeout
+        super().__init__(report, runner)
+        self._model = model
         self._manager = config.conversation_manager or SlidingWindowConversationManager()
 
-    def perform(self, job: Job) -> None:
-        if not job.claim():
-            return
+    def begin(self, job: Job) -> None:
         order, runner, model = job.order, self._runner, self._model
         if isinstance(order, CallModel):
             Work(
@@ -47,10 +45,10 @@ class ModelActor(Child):
                 runner,
                 job,
                 lambda: self._manager.reduce_context(
-                    replace(order.window, model=model, timeout=self._timeout)
+                    replace(order.window, model=model, timeout=runner.timeout)
                 ),
                 lambda messages, error: job.finish(_reduced(order, messages, error)),
-                self._timeout,
+                runner.timeout,
             ).start()
         else:
             Work(
@@ -58,7 +56,7 @@ class ModelActor(Child):
                 job,
                 lambda: order(model),
                 lambda _, error: job.finish(error and Broken(error)),
-                self._timeout,
+                runner.timeout,
             ).start()
 
 

@@ -2,15 +2,15 @@
 
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import msgspec
 
-from loopl_actors.actors.child import Child, ChildDied
+from loopl_actors.actors.child import Starter
 from loopl_actors.actors.job import Job
-from loopl_actors.actors.runner import Lanes, Runner, TimedOutError, Work
+from loopl_actors.actors.runner import TimedOutError, Work
 from loopl_actors.cycle.effects import RunTool
 from loopl_actors.cycle.inputs import ToolDone
 from loopl_actors.protocol.content import ToolResult, clean, clip
@@ -38,20 +38,8 @@ def arguments_for(tool: Tool, given: Any) -> dict[str, Any]:
         ) from error
 
 
-class ToolPool(Child):
-    def __init__(
-        self,
-        report: Callable[[ChildDied], None],
-        runner: Runner,
-        lanes: Lanes,
-        timeout: float | None,
-    ) -> None:
-        super().__init__(report)
-        self._runner, self._lanes, self._timeout = runner, lanes, timeout
-
-    def perform(self, job: Job) -> None:
-        if not job.claim():
-            return
+class ToolPool(Starter):
+    def begin(self, job: Job) -> None:
         order: RunTool = job.order
         tool, cancelled = order.tool, threading.Event()
         work = Work(
@@ -59,30 +47,30 @@ class ToolPool(Child):
             job,
             lambda: _call(order, job.owner.conversation, cancelled),
             lambda done, error: job.finish(done or _failure(order, error)),
-            timeout=tool.timeout or self._timeout,
+            timeout=tool.timeout or self._runner.timeout,
             is_async=tool.is_async,
             cancelled=cancelled,
         )
         if tool.exclusive:
-            work.gone = lambda: self._lanes.leave(tool.name)
-            self._lanes.enter(tool.name, job, work.start)
+            work.gone = lambda: self._runner.lanes.leave(tool.name)
+            self._runner.lanes.enter(tool.name, job, work.start)
             self._watch_lock(job, work.timeout)
         elif tool.is_async:
             work.start()
         else:
             # One reply gets half of the threads at most, so that it cannot starve the others.
             seat = f"{order.index % max(self._runner.size // 2, 1)} {job.owner.conversation}"
-            self._lanes.borrow(seat, job, work.start)
+            self._runner.lanes.borrow(seat, job, work.start)
 
     def _watch_lock(self, job: Job, timeout: float | None) -> None:
         """A call waits its turn for any time, but for an abandoned call only its own timeout."""
         order: RunTool = job.order
-        holder = self._lanes.holder(order.tool.name)
+        holder = self._runner.lanes.holder(order.tool.name)
         if timeout is None or job.over or holder is job:
             return
 
         def look() -> None:
-            if holder and holder.over and self._lanes.holder(order.tool.name) is holder:
+            if holder and holder.over and self._runner.lanes.holder(order.tool.name) is holder:
                 why = "Not run: an abandoned call of this tool is still running."
                 job.finish(ToolDone(order.job, why, failed=True))
             self._watch_lock(job, timeout)
