@@ -131,12 +131,11 @@ class MCPTools:
         ]
 
     def _check_patterns(self, offers: list[_Offer]) -> None:
-        """A misspelled pattern would leave a tool exposed or unguarded."""
         gated = self._needs_approval if isinstance(self._needs_approval, Collection) else ()
-        for pattern in (*(self._include or ()), *self._exclude, *gated):
-            if not any(offer.matches([pattern]) for offer in offers):
-                names = ", ".join(f"{offer.server}/{offer.tool.name}" for offer in offers)
-                raise ValueError(f"{pattern!r} matches no MCP tool; the tools are: {names}")
+        _require_matches([*(self._include or ()), *self._exclude, *gated], offers)
+        for name, config in self._configs.items():
+            own = [offer for offer in offers if offer.server == name]
+            _require_matches([*(config.include_tools or ()), *config.exclude_tools], own)
 
     def _wanted(self, offer: _Offer) -> bool:
         config = self._configs[offer.server]
@@ -156,6 +155,14 @@ class MCPTools:
             needs_approval=offer.matches(gate) if isinstance(gate, Collection) else gate,
             bind=_binder(schema),
         )
+
+
+def _require_matches(patterns: list[str], offers: list[_Offer]) -> None:
+    """A misspelled pattern would leave a tool exposed or unguarded."""
+    for pattern in patterns:
+        if not any(offer.matches([pattern]) for offer in offers):
+            names = ", ".join(f"{offer.server}/{offer.tool.name}" for offer in offers)
+            raise ValueError(f"{pattern!r} matches no MCP tool; the tools are: {names}")
 
 
 def _binder(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:

@@ -136,9 +136,12 @@ def test_a_server_gets_its_settings_as_text_and_none_of_our_secrets(journal, tmp
 
 
 def test_filters(journal):
-    config = journal.config(excludeTools=["die", "gone"])
+    config = journal.config(excludeTools=["die"])
     assert names(config, include=["d*", "mock/e*"], exclude=["env"]) == ["echo", "data"]
     assert names(journal.config(includeTools=["hang"])) == ["hang"]
+    for key in ("includeTools", "excludeTools"):
+        with pytest.raises(ValueError, match="'ecko' matches no MCP tool"):
+            names(journal.config(**{key: ["ecko"]}))
     for option in ("include", "exclude", "needs_approval"):
         with pytest.raises(ValueError, match=r"'ecko' matches no MCP tool.*mock/echo"):
             names(config, **{option: ["ecko"]})
