@@ -101,6 +101,10 @@ class Chat:
         wrap_up = dialect.think[1] + dialect.after_think
         return Reply(self._vocabulary, parser, grammar, self._budget, wrap_up, structured)
 
+    def forget(self) -> None:
+        """Drop what is cached of any conversation's text."""
+        self._encoder.forget()
+
     def _render(self, request: ModelRequest) -> str:
         messages, unfinished = self._split(request)
         if request.output_schema is not None:

@@ -7,8 +7,8 @@ never the marker's tokens.
 
 import re
 import secrets
+from array import array
 from collections.abc import Iterable
-from functools import lru_cache
 from itertools import groupby, pairwise
 from typing import Any
 
@@ -16,6 +16,8 @@ from model_worker.llama import Vocabulary
 
 # Digits pass unchanged through whatever a template does to a string: JSON, repr, upper case.
 SEAM = str(secrets.randbelow(9 * 10**29) + 10**29)
+_REMEMBERED_CHARS = 4_000_000
+_ENTRY_CHARS = 200  # what an entry costs beyond its text
 
 
 def _heads(spellings: Iterable[str], size: int, end: str = "") -> list[str]:
@@ -39,7 +41,8 @@ class Encoder:
         self._guarded = re.compile("|".join(guarded) or "(?!)")
         self._cores = {spelling[1:-1] for spelling in markers}
         self._starts = re.compile("|".join(_heads(markers, 1)) or "(?!)")
-        self._piece = lru_cache(maxsize=4096)(self._tokenize)
+        self._pieces: dict[tuple[str, bool], array[int]] = {}
+        self._remembered = 0
 
     def guard(self, value: Any) -> Any:
         """A copy of some JSON data in which no string, and no key, spells a marker."""
@@ -63,6 +66,18 @@ class Encoder:
         bos = self._vocabulary.bos
         if self._vocabulary.add_bos and bos is not None and tokens[:1] != [bos]:
             tokens.insert(0, bos)
+        return tokens
+
+    def forget(self) -> None:
+        """Drop the text and tokens of earlier prompts."""
+        self._pieces, self._remembered = {}, 0
+
+    def _piece(self, text: str, after_seam: bool) -> "array[int]":
+        if (tokens := self._pieces.get((text, after_seam))) is None:
+            if self._remembered > _REMEMBERED_CHARS:
+                self.forget()
+            tokens = self._pieces[text, after_seam] = array("i", self._tokenize(text, after_seam))
+            self._remembered += len(text) + _ENTRY_CHARS
         return tokens
 
     def _tokenize(self, text: str, after_seam: bool) -> list[int]:

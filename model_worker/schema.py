@@ -1,6 +1,7 @@
 """Reads JSON Schemas as they come in practice. What is not understood allows anything."""
 
 from collections.abc import Iterator
+from itertools import count
 from typing import Any
 from urllib.parse import unquote
 
@@ -16,7 +17,7 @@ _SHAPES: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("required", "enum", "anyOf", "oneOf", "allOf", "prefixItems"), list),
     **dict.fromkeys(("minItems", "maxItems"), int),
 }
-_MAX_VARIANTS = 256
+_MAX_STEPS = 5000
 
 
 def type_of(value: object) -> str:
@@ -51,18 +52,14 @@ def merged(first: Schema, second: Schema) -> Schema:
         shared = {k: well_formed(ours[k]) | well_formed(theirs[k]) for k in ours if k in theirs}
         both["properties"] = ours | theirs | shared
     if "required" in first and "required" in second:
-        both["required"] = first["required"] + second["required"]
+        added = [key for key in second["required"] if key not in first["required"]]
+        both["required"] = first["required"] + added
     return both
 
 
 def variants(schema: object, root: Schema) -> list[Schema]:
     """The alternatives that a schema allows, each with one `type` and no combinator on top."""
-    found: list[Schema] = []
-    for option in _options(well_formed(schema), root, frozenset()):
-        found += _by_type(option)
-        if len(found) > _MAX_VARIANTS * len(TYPES):
-            return _by_type({})
-    return found or _by_type({})
+    return [typed for option in _options(well_formed(schema), root) for typed in _by_type(option)]
 
 
 def parameter_types(schema: Schema, key: str) -> set[str]:
@@ -73,21 +70,36 @@ def parameter_types(schema: Schema, key: str) -> set[str]:
     return {option["type"] for option in variants({"anyOf": members}, schema)}
 
 
-def _options(schema: Schema, root: Schema, seen: frozenset[str]) -> Iterator[Schema]:
-    rest = dict(schema)
-    if (reference := rest.pop("$ref", None)) is not None:
-        target = {} if reference in seen else lookup(reference, root)
-        for option in _options(target, root, seen | {reference}):
-            yield from _options(merged(option, rest), root, seen)
-    elif parts := rest.pop("allOf", None):
-        for option in _options(well_formed(parts[0]), root, seen):
-            yield from _options(merged(option, rest) | {"allOf": parts[1:]}, root, seen)
-    elif choices := rest.pop("anyOf", None) or rest.pop("oneOf", None):
-        for choice in choices:
-            for option in _options(well_formed(choice), root, seen):
-                yield from _options(merged(rest, option), root, seen)
-    else:
-        yield rest
+class _TooTangledError(Exception):
+    pass
+
+
+def _options(schema: Schema, root: Schema) -> list[Schema]:
+    """Combinators can multiply without bound, so past a fixed effort a schema allows anything."""
+    steps = count()
+
+    def expand(schema: Schema, seen: frozenset[str]) -> Iterator[Schema]:
+        if next(steps) > _MAX_STEPS:
+            raise _TooTangledError
+        rest = dict(schema)
+        if (reference := rest.pop("$ref", None)) is not None:
+            target = {} if reference in seen else lookup(reference, root)
+            for option in expand(target, seen | {reference}):
+                yield from expand(merged(option, rest), seen)
+        elif parts := rest.pop("allOf", None):
+            for option in expand(well_formed(parts[0]), seen):
+                yield from expand(merged(option, rest) | {"allOf": parts[1:]}, seen)
+        elif choices := rest.pop("anyOf", None) or rest.pop("oneOf", None):
+            for choice in choices:
+                for option in expand(well_formed(choice), seen):
+                    yield from expand(merged(rest, option), seen)
+        else:
+            yield rest
+
+    try:
+        return list(expand(schema, frozenset()))
+    except (_TooTangledError, RecursionError):
+        return [{}]
 
 
 def _by_type(schema: Schema) -> list[Schema]:

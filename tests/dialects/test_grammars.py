@@ -92,6 +92,12 @@ SCHEMAS = {
         [{"next": {"next": {}}}],
         [{"next": 1}],
     ),
+    "definitions that double": (
+        member({"$ref": "#/$defs/0"})
+        | {"$defs": {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}] * 2} for i in range(60)}},
+        [{"v": 1}],
+        [{}],
+    ),
     "no arguments": ({"type": "object", "properties": {}}, [{}], [{"a": 1}]),
     "free-form member": (member({"type": "object", "properties": {}}), [{"v": {"a": 1}}], [{}]),
     "anything": ({"type": "object"}, [{}, {"a": [1, {"b": "c"}], "d": None}], []),

@@ -123,6 +123,23 @@ def test_cached_pieces_add_up_to_the_tokens_of_the_whole(name):
     assert model.chat.prompt(request(TASK, *exchange('{"text":"é"}'), tools=TOOLS)) == tokens
 
 
+def test_text_is_tokenised_once_until_it_is_forgotten_or_crowded_out(monkeypatch):
+    model, seen = Family("smollm2"), []
+    tokenize = model.vocabulary.tokenize
+    monkeypatch.setattr(model.vocabulary, "tokenize", lambda *a: seen.append(a[0]) or tokenize(*a))
+    monkeypatch.setattr("model_worker.encoder._REMEMBERED_CHARS", 5000)
+
+    def times():
+        model.prompt(Message("user", "secret"))
+        return sum("secret" in text for text in seen)
+
+    assert (times(), times()) == (1, 1)
+    model.chat.forget()
+    assert times() == 2
+    model.prompt(Message("user", "word " * 1000), Message("assistant", "Hi."), TASK)
+    assert times() == 3
+
+
 def test_a_training_tag_renders():
     model = Family("qwen3", template="{% generation %}x{% endgeneration %}")
     assert model.prompt() == "x"
