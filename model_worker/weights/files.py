@@ -22,7 +22,7 @@ IMPORT_BITS = {
 _PREFERRED = (DEFAULT_QUANT, "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "Q8_0")
 _REQUIRED = ("config.json", "tokenizer.json")
 _OPTIONAL = ("tokenizer_config.json", "generation_config.json", "chat_template.jinja")
-_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
+_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.\w+)", re.IGNORECASE)
 _NOT_A_MODEL = re.compile(r"(^|/)(\.|imatrix[^/]*$)|mmproj|imatrix\.gguf$", re.IGNORECASE)
 
 
@@ -37,10 +37,10 @@ def is_gguf(name: str) -> bool:
 def choose(names: Collection[str], where: str, quant: str | None) -> list[str]:
     """The parts of one GGUF, in order, or else the files that an import reads."""
     models = sorted(
-        {_parts(name)[0] for name in names if is_gguf(name) and not _NOT_A_MODEL.search(name)}
+        {part_names(name)[0] for name in names if is_gguf(name) and not _NOT_A_MODEL.search(name)}
     )
     if model := _pick(models, quant):
-        return _parts(model)
+        return part_names(model)
     if shards := sorted(name for name in names if fnmatch(name, "model*.safetensors")):
         return [*_settings(names, where, quant), *shards]
     if models:
@@ -73,7 +73,8 @@ def _settings(names: Collection[str], where: str, quant: str | None) -> list[str
     return [name for name in (*_REQUIRED, *_OPTIONAL) if name in names]
 
 
-def _parts(name: str) -> list[str]:
+def part_names(name: str) -> list[str]:
+    """Every file of the numbered set that `name` belongs to, or else `name` alone."""
     if not (match := _PART.fullmatch(name)) or not int(match[2]):
         return [name]
     stem, count, suffix = match.groups()
@@ -82,7 +83,7 @@ def _parts(name: str) -> list[str]:
 
 def gguf_parts(path: Path) -> list[Path]:
     """Every part of the GGUF that `path` belongs to. Deeper damage shows when it is loaded."""
-    parts = [path.with_name(name) for name in _parts(path.name)]
+    parts = [path.with_name(name) for name in part_names(path.name)]
     for part in parts:
         if not part.is_file():
             raise ModelUnavailableError(f"{part} is missing; download every part of the model")

@@ -109,12 +109,13 @@ def _sweep(repository: str) -> None:
 
 
 def _downloaded_before(repository: str, quant: str | None) -> tuple[Path, list[str]] | None:
+    """A whole model in the cache. Some other quantisation that lies there is no stand-in."""
     snapshots = _cache(repository).glob("snapshots/*")
     for folder in sorted(snapshots, key=os.path.getmtime, reverse=True):
         present = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
         with suppress(ModelUnavailableError):
-            names = files.choose(present, repository, quant)
-            if all((folder / name).exists() for name in names):
+            names = files.choose(present, repository, quant or files.DEFAULT_QUANT)
+            if all((folder / part).exists() for n in names for part in files.part_names(n)):
                 return folder, names
     return None
 

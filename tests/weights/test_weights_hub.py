@@ -110,6 +110,15 @@ def test_what_the_hubs_cache_holds_is_used_offline(hub, tmp_path, monkeypatch):
     assert hub.requests == []
 
 
+def test_a_fault_does_not_make_do_with_leftovers(hub, tmp_path):
+    pull(f"{QWEN}:Q8_0")
+    pull(f"{SMOL}:Q8_0")
+    next(tmp_path.glob("hf/**/model-00002-of-00002.safetensors")).unlink()
+    hub.faults.update({QWEN: 503, SMOL: 503})
+    for source in (QWEN, SMOL):
+        assert pull(source)[0].startswith(f"error: cannot download {source} (")
+
+
 def test_every_part_of_a_split_gguf_is_fetched_and_a_cut_one_again(hub):
     parts = [f"Q6_K/big-Q6_K-0000{n}-of-00002.gguf" for n in (1, 2)]
     hub.repositories["org/big"] = {name: blob(name) for name in [*parts, "big-Q4_K_M.gguf"]}
