@@ -17,11 +17,11 @@ ROLES = "api auth cache db edge mail proxy queue search web"
 SECRETS = "badge desk locker parking room seat ticket voucher cabin berth"
 NAMES = "Amara Boris Chen Dalia Emeka Freya Goran Hana Ivan Jonas Keiko Luis Mona Nils Omar Priya"
 SETTINGS = """listen_port worker_count read_timeout max_retries cache_size log_level queue_depth
-thread_pool upload_limit session_ttl backup_days batch_rows idle_seconds page_width font_scale
-rate_burst shard_total replica_lag disk_quota heap_megabytes poll_interval dns_attempts token_length
-image_quality audio_bitrate frame_skip grace_period lock_wait mail_hops nice_value open_files
-ping_delay redirect_cap socket_backlog trace_sample vacuum_hour window_height zip_ratio alert_after
-buffer_bytes chunk_lines drain_time expiry_minutes flush_every gossip_fanout history_keep"""
+thread_pool upload_limit session_ttl backup_days batch_rows sleep_seconds page_width font_scale
+rate_burst part_total copy_lag disk_quota memory_megabytes poll_interval login_attempts token_length
+image_quality audio_bitrate frame_skip grace_period lock_wait mail_hops color_value open_files
+ping_delay forward_cap socket_backlog trace_sample clean_hour window_height zip_ratio alert_after
+buffer_bytes chunk_lines start_time store_minutes flush_every group_fanout history_keep"""
 TOPICS = """bridges volcanoes honeybees glaciers lighthouses railways vaccines tides deserts chess
 telescopes libraries rainforests windmills earthquakes submarines comets pottery"""
 
@@ -115,19 +115,19 @@ def resume(random: Random, scale: float) -> Workload:
 
 def edit(random: Random, scale: float) -> Workload:
     """It takes two prompts: given one, SmolLM2 writes the file before it has read it."""
-    keys = random.sample(SETTINGS.split(), share(40, scale))
+    keys = random.sample(SETTINGS.split(), share(38, scale))
     values = {key: random.randrange(2, 900) for key in keys}
     key, value = random.choice(list(values)), random.randrange(1000, 10_000)
     before, after = (
-        "".join(f"{name} = {number}\n" for name, number in table.items())
+        "\n".join(["# Settings", *(f"{k} = {v}" for k, v in table.items()), "# End of file"])
         for table in (values, values | {key: value})
     )
     read = Task(
         f"Read the file app.conf. What is {key} set to?", [("read_file", {})], [str(values[key])]
     )
     write = Task(
-        f"Now write the whole file back to app.conf, with all {len(values)} lines, "
-        f"but with {key} set to {value}.",
+        "Call write_file to save app.conf with the same text, up to '# End of file', "
+        f"but with the line '{key} = {values[key]}' changed to '{key} = {value}'.",
         [("write_file", {})],
     )
     return Workload(
