@@ -1,6 +1,5 @@
 import contextlib
 import json
-import re
 import signal
 import sys
 from pathlib import Path
@@ -15,13 +14,20 @@ from tests.support.mock_hub import MockHub
 
 
 def test_the_real_model_answers_with_both_tools(smol_gguf):
+    # The clock is fixed, so that the model is asked the same thing at any hour.
+    Path("fixed.py").write_text(
+        "from dataclasses import replace\n"
+        "from loopl_actors import calculator, current_time\n"
+        "stopped = lambda timezone: 'Monday 2027-03-08 03:05 ' + current_time(timezone)[-3:]\n"
+        "TOOLS = [calculator, replace(current_time, handler=stopped)]\n"
+    )
     question = "What time is it in Tokyo, and what is 3 * 17?"
-    done = loopl("run", "--", question, env={"LOOPL_MODEL": str(smol_gguf)})
+    done = loopl("run", "--tools", "fixed.py", "--", question, env={"LOOPL_MODEL": str(smol_gguf)})
     assert done.returncode == 0, done.stderr
     assert "← calculator: 51" in done.stderr
-    (minutes,) = set(re.findall(r"← current_time: .*\d(:\d\d) JST", done.stderr))
+    assert "← current_time: Monday 2027-03-08 03:05 JST" in done.stderr
     assert "51" in done.stdout
-    assert minutes in done.stdout
+    assert ":05" in done.stdout
 
 
 def test_a_pipe_gets_the_answer_alone(server, desk):
