@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
@@ -28,7 +29,7 @@ class Memory(Protocol):
 
 class Archive(Protocol):
     def tokens(self, owner: Owner) -> list[int]: ...
-    def save(self, owner: Owner, sequence: int, tokens: list[int]) -> None: ...
+    def save(self, owner: Owner, sequence: int, tokens: list[int], used_ns: int) -> None: ...
     def restore(self, owner: Owner, sequence: int) -> list[int]: ...
 
 
@@ -50,6 +51,7 @@ class Slot:
     prompt: int = 0
     busy: bool = False
     unsaved: bool = False
+    used_ns: int = field(default_factory=time.time_ns)
     tokens: list[int] = field(default_factory=list)
     cells: list[int] = field(default_factory=list)
 
@@ -201,6 +203,7 @@ class Cache:
             self.cut(slot, common(slot.tokens, tokens))
 
     def _touch(self, slot: Slot) -> None:
+        slot.used_ns = time.time_ns()
         self.slots.remove(slot)
         self.slots.append(slot)
 
@@ -223,7 +226,7 @@ class Cache:
     def _save(self, slot: Slot) -> None:
         if slot.unsaved:
             slot.unsaved = False
-            self._archive.save(slot.owner, slot.sequence, slot.tokens)
+            self._archive.save(slot.owner, slot.sequence, slot.tokens, slot.used_ns)
 
     def _drop(self, slot: Slot) -> None:
         self.cut(slot, 0)

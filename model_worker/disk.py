@@ -36,19 +36,21 @@ class Disk:
         index = self._index(owner)
         return index.tokens if index else []
 
-    def save(self, owner: Owner, sequence: int, tokens: list[int]) -> None:
+    def save(self, owner: Owner, sequence: int, tokens: list[int], used_ns: int) -> None:
+        """A state never displaces one that was used later than `used_ns`."""
         files = self._files(owner)
         if not files or len(tokens) - common(self.tokens(owner), tokens) < WORTH_A_FILE:
             return
         index, data = files
         try:
             data.parent.mkdir(mode=0o700, exist_ok=True)
-            if not self._make_room(data, self._context.state_size(sequence)):
+            if not self._make_room(data, self._context.state_size(sequence), used_ns):
                 return
             _erase(data)
             data.touch(mode=0o600, exist_ok=False)
             if not self._context.save(sequence, data):
                 raise OSError("llama.cpp could not write the state")
+            os.utime(data, ns=(used_ns, used_ns))
             index.touch(mode=0o600, exist_ok=False)
             record = _Index(self._model, tokens, _checksum(tokens, data))
             index.write_bytes(msgspec.json.encode(record))
@@ -81,14 +83,15 @@ class Disk:
                 return index if index.model == self._model else None
         return None
 
-    def _make_room(self, data: Path, size: int) -> bool:
+    def _make_room(self, data: Path, size: int, used_ns: int) -> bool:
         """Erase the least recently used states until one of `size` bytes fits."""
         stats = {path: path.stat() for path in data.parent.glob("*.kv")}
         used = sum(stat.st_size for stat in stats.values())
         limit = min(self._limit, used + shutil.disk_usage(data.parent).free - _DISK_RESERVE)
-        if size > limit:
+        older = [path for path in stats if path == data or stats[path].st_mtime_ns < used_ns]
+        if used - sum(stats[path].st_size for path in older) + size > limit:
             return False
-        for path in sorted(stats, key=lambda path: (path != data, stats[path].st_mtime_ns)):
+        for path in sorted(older, key=lambda path: (path != data, stats[path].st_mtime_ns)):
             if used + size > limit:
                 _erase(path)
                 used -= stats[path].st_size

@@ -110,6 +110,7 @@ class Engine:
         self.hints.forget(owner)
         self.cache.forget(owner)
         self.speculator.forget(owner)
+        self.jobs.chat.forget()
 
     def shut_down(self) -> None:
         self.hints.stop()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from loopl_actors.protocol.errors import ModelCrashedError
 from loopl_actors.protocol.stream import MessageStart, StreamEvent
 from model_worker.sampling import Logits, Sampler
 from model_worker.spelling import WINDOW, Speller
@@ -76,7 +77,10 @@ class Generation:
 
     def _choose(self, logits: Logits) -> int:
         self._sampler.penalise(logits, self.tokens)
-        token = self._sampler.pick(logits)
+        try:
+            token = self._sampler.pick(logits)
+        except ArithmeticError as error:  # The cache may be spoilt too, so start afresh.
+            raise ModelCrashedError(f"llama.cpp gave no usable logits: {error}") from error
         if self._reply.allows(token):
             return token
         self._reply.mask(logits)

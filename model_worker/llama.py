@@ -16,6 +16,7 @@ import llama_cpp
 import numpy as np
 
 from loopl_actors.protocol.errors import ModelCrashedError, ModelUnavailableError
+from model_worker.runs import cut_runs
 
 if TYPE_CHECKING:
     import llguidance
@@ -103,6 +104,12 @@ class Vocabulary:
 
     def tokenize(self, text: str, special: bool) -> list[int]:
         """Never adds BOS. User-defined tokens match even without `special`."""
+        # SentencePiece has no pattern to overflow, and would add a space at each cut.
+        whole = self.metadata.get("tokenizer.ggml.model") == "llama"
+        parts = [text] if whole else cut_runs(text)
+        return [token for part in parts for token in self._tokenize(part, special)]
+
+    def _tokenize(self, text: str, special: bool) -> list[int]:
         data = text.encode(errors="replace")
         room = len(data) + 1
         while True:
@@ -209,7 +216,10 @@ class Context:
         if cells != self.cells:
             lib.llama_batch_ext_free(self._batch)
             lib.llama_free(self._context)
-            self._allocate(cells)
+            try:
+                self._allocate(cells)
+            except ModelUnavailableError as error:
+                raise ModelCrashedError(str(error)) from error
         self.insert(_EVERY_SEQUENCE, state)
 
     def decode(self, runs: Sequence[tuple[int, int, Sequence[int], int]]) -> None:
@@ -232,7 +242,10 @@ class Context:
                 f"llama.cpp failed to decode with code {code} ({_cause()}); "
                 "if memory ran out, lower context_length, kv_tokens or gpu_layers"
             )
+        _errors.clear()
         lib.llama_synchronize(self._context)
+        if _errors:  # A GPU works on after the call above, and can only log what goes wrong.
+            raise ModelCrashedError(f"the device failed to finish a batch ({_cause()})")
 
     def logits(self, row: int) -> NDArray[np.float32]:
         """The logits after a row of the last batch: a writable view, good until the next."""

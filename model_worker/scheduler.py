@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import count, islice
 
-from model_worker.cache import Cache, Kind, Owner, Slot, common
+from model_worker.cache import Cache, Kind, Owner, Slot
 
 _DECODING = 4  # A job with no more than this to evaluate goes ahead of those that prefill.
 _HEADROOM = 32  # Cells that admission leaves for each reply, so that pausing is rare.
@@ -116,9 +116,12 @@ class Scheduler:
 
     def _follows_another(self, job: Job) -> bool:
         """Whether an active job is about to evaluate a prefix that this one could then share."""
-        return any(
-            other.pending >= _WORTH_WAITING
-            and common(other.tokens, job.tokens)
-            >= max(other.done + 1, self._cache.match(job.tokens)[1] + _WORTH_WAITING)
-            for other in self.active
-        )
+        leaders = [other for other in self.active if other.pending >= _WORTH_WAITING]
+        if not leaders:
+            return False
+        worthwhile = self._cache.match(job.tokens)[1] + _WORTH_WAITING
+        for other in leaders:
+            length = max(other.done + 1, worthwhile)
+            if length <= len(job.tokens) and other.tokens[:length] == job.tokens[:length]:
+                return True
+        return False

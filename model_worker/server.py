@@ -29,7 +29,7 @@ def serve(connection: Connection) -> None:
                 from model_worker.loading import load
 
                 engine = load(path, settings, connection.send)
-                connection.send(wire.Ready(engine.jobs.context_length))
+                connection.send(wire.Ready(str(path), engine.jobs.context_length))
                 _work(engine, connection)
     except ModelUnavailableError as error:
         connection.send(wire.Failed(None, "unavailable", str(error)))

@@ -77,6 +77,7 @@ class LocalModel(Model):
         self._lock = threading.RLock()
         self._ids = itertools.count()
         self._worker: Worker | None = None
+        self._path: str | None = None
         self._users = 0
         self._closed = False
 
@@ -202,16 +203,23 @@ class LocalModel(Model):
                 raise ModelUnavailableError("the model is closed; open it again to use it")
             if self._worker is None or not self._worker.serving:
                 worker = Worker(
-                    self.settings, after=self._worker, on_ready=self._fit, on_crash=self._replace
+                    self.settings, after=self._worker, on_ready=self._loaded, on_crash=self._replace
                 )
-                worker.tell(wire.encode(wire.Load(self.settings)))
+                worker.tell(wire.encode(wire.Load(self._pinned())))
                 self._worker = worker
             return self._worker
 
-    def _fit(self, context_length: int) -> None:
-        if context_length < self.context_length:
-            log.warning("context_shortened", asked=self.context_length, trained=context_length)
-        self.context_length = context_length
+    def _pinned(self) -> wire.Settings:
+        """A later worker loads the file that the last did: the default must not change midway."""
+        if self.settings.source is None and self._path and os.path.exists(self._path):
+            return msgspec.structs.replace(self.settings, source=self._path)
+        return self.settings
+
+    def _loaded(self, ready: wire.Ready) -> None:
+        asked, trained = self.context_length, ready.context_length
+        if trained < asked:
+            log.warning("context_shortened", asked=asked, trained=trained)
+        self._path, self.context_length = ready.path, ready.context_length
 
     def _replace(self) -> None:
         with suppress(ModelCrashedError, ModelUnavailableError):

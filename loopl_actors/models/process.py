@@ -24,10 +24,18 @@ _DEFAULTS = {
 _TAIL_BYTES = 2000
 
 
+def _elsewhere(folder: str) -> bool:
+    """Whether a folder exists, and is not the working directory, which may itself be gone."""
+    try:
+        return not os.path.samefile(folder, ".")
+    except OSError:
+        return False
+
+
 def _environment() -> dict[str, str]:
     """The host's, but finding this copy of the package and nothing in the working directory."""
     given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    path = [entry for entry in given if os.path.realpath(entry) != os.path.realpath(".")]
+    path = [entry for entry in given if _elsewhere(entry)]
     root = Path(__file__).resolve().parents[2]
     if root != Path(sysconfig.get_path("purelib")).resolve():
         path.insert(0, str(root))

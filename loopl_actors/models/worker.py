@@ -38,7 +38,7 @@ class Worker:
         settings: wire.Settings,
         *,
         after: Worker | None = None,
-        on_ready: Callable[[int], None] = lambda context_length: None,
+        on_ready: Callable[[wire.Ready], None] = lambda ready: None,
         on_crash: Callable[[], None] = lambda: None,
     ) -> None:
         """Start the process. It is sent nothing until the worker it comes `after` has gone."""
@@ -201,7 +201,7 @@ class Worker:
             match report:
                 case wire.Ready():
                     self._ready, self._progress = True, None
-                    self._on_ready(report.context_length)
+                    self._on_ready(report)
                 case Loading():
                     self._progress = report
                     for listener in self._listeners.values():

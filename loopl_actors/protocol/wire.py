@@ -89,6 +89,7 @@ class Quit(msgspec.Struct, frozen=True, tag=True):
 class Ready(msgspec.Struct, frozen=True, tag=True):
     """`context_length` is less than was asked for if the model was trained on less."""
 
+    path: str
     context_length: int
 
 

@@ -202,10 +202,12 @@ def test_a_silent_worker_is_killed(toy):
 
 
 FAILING = """
-import os, sys, llama_cpp
+import os, sys
+from llama_cpp import llama_cpp as lib
+real, nan = lib.llama_process, float("nan")
 def fail(*arguments):
     {}
-llama_cpp.llama_cpp.llama_process = fail
+lib.llama_process = fail
 """
 
 
@@ -213,8 +215,9 @@ llama_cpp.llama_cpp.llama_process = fail
     ("fault", "words"),
     [
         ("return -3", "code -3"),
-        ("os.write(int(sys.argv[1]), b'\\xff{]'); return 0", "garbled"),
-        ("os.write(int(sys.argv[1]), b'\"\\xff\"\\n'); return 0", "garbled"),
+        ("real(*arguments); lib.llama_get_logits(arguments[0])[0] = nan; return 0", "nan"),
+        ("os.write(int(sys.argv[1]), b'\\xff{]'); return real(*arguments)", "garbled"),
+        ("os.write(int(sys.argv[1]), b'\"\\xff\"\\n'); return real(*arguments)", "garbled"),
         ("print('out of luck', flush=True); os._exit(7)", "status 7: out of luck"),
     ],
 )
@@ -226,7 +229,7 @@ def test_a_fault_while_decoding_is_named_and_gets_a_new_worker(
         pid = model.pid
         monkeypatch.delenv("PYTHONPATH")
         with pytest.raises(ModelCrashedError, match=words):
-            ask(model, request("x" * 100))
+            ask(model, request("x" * 20))
         assert gone(pid) and ask(model, request("hi")).done
 
 
@@ -269,6 +272,24 @@ def test_load_returns_when_the_model_is_ready_or_raises(toy, tmp_path):
         assert progress and ask(model, request("hi")).events[0] == MessageStart()
     with local(tmp_path / "absent.gguf") as model, pytest.raises(ModelUnavailableError):
         model.load()
+
+
+def test_a_deleted_working_directory_does_not_stop_a_worker(toy, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    with local(toy) as model:
+        assert ask(model, request("hi")).done
+
+
+def test_the_default_model_stays_the_same_from_one_worker_to_the_next(toys, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOOPL_CACHE", str(tmp_path))
+    (tmp_path / "models").mkdir()
+    model = local(None)
+    for name in ("llama", "lfm2"):
+        (tmp_path / "models/default").write_text(str(toys[name]))
+        with model:
+            model.load((progress := []).append)
+        assert progress[0].name == "llama"
 
 
 def test_files_in_the_working_directory_shadow_nothing(toy, tmp_path, monkeypatch):

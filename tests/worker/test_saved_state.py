@@ -85,6 +85,15 @@ def test_the_oldest_states_make_way_within_the_budget(toy, store):
     assert saved(store) == sorted([*state_files(store, "b"), *state_files(store, "c")])
 
 
+def test_a_shutdown_that_cannot_save_everything_keeps_the_latest(toy, store):
+    talk(toy, store, "old")
+    rig = Rig(toy, state_bytes=int(state_files(store, "old")[1].stat().st_size * 2.5))
+    for name in "abcd":
+        rig.ask(request(words(300, name), conversation=name, store=store))
+    rig.engine.shut_down()
+    assert saved(store) == sorted([*state_files(store, "c"), *state_files(store, "d")])
+
+
 def test_a_folder_that_cannot_be_made_harms_nothing(toy, store):
     Path(f"{store}-kv").write_text("in the way")
     assert Rig(toy).ask(talk(toy, store)).done

@@ -39,7 +39,7 @@ class Memory:
     def tokens(self, owner):
         return self.files.get(owner, [])
 
-    def save(self, owner, sequence, tokens):
+    def save(self, owner, sequence, tokens, used_ns):
         assert tokens == self.read(sequence)
         if owner[1]:
             self.files[owner] = list(tokens)
