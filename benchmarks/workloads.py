@@ -39,7 +39,7 @@ class Workload:
     shape: Literal["apart", "one conversation", "at once"] = "apart"
     cold: bool = False
     context: int = 8192
-    max_tokens: int = 1024
+    max_tokens: int = 128  # So that one runaway reply cannot decide a workload.
     files: dict[str, str] = field(default_factory=dict)
     edited: dict[str, str] = field(default_factory=dict)
 
@@ -126,7 +126,7 @@ def edit(random: Random, scale: float) -> Workload:
         f"Read the file app.conf. What is {key} set to?", [("read_file", {})], [str(values[key])]
     )
     write = Task(
-        "Call write_file to save app.conf with the same text, up to '# End of file', "
+        "Call write_file to save app.conf with the same text, from the first line to the last, "
         f"but with the line '{key} = {values[key]}' changed to '{key} = {value}'.",
         [("write_file", {})],
     )
@@ -134,6 +134,7 @@ def edit(random: Random, scale: float) -> Workload:
         [read, write],
         [Task("Read the file hello.txt.")],
         kit="files",
+        max_tokens=600,
         shape="one conversation",
         files={"app.conf": before, "hello.txt": "Hello."},
         edited={"app.conf": after},
