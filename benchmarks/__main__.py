@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks import accuracy, errands, loop, report
+from benchmarks import accuracy, calls, errands, loop, report
 from benchmarks.measure import Measurement, measure
 from benchmarks.peer import server_binary
 from benchmarks.plan import Tuning
@@ -59,6 +59,7 @@ def tasks(options: argparse.Namespace) -> str:
 
 REPORTS = {
     "loop": lambda options: loop.report(options.scale),
+    "calls": lambda options: calls.report(options.gguf, options.scale),
     "tasks": tasks,
     "accuracy": lambda options: accuracy.report(options.gguf, options.scale),
 }
