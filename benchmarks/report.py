@@ -37,7 +37,8 @@ def ratios(results: Results) -> str:
 
 
 def against(gain: float, target: float) -> list[str]:
-    return [f"{gain:.2f}×", f"{target:g}×, {'met' if gain >= target else 'missed'}"]
+    digits = 3 if round(gain, 2) >= target > gain else 2  # A miss must not round to its target.
+    return [f"{gain:.{digits}f}×", f"{target:g}×, {'met' if gain >= target else 'missed'}"]
 
 
 def details(results: Results) -> str:
