@@ -13,16 +13,17 @@ from tests.reach.mock_api import Anthropic, MockAPI
 from tests.support.mock_hub import MockHub
 
 
-def test_the_real_model_answers_with_both_tools(smol_gguf):
+def test_the_real_model_answers_with_both_tools(smol_gguf, tmp_path):
     # The clock is fixed, so that the model is asked the same thing at any hour.
-    Path("fixed.py").write_text(
+    fixed = tmp_path / "fixed.py"
+    fixed.write_text(
         "from dataclasses import replace\n"
         "from loopl_actors import calculator, current_time\n"
         "stopped = lambda timezone: 'Monday 2027-03-08 03:05 ' + current_time(timezone)[-3:]\n"
         "TOOLS = [calculator, replace(current_time, handler=stopped)]\n"
     )
     question = "What time is it in Tokyo, and what is 3 * 17?"
-    done = loopl("run", "--tools", "fixed.py", "--", question, env={"LOOPL_MODEL": str(smol_gguf)})
+    done = loopl("run", "--tools", str(fixed), "--", question, env={"LOOPL_MODEL": str(smol_gguf)})
     assert done.returncode == 0, done.stderr
     assert "← calculator: 51" in done.stderr
     assert "← current_time: Monday 2027-03-08 03:05 JST" in done.stderr
