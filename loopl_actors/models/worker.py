@@ -191,8 +191,8 @@ class Worker:
             if self._listeners or self._leaving or not self._ready:
                 return now - self._heard_at > self._settings.silence_timeout
             if idle_timeout is not None and now - self._used_at > idle_timeout:
-                log.info("worker_unloaded", pid=self.pid)
                 self._quit()
+                log.info("worker_unloaded", pid=self.pid)
         return False
 
     def _deliver(self, report: wire.Report) -> None:
