@@ -44,7 +44,7 @@ class Costs:
         `gains` are the steps that each token is expected to save. One is worth the time per token
         of the best step that could be taken instead.
         """
-        if not self._samples or not gains:
+        if not gains:
             return 0
         saved = list(accumulate(gains, initial=0.0))
         worth = min(
@@ -68,7 +68,7 @@ class Costs:
 
     def _hope(self, width: int) -> float:
         """A straight line from a lone token, as flat as any measure or a typical CPU suggests."""
-        costs = {known: min(samples) for known, samples in self._samples.items()}
+        costs = {known: min(samples) for known, samples in self._samples.items()} or {1: 1.0}
         lone = costs.pop(1, None) or min(
             cost / (1 + (known - 1) * _TYPICAL_SLOPE) for known, cost in costs.items()
         )

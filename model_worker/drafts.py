@@ -1,28 +1,25 @@
-"""Guesses at a reply's next tokens, from its own context and from earlier replies."""
+"""Guesses at a reply's next tokens, from its own context and from replies like it."""
 
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from operator import mul
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from model_worker.cache import Owner, common
+from model_worker.cache import common
 from model_worker.generation import Generation
+from model_worker.precedents import Analogy
 
 _MATCHES = (32, 16, 8, 6, 4, 3, 2, 1)
 _LONGEST = _MATCHES[0]
 _WITNESSES = 4
 _HOPELESS = 0.1
-_REMEMBERED_REPLIES = 32
-_REMEMBERED_TOKENS = 256
 _LEARNING_RATE = 0.02
-_FORCED_GAIN = 0.3  # A token that the grammar would force saves only its place in a later batch.
-# Characters past any vocabulary. One parts texts; a reply opens with a run of one of the others.
-_BREAK, _AFTER_PROMPT, _AFTER_RESULT = "\U0010ffff", "\U0010fffe", "\U0010fffd"
-_OPENING = 4
+_FORCED_GAIN = 0.5  # A token that the grammar would force saves only its place in a later batch.
+# Characters past any vocabulary. One parts texts, and a run of the other opens a reply.
+_BREAK, _OPENING = "\U0010ffff", "\U0010fffe" * 4
 
 
 class Evidence(NamedTuple):
@@ -36,14 +33,17 @@ class Evidence(NamedTuple):
     forks: float  # The same share for the last two tokens alone.
     seconded: float  # Another text gives the same guess.
     outmatched: float  # Another text has a longer match, and another guess.
-    replied: float  # It comes from an earlier reply.
-    asked: float  # It comes from the text that this reply answers.
-    forced: float  # There, the grammar decided it.
-    stale: float  # The earlier reply took it from a text of its own, and ours does not have it.
+    replied: float = 0  # It comes from an analogy.
+    likeness: float = 0  # Of the texts that the two replies answer.
+    followed: float = 0  # The same, while the reply has followed the analogy from its start.
+    described: float = 0  # The analogy is made from a tool's description.
+    forced: float = 0  # There, the grammar decided it.
+    stale: float = 0  # It belongs to the other reply's question, and ours has nothing in its place.
 
 
-# Where learning starts: a fit to invented transcripts of look-ups, file edits and prose.
-_WEIGHTS = Evidence(-0.9, 1.0, 2.9, 1.5, -2.8, -1.8, 1.8, -1.1, 0.2, 1.0, 1.1, -3.1)
+# Where learning starts: a fit to SmolLM2's replies to office chores, errands and essays, and to
+# invented file edits. None of them is a timed workload.
+_WEIGHTS = Evidence(-0.2, 0.9, 2.3, 1.0, -3.1, -1.1, 2.8, -2.1, -1.1, 1.1, 0.9, 1.5, 2.2, -0.4)
 
 
 def _spell(tokens: Iterable[int]) -> str:
@@ -55,15 +55,6 @@ def _texts(texts: Iterable[Sequence[int]]) -> str:
     return "".join(_spell(text) + _BREAK for text in texts)
 
 
-_Origin = Literal["forced", "copied", "new"]
-
-
-class _Reply(NamedTuple):
-    owner: Owner
-    text: str
-    origins: list[_Origin]
-
-
 class Guess(NamedTuple):
     """`chance` is that of the draft being right this far; `gain`, the steps that it may save."""
 
@@ -72,16 +63,11 @@ class Guess(NamedTuple):
     gain: float
 
 
-class Experience:
-    """What the worker's replies share: how earlier ones went, and which guesses tend to hold."""
+class Odds:
+    """Which guesses tend to hold, learnt from all of the worker's replies."""
 
     def __init__(self) -> None:
-        self.replies: deque[_Reply] = deque(maxlen=_REMEMBERED_REPLIES)
         self._weights = list(_WEIGHTS)
-
-    def forget(self, owner: Owner) -> None:
-        kept = [reply for reply in self.replies if reply.owner != owner]
-        self.replies = deque(kept, maxlen=_REMEMBERED_REPLIES)
 
     def chance(self, evidence: Evidence) -> float:
         return 0.5 + math.tanh(sum(map(mul, self._weights, evidence)) / 2) / 2
@@ -92,8 +78,8 @@ class Experience:
 
 
 class Drafter:
-    """Follows one reply as it grows. `asked` are the texts that it must answer, and
-    `quoted` are earlier ones as a call would spell them.
+    """Follows one reply as it grows. `asked` are the texts that it must answer, and `quoted` are
+    earlier ones as a call would spell them. `analogies` are not read until a draft is wanted.
 
     Every token is scored against the guesses that would have been made for it, drafted or not, so
     chances fall where guesses miss and recover where they hold, at no cost in evaluation.
@@ -101,69 +87,58 @@ class Drafter:
 
     def __init__(
         self,
-        experience: Experience,
+        odds: Odds,
         generation: Generation,
         asked: Iterable[Sequence[int]],
         quoted: Iterable[Sequence[int]],
-        after_result: bool,
+        analogies: Iterable[Analogy],
     ) -> None:
-        self._experience = experience
-        self._generation = generation
-        self._start = generation.prompt_length
-        self._asked, self._quoted = _texts(asked), quoted
-        self._reply = (_AFTER_RESULT if after_result else _AFTER_PROMPT) * _OPENING
+        self.generation = generation
+        self._odds = odds
+        self._asked, self._quoted, self._analogies = _texts(asked), quoted, analogies
+        self._reply = _OPENING
 
     @cached_property
-    def _earlier(self) -> tuple[str, list[_Origin]]:
-        """Taken on first use, since a request may wait in a long queue."""
-        replies = self._experience.replies
-        return "".join(r.text for r in replies), [origin for r in replies for origin in r.origins]
+    def _alike(self) -> tuple[str, list[Analogy]]:
+        """The analogies as one text, and for each of its places the one that it lies in."""
+        text, sources = "", list[Analogy]()
+        for analogy in self._analogies:
+            text += _OPENING + _spell(analogy.tokens) + _BREAK
+            sources += [analogy] * (len(text) - len(sources))
+        return text, sources
 
     @cached_property
     def _context(self) -> str:
-        return _texts([self._generation.tokens[: self._start], *self._quoted])
+        return _texts([self.generation.tokens[: self.generation.prompt_length], *self._quoted])
 
     def propose(self) -> Iterator[Guess]:
         """A draft, for as long as it has some chance and the reply has room."""
-        self._follow()
+        self.follow()
         tail, chance = self._reply[-_LONGEST:], 1.0
-        for _ in range(self._generation.room - 1):
-            rated = [
-                (self._experience.chance(why), why, guess) for guess, why in self._guesses(tail)
-            ]
+        for _ in range(self.generation.room - 1):
+            rated = [(self._odds.chance(why), why, guess) for guess, why in self._guesses(tail)]
             if not rated or chance < _HOPELESS:
                 return
             odds, why, guess = max(rated)
-            if guess >= _AFTER_RESULT:
+            if guess >= _OPENING[0]:
                 return
             chance *= odds
             tail = (tail + guess)[-_LONGEST:]
             yield Guess(ord(guess), chance, chance * (_FORCED_GAIN if why.forced else 1))
 
-    def finish(self, owner: Owner) -> None:
-        self._follow()
-        if len(self._reply) > _OPENING:
-            text = self._reply[:_REMEMBERED_TOKENS] + _BREAK
-            forced, start = self._generation.forced, self._start - _OPENING
-            origins: list[_Origin] = [
-                "forced" if at in forced else "copied" if token in self._asked else "new"
-                for at, token in enumerate(text, start)
-            ]
-            self._experience.replies.append(_Reply(owner, text, origins))
-
-    def _follow(self) -> None:
+    def follow(self) -> None:
         """Learn from the tokens that were added since the last call."""
-        reply = self._reply[:_OPENING] + _spell(self._generation.tokens[self._start :])
+        reply = _OPENING + _spell(self.generation.tokens[self.generation.prompt_length :])
         known = common(reply, self._reply)  # Less than before, if some were respelled.
         for end in range(known, len(reply)):
             self._reply = reply[:end]
             for guess, evidence in self._guesses(self._reply[-_LONGEST:]):
                 if guess != _BREAK:
-                    self._experience.observe(evidence, guess == reply[end])
+                    self._odds.observe(evidence, guess == reply[end])
         self._reply = reply
 
     def _guesses(self, tail: str) -> list[tuple[str, Evidence]]:
-        texts = (self._earlier[0], self._asked)
+        texts = (self._alike[0], self._asked)
         matches = [match for text in texts if (match := _longest(text, tail))]
         # The context repeats the other two, so it counts only where it knows more.
         match = _longest(self._context + self._reply, tail)
@@ -175,9 +150,7 @@ class Drafter:
         text, length, seen, guess, at = match
         others = [other for other in matches if other is not match]
         nearby = [text[place] for place in _followers(text, tail[-min(2, length) :])]
-        replies, origins = self._earlier
-        origin = origins[at] if text is replies else None
-        return Evidence(
+        evidence = Evidence(
             always=1,
             match=math.log(length),
             run=length == _LONGEST,
@@ -186,10 +159,18 @@ class Drafter:
             forks=1 - nearby.count(guess) / len(nearby),
             seconded=any(other.guess == guess for other in others),
             outmatched=any(other.guess != guess and other.length > length for other in others),
-            replied=origin is not None,
-            asked=text is self._asked,
-            forced=origin == "forced",
-            stale=origin == "copied" and guess not in self._asked,
+        )
+        if text is not self._alike[0]:
+            return evidence
+        analogy = self._alike[1][at]
+        return evidence._replace(
+            replied=1,
+            forks=0,
+            likeness=analogy.likeness,
+            followed=analogy.likeness * text.endswith(tail, 0, at),
+            described=analogy.precedent.described,
+            forced=ord(guess) in analogy.precedent.forced,
+            stale=ord(guess) in analogy.stale,
         )
 
 

@@ -28,7 +28,7 @@ class Generation:
         self.tokens = tokens
         self.prompt_length = len(tokens)
         self.limit = limit
-        self.forced: set[int] = set()  # Positions.
+        self.forced: set[int] = set()  # The tokens that the grammar decided.
         self._reply, self._sampler, self._speller = reply, sampler, speller
         self._events: list[StreamEvent] = [MessageStart()]
 
@@ -65,7 +65,7 @@ class Generation:
         while not self.ended and (forced := self._reply.forced()):
             for token in forced:
                 if not self.ended:
-                    self.forced.add(len(self.tokens))
+                    self.forced.add(token)
                     self._push(token)
 
     def take_events(self) -> list[StreamEvent]:

@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 import json
+from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import islice, takewhile
 
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.model import ModelRequest
 from model_worker.cache import Owner
 from model_worker.costs import Costs, nominal
-from model_worker.drafts import Drafter, Experience, Guess
+from model_worker.dialects.dialect import Dialect
+from model_worker.drafts import Drafter, Guess, Odds
 from model_worker.generation import Generation
 from model_worker.llama import Vocabulary
+from model_worker.precedents import Analogy, Cue, Precedent, analogies, described
 from model_worker.scheduler import Job
 
-_LONGEST_DRAFT = 32
+_LONGEST_DRAFT = 48
 _GUESSES_A_STEP = 96  # Guessing is not free either, least of all beside a GPU.
 _RECENT_MESSAGES = 16
 _LARGEST_TILE = 16
+_REMEMBERED_REPLIES = 128
+_REMEMBERED_TOKENS = 256
 
 
 class Speculator:
@@ -28,31 +34,41 @@ class Speculator:
     earlier replies: the width of a batch moves the last bits of its logits.
     """
 
-    def __init__(self, vocabulary: Vocabulary, *, repeatable: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, dialect: Dialect, *, repeatable: bool) -> None:
         self.costs = nominal() if repeatable else Costs()
-        self._vocabulary, self._repeatable = vocabulary, repeatable
-        self._experience = Experience()
+        self._vocabulary, self._dialect, self._repeatable = vocabulary, dialect, repeatable
+        self._odds = Odds()
+        self._precedents: deque[tuple[Owner, Precedent]] = deque(maxlen=_REMEMBERED_REPLIES)
         self._drafters: dict[Job, Drafter] = {}
+        self._cues: dict[Job, Cue] = {}
 
     def follow(self, job: Job, request: ModelRequest, generation: Generation) -> None:
-        experience = Experience() if self._repeatable else self._experience
         recent = request.messages[-_RECENT_MESSAGES:]
         prompts = [n for n, message in enumerate(recent) if message.role == "user" and message.text]
         turn = max(prompts, default=0)
+        after_result = any(message.tool_results for message in recent[-1:])
+        cue = self._cues[job] = Cue.of(" ".join(_texts(recent[turn:])), after_result)
         self._drafters[job] = Drafter(
-            experience,
+            Odds() if self._repeatable else self._odds,
             generation,
             asked=self._spellings(recent[turn:], plain=True),
             quoted=self._spellings(recent[:turn], plain=False),
-            after_result=any(message.tool_results for message in recent[-1:]),
+            analogies=self._analogies(cue, request),
         )
 
     def finish(self, job: Job) -> None:
-        if job in self._drafters:
-            self._drafters.pop(job).finish(job.owner)
+        if drafter := self._drafters.pop(job, None):
+            drafter.follow()
+            cue, generation = self._cues.pop(job), drafter.generation
+            tokens = job.tokens[generation.prompt_length :][:_REMEMBERED_TOKENS]
+            if tokens and not self._repeatable:
+                reply = b"".join(map(self._vocabulary.piece, tokens)).decode(errors="replace")
+                precedent = Precedent(cue, reply, frozenset(generation.forced))
+                self._precedents.append((job.owner, precedent))
 
     def forget(self, owner: Owner) -> None:
-        self._experience.forget(owner)
+        kept = [pair for pair in self._precedents if pair[0] != owner]
+        self._precedents = deque(kept, maxlen=_REMEMBERED_REPLIES)
 
     def propose(self, jobs: Sequence[Job], width: int, room: int) -> list[tuple[Job, int]]:
         """Up to `room` tokens, likeliest first, for a batch of `width` that will sample `jobs`."""
@@ -71,11 +87,21 @@ class Speculator:
         guesses = self._drafters[job].propose() if job in self._drafters else iter(())
         return takewhile(lambda guess: guess.token not in self._vocabulary.eog, guesses)
 
+    def _analogies(self, cue: Cue, request: ModelRequest) -> Iterator[Analogy]:
+        precedents = [described(tool, self._dialect) for tool in request.tools]
+        precedents += (precedent for _, precedent in self._precedents)
+        yield from analogies(cue, precedents, partial(self._vocabulary.tokenize, special=True))
+
     def _spellings(self, messages: Sequence[Message], plain: bool) -> Iterator[list[int]]:
         """Prompts and results as a call would quote them and, if `plain`, as they are."""
-        for message in messages:
-            texts = (message.text, *(result.content for result in message.tool_results))
-            for text in filter(None, texts) if message.role == "user" else ():
-                quoted = json.dumps(text, ensure_ascii=False)[1:-1]
-                for spelling in [text] * plain + [quoted] * (quoted != text):
-                    yield self._vocabulary.tokenize(spelling, special=False)
+        for text in _texts(messages):
+            quoted = json.dumps(text, ensure_ascii=False)[1:-1]
+            for spelling in [text] * plain + [quoted] * (quoted != text):
+                yield self._vocabulary.tokenize(spelling, special=False)
+
+
+def _texts(messages: Sequence[Message]) -> Iterator[str]:
+    """The prompts and the results."""
+    for message in messages:
+        if message.role == "user":
+            yield from filter(None, (message.text, *(r.content for r in message.tool_results)))
