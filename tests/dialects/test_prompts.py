@@ -262,3 +262,15 @@ def test_after_a_call_that_was_cut_off_the_model_gets_a_new_turn():
     prompt = family("qwen2.5").prompt(TASK, Message("assistant", note), tools=TOOLS)
     assert note in prompt
     assert prompt.endswith("user\nContinue.<|im_end|>\n<|im_start|>assistant\n")
+
+
+@pytest.mark.parametrize(
+    ("result", "shown"),
+    [
+        ("one line", "echo returned: one line\n"),
+        ("a\nb", "echo returned:\n```\na\nb\n```\n"),
+        ("a\n````\nb", "echo returned:\n``````\na\n````\nb\n``````\n"),
+    ],
+)
+def test_smollm2_sees_where_a_result_ends(result, shown):
+    assert family("smollm2").prompt(TASK, *exchange({}, result), tools=TOOLS).endswith(shown)
