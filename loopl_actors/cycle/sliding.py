@@ -16,8 +16,9 @@ from loopl_actors.protocol.content import (
 )
 
 # Shares of the limit: where a cut lands, what a clipped turn may fill, and what is kept of
-# older turns even beside a large one.
-TARGET, CLIPPED, OLDER = 0.5, 0.75, 0.15
+# older turns even beside a large one. What a cut keeps must be read again: at a half that is one
+# token for each new one, and at 0.35 about half of one.
+TARGET, CLIPPED, OLDER = 0.35, 0.75, 0.15
 MIN_CLIPPED_CHARS = 200
 
 

@@ -21,6 +21,4 @@ expect:
       - results: [A page...]
       - call: [read]
       - results: [A page...]
-      - call: [read]
-      - results: [A page...]
       - assistant: Done.
