@@ -1,6 +1,7 @@
 """A coding agent that lists and reads the files of one folder, and writes them if you agree."""
 
 import argparse
+import codecs
 import sys
 from pathlib import Path
 
@@ -49,8 +50,16 @@ class Workspace:
         """Create a text file in the project, or replace all of its content."""
         file = self.locate(path)
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(content, encoding="utf-8")
+        # `read` hides line ends and a byte-order mark, so the file keeps those that it had.
+        old = file.read_bytes() if file.exists() else b""
+        encoding = "utf-8-sig" if old.startswith(codecs.BOM_UTF8) else "utf-8"
+        file.write_text(as_lines(content), encoding, newline="\r\n" if b"\r\n" in old else "\n")
         return f"Wrote {path}."
+
+
+def as_lines(content: str) -> str:
+    """A lone CR ends a line for Python but is invisible on a screen, so it becomes a line feed."""
+    return content.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def show(text: str) -> None:
@@ -60,7 +69,7 @@ def show(text: str) -> None:
 
 def approved(call: ToolUse) -> bool:
     assert isinstance(call.input, dict)  # Only checked arguments come up for approval.
-    show(f"\n{call.input['content']}\nWrite that to {call.input['path']!r}? [y/N] ")
+    show(f"\n{as_lines(call.input['content'])}\nWrite that to {call.input['path']!r}? [y/N] ")
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 

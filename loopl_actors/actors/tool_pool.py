@@ -16,7 +16,8 @@ from loopl_actors.cycle.inputs import ToolDone
 from loopl_actors.protocol.content import ToolResult, clean, clip
 from loopl_actors.protocol.errors import LooplError, describe
 from loopl_actors.protocol.tool import Tool, ToolContext
-from loopl_actors.tools.shape import Shape, to_json
+from loopl_actors.tools.encoding import to_json
+from loopl_actors.tools.shape import Shape
 
 _shapes: WeakKeyDictionary[Tool, Shape] = WeakKeyDictionary()
 

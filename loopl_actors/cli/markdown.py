@@ -4,9 +4,11 @@ Each block is rendered for good once the next one starts. Only the unfinished bl
 again as it grows, and one that outgrows `OPEN_CHARS` is cut in two.
 """
 
+import re
 from collections.abc import Iterator
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
 from markdown_it.token import Token
 from rich.console import Console, ConsoleOptions, RenderResult
 from rich.markdown import CodeBlock, Markdown, TableElement
@@ -18,12 +20,22 @@ from loopl_actors.protocol.content import printable
 
 OPEN_CHARS = 2000
 Lines = list[list[Segment]]
+# Emphasis by the letter of CommonMark, but never meant as such: 2*3*4, 2**8, __init__.py.
+_LITERAL = re.compile(r"(?<=[\d)])\*+(?=[\d(])|__\w+__(?=\.\w|\()")
+
+
+def _literal(state: StateInline, silent: bool) -> bool:
+    if found := _LITERAL.match(state.src, state.pos, state.posMax):
+        state.pending += "" if silent else found[0]
+        state.pos = found.end()
+    return bool(found)
 
 
 def _parser() -> MarkdownIt:
-    # HTML and link definitions stay text, since rich would show nothing of them.
+    # HTML, images and link definitions stay text, since rich would show little or nothing of them.
     parser = MarkdownIt(options_update={"html": False})
-    return parser.enable(["strikethrough", "table"]).disable("reference")
+    parser.inline.ruler.before("emphasis", "literal", _literal)
+    return parser.enable(["strikethrough", "table"]).disable(["reference", "image"])
 
 
 _FULL, _BLOCKS = _parser(), _parser().disable("inline")

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from loopl_actors.cli.terminal import FAILED, USAGE, UsageError, complain, write
+from loopl_actors.testing.mark import is_scenario
 
 
 def replay(
@@ -34,9 +35,10 @@ def replay(
     from loopl_actors.testing import ScenarioError
 
     files = list(dict.fromkeys(_files(paths)))
-    real = dict(zip(("tools", "hooks"), load(tools or []), strict=True))
     verdicts: Counter[str] = Counter()
     for file in files:
+        # Loaded afresh, so that no scenario finds what another left in a tool.
+        real = dict(zip(("tools", "hooks"), load(tools or []), strict=True))
         try:
             verdicts[_replay(file, real, update, trace)] += 1
         except (ScenarioError, OSError) as error:
@@ -50,10 +52,12 @@ def _files(paths: list[Path]) -> Iterator[Path]:
     for path in paths:
         found = [path]
         if path.is_dir():
-            every = (file for file in path.rglob("*") if file.suffix.lower() in (".yaml", ".yml"))
-            found = sorted(f for f in every if not _is_hidden(f.relative_to(path)))
+            shown = (file for file in path.rglob("*") if not _is_hidden(file.relative_to(path)))
+            found = sorted(filter(is_scenario, shown))
         if not found:
-            raise UsageError(f"{path} holds no .yaml files; name a scenario or a folder of them")
+            raise UsageError(
+                f"{path} holds no .yaml file with the line 'loopl: 1'; name a scenario"
+            )
         yield from found
 
 

@@ -39,7 +39,8 @@ def _run(path: Path, name: str) -> ModuleType:
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
     # Last, so that it can import its neighbours but they cannot shadow what we have yet to import.
-    sys.path.append(str(path.parent))
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
     try:
         exec(compile(source, path, "exec"), vars(module))
     except (Exception, SystemExit) as error:

@@ -1,16 +1,12 @@
 """Makes pytest collect scenario files. It loads the rest only in a project that has one."""
 
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import pytest
 
-# Loose on purpose: a file that is nearly a scenario should fail, and not go unnoticed.
-MARK = re.compile(
-    rb"""^(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?["']?loopl["']? *:[ \t"']*\d""", re.M | re.I
-)
+from loopl_actors.testing.mark import is_scenario
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -19,15 +15,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
-    if file_path.suffix.lower() not in (".yaml", ".yml"):
-        return None
-    try:
-        with file_path.open("rb") as file:
-            head = file.read(1_000_000)
-    except OSError:
-        return None
-    is_scenario = MARK.search(head.replace(b"\0", b"").replace(b"\r", b"\n"))
-    return ScenarioFile.from_parent(parent, path=file_path) if is_scenario else None
+    return ScenarioFile.from_parent(parent, path=file_path) if is_scenario(file_path) else None
 
 
 @pytest.fixture

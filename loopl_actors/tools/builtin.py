@@ -22,10 +22,12 @@ def current_time(timezone: str = "local") -> str:
     key = timezone.strip().casefold().replace(" ", "_")
     if key in ("local", ""):
         now = datetime.now().astimezone()
-    elif name := _zones().get(key) or _zones().get(key.rpartition("/")[2]):
+    elif name := _zones().get(key):
         now = datetime.now(zoneinfo.ZoneInfo(name))
     else:
-        raise ValueError(f"there is no time zone {timezone!r}; give one such as Europe/Paris")
+        # The same city in another region may be another place, so it is only suggested.
+        example = _zones().get(key.rpartition("/")[2], "Europe/Paris")
+        raise ValueError(f"there is no time zone {timezone!r}; give one such as {example}")
     return now.strftime("%A %Y-%m-%d %H:%M %Z")
 
 

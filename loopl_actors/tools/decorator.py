@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import re
 import sys
 import types
 import typing
@@ -14,7 +15,16 @@ import docstring_parser
 import msgspec
 
 from loopl_actors.protocol.tool import Tool, ToolContext, is_context
-from loopl_actors.tools.shape import Shape, supported, to_json
+from loopl_actors.tools.encoding import to_json
+from loopl_actors.tools.shape import Shape, supported
+
+# The part of a docstring that goes into the schema: Google's, NumPy's, or Sphinx's and Epydoc's.
+_PARAMETERS = re.compile(
+    r"""^(?:Args|Arguments|Parameters|Params):[ \t]*\n (?:(?:[ \t].*)?\n)*
+      | ^Parameters\n-+\n (?:(?!.*\n---).*\n)*
+      | ^[:@](?:param|type|arg|keyword)\b.*\n (?:[ \t].*\n)*""",
+    re.MULTILINE | re.VERBOSE,
+)
 
 
 class Options(TypedDict, total=False):
@@ -75,15 +85,16 @@ def _make(
         shape = _shape(parameters, hints)
     except (TypeError, NameError) as error:
         raise TypeError(f"{name} cannot be a tool: {error}") from error
-    docstring = docstring_parser.parse(inspect.getdoc(source) or "")
-    _annotate(shape.schema, parameters, {p.arg_name: p.description for p in docstring.params})
+    docstring = inspect.getdoc(source) or ""
+    notes = {p.arg_name: p.description for p in docstring_parser.parse(docstring).params}
+    _annotate(shape.schema, parameters, notes)
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
 
     def bind(arguments: dict[str, Any]) -> dict[str, Any]:
         given = msgspec.structs.asdict(shape.convert(arguments))
         return defaults | {key: value for key, value in given.items() if key in arguments}
 
-    description = (docstring.description or "").strip()
+    description = _PARAMETERS.sub("", f"{docstring}\n").strip()
     return (MethodTool if unbound else Tool)(
         name, description, shape.schema, function, bind=bind, context_parameter=context, **options
     )

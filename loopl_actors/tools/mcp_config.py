@@ -14,7 +14,13 @@ import msgspec
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
 # The spellings of other clients, in lower case.
-ALIASES = {"serverurl": "url", "httpurl": "url", "disabledtools": "excludeTools"}
+ALIASES = {
+    "serverurl": "url",
+    "httpurl": "url",
+    "allowedtools": "includeTools",
+    "enabledtools": "includeTools",
+    "disabledtools": "excludeTools",
+}
 TYPES = {"stdio": "command", "http": "url", "streamablehttp": "url"}
 VARIABLE = re.compile(r"\$\{(?:env:)?([^{}]+?)(?::-([^{}]*))?\}")
 

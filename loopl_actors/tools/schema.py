@@ -5,7 +5,8 @@ from typing import Any
 PREFIX = "#/$defs/"
 ENUM_TYPES = {str: "string", int: "integer", bool: "boolean"}
 MAPS = ("properties", "patternProperties")
-CHILDREN = ("items", "additionalProperties", "anyOf", "oneOf", "allOf", "prefixItems")
+UNIONS = ("anyOf", "oneOf", "allOf")
+CHILDREN = ("items", "prefixItems", "additionalProperties", "propertyNames", *UNIONS)
 
 
 def tidy(schema: dict[str, Any]) -> dict[str, Any]:

@@ -4,15 +4,15 @@ import datetime
 import functools
 import json
 import os
+import re
 import types
 import typing
-from collections import deque
-from collections.abc import Mapping, Set, ValuesView
 from typing import Any
 
 import msgspec
 
 from loopl_actors.protocol.content import checked
+from loopl_actors.tools.encoding import to_json
 from loopl_actors.tools.schema import tidy
 
 CONSTRAINTS = (
@@ -26,6 +26,7 @@ CONSTRAINTS = (
     "max_length",
     "pattern",
 )
+_DATE = re.compile(r'"\d{4}-\d\d-\d\d')
 
 
 class Shape:
@@ -60,33 +61,6 @@ class Shape:
         return kind(self.schema, registry=referencing.Registry())
 
 
-def to_json(value: Any) -> str:
-    """A tool's result as JSON. Raises `TypeError` or `RecursionError`."""
-    return json.dumps(_plain(value), ensure_ascii=False, separators=(",", ":"))
-
-
-def _plain(value: Any) -> Any:
-    if value is None or type(value) in (str, int, float, bool):
-        return value
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        value = value._asdict()
-    if isinstance(value, Mapping):
-        return {_plain(key): _plain(each) for key, each in value.items()}
-    if isinstance(value, list | tuple | deque | range | Set | ValuesView):
-        return [_plain(each) for each in value]
-    return msgspec.to_builtins(value, enc_hook=encode_other, str_keys=True)
-
-
-def encode_other(value: Any) -> Any:
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json")
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"{type(value).__name__} has no JSON form")
-
-
 class _Either(type):
     """A union that msgspec cannot tell apart, such as of two dataclasses: each is tried in turn."""
 
@@ -106,6 +80,9 @@ def supported(kind: Any) -> Any:
             return _Either("Either", (), {"members": tuple(map(supported, arguments))})
         return typing.Union[tuple(map(supported, arguments))]  # noqa: UP007
     if origin is typing.Annotated:
+        members = typing.get_args(arguments[0])
+        if len(members) == 2 and members[1] is types.NoneType:  # Limits are not for the `None`.
+            return supported(typing.Annotated[(members[0], *arguments[1:])] | None)
         return typing.Annotated[(supported(arguments[0]), *map(_constraint, arguments[1:]))]
     if kind is datetime.datetime or kind is datetime.time:
         example = "2030-01-31T09:30:00" if kind is datetime.datetime else "09:30:00"
@@ -155,9 +132,12 @@ def _convert(data: Any, kind: Any) -> Any:
     try:
         return _as(kind, data, strict=True)
     except msgspec.ValidationError as strict_fault:
-        # Models often quote numbers. Lax mode takes those, but it also takes "nan".
+        # Models often quote numbers. Lax mode takes those, but it also takes "nan", and reads
+        # 20300131 as seconds since 1970.
         value = _as(kind, data, strict=False)
-        json.loads(to_json(value), parse_constant=functools.partial(_refuse, strict_fault))
+        json.loads(text := to_json(value), parse_constant=functools.partial(_refuse, strict_fault))
+        if len(_DATE.findall(text)) > len(_DATE.findall(to_json(data))):
+            raise
         return value
 
 

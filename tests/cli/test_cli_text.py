@@ -109,3 +109,12 @@ def test_a_cut_does_not_show_in_code_or_in_a_numbered_list():
 def test_a_narrow_table_drops_nothing():
     lines = stream(f"| a | b |\n|---|---|\n| {'x' * 40} | y |\n", 5, width=20)[0]
     assert "".join(lines).count("x") == 40
+
+
+@pytest.mark.parametrize("text", ["2*3*4 = 24, and 2**3 + (1+1)**4", "Edit __init__.py"])
+def test_operators_and_names_are_not_taken_for_emphasis(text):
+    assert stream(f"**So:** {text}", 3)[0] == [f"So: {text}"]
+
+
+def test_an_image_keeps_its_address():
+    assert "http://a/b.png" in stream("![chart](http://a/b.png)", 99)[0][0]

@@ -3,7 +3,7 @@ import functools
 import shutil
 import threading
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Literal, TypedDict
 
@@ -76,6 +76,10 @@ class Leaf(pydantic.BaseModel):
         (Literal["a", "b"], "a", "a", "c"),
         (Colour, "red", Colour.RED, "blue"),
         (date, "2030-01-02", date(2030, 1, 2), "soon"),
+        (datetime, "2030-01-02T03:04:00", datetime(2030, 1, 2, 3, 4), "20300102"),
+        (list[datetime], [], [], [2030]),
+        (dict[Colour, int], {"red": 1}, {Colour.RED: 1}, {"blue": 1}),
+        (Annotated[int | None, pydantic.Field(ge=1)], 1, 1, 0),
         (Path, "a/b", Path("a/b"), 5),
         (Annotated[int, msgspec.Meta(gt=0)], 1, 1, 0),
         (Annotated[int, pydantic.Field(le=10)], 1, 1, 99),
@@ -243,6 +247,25 @@ def test_current_time_takes_zones_and_cities_but_not_paths():
     for name in ("Atlantis", "../../etc/passwd", "GMT+9"):
         with pytest.raises(ValueError, match="such as"):
             current_time(name)
+    with pytest.raises(ValueError, match="such as Australia/Victoria"):
+        current_time("America/Victoria")
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "Args:\n    order: Its\n        number.\n\n",
+        "Parameters\n----------\norder : int\n    Its\n    number.\n\n",
+        ":param order: Its\n    number.\n",
+    ],
+)
+def test_all_of_a_docstring_but_its_parameters_is_the_description(section):
+    def refund(order: int): ...
+
+    rest = "Notes\n-----\nNever twice." if "---" in section else "Never twice."
+    refund.__doc__ = f"Refund an order.\n\n{section}{rest}"
+    assert tool(refund).description == f"Refund an order.\n\n{rest}"
+    assert tool(refund).input_schema["properties"]["order"]["description"].startswith("Its")
 
 
 def test_what_a_partial_fixes_is_hidden_from_the_model():

@@ -86,3 +86,10 @@ def test_a_halt_is_a_failure(start, project):
     program = start("coding_agent.py", project, json.dumps([["read", {"path": "src/a.py"}]] * 3))
     assert program.finish().count("[read: success]") == 2
     assert program.returncode == 1
+
+
+def test_writes_the_lines_that_it_showed_and_keeps_the_form_of_the_file(work, project):
+    (project / "w.py").write_bytes(b"\xef\xbb\xbfone = 1\r\n")
+    output, _ = work(write("w.py", "# note\rtwo = 2\n"), typed="y\n")
+    assert "# note\ntwo = 2" in output
+    assert (project / "w.py").read_bytes() == b"\xef\xbb\xbf# note\r\ntwo = 2\r\n"

@@ -73,6 +73,8 @@ def test_a_bad_server_is_named_with_its_fault(settings, cause):
 def test_other_clients_spellings():
     assert one(serverUrl="http://127.0.0.1", type="streamable-http").url == "http://127.0.0.1"
     assert one(command="x", disabledTools=["rm"]).exclude_tools == ("rm",)
+    for key in ("enabled_tools", "allowedTools"):
+        assert one(command="x", **{key: ["ls"]}).include_tools == ("ls",)
     assert one(command="${LOOPL_UNSET}", disabled=True) is None
     assert one(command="x", disabled="true") is None
     assert one(command="x", enabled=False) is None

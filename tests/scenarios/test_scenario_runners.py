@@ -43,7 +43,8 @@ def test_replay_shows_a_diff_and_updates(write, tmp_path):
     write(GOOD, "good.yaml")
     write(BAD, "bad.YML")
     write("actors: true", "actors.yaml")
-    (tmp_path / ".hidden.yaml").write_text("name: other")
+    write(BAD, ".hidden.yaml")
+    (tmp_path / "compose.yaml").write_text("name: other")
     done = loopl(tmp_path, ".")
     assert done.returncode == 1 and done.stdout.endswith("1 skipped, 1 failed, 1 passed\n")
     assert "bad.YML:4: the trace differs" in done.stdout and "\x1b" not in done.stdout
@@ -64,6 +65,13 @@ def test_replay_goes_on_past_files_that_it_cannot_read(write, tmp_path):
     ]
     (tmp_path / "empty").mkdir()
     assert loopl(tmp_path, "empty").returncode == 2
+
+
+def test_replay_gives_each_scenario_fresh_tools(write, tmp_path):
+    (tmp_path / "mine.py").write_text(TOOLS.replace("a + b", "once.pop()") + "once = [3]\n")
+    for name in ("a.yaml", "b.yaml"):
+        write(NEEDS_TOOL, name)
+    assert loopl(tmp_path, ".", "--tools", "mine.py").stdout == "2 passed\n"
 
 
 def test_pytest_collects_scenarios_with_the_real_tools_of_their_folder(write, tmp_path):
