@@ -138,11 +138,16 @@ def _lines(messages: Sequence[Message]) -> Iterator[str]:
         for block in message.content:
             match block:
                 case TextBlock(text):
-                    yield f"{message.role.title()}: {text}"
+                    yield f"{message.role.title()}: {_quoted(text)}"
                 case ToolUse(name, arguments):
-                    yield f"Assistant called {name} with {msgspec.json.encode(arguments).decode()}"
+                    yield f"Assistant called {_quoted(name)} with {_quoted(arguments)}"
                 case ToolResult(_, content, status):
-                    yield f"{'Result' if status == 'success' else 'Error'}: {content}"
+                    yield f"{'Result' if status == 'success' else 'Error'}: {_quoted(content)}"
+
+
+def _quoted(value: object) -> str:
+    """One line of JSON, so that no text can pose as another speaker or end the transcript."""
+    return msgspec.json.encode(value).decode().replace("</", "<\\/")
 
 
 def _piece(text: str, size: int) -> str:

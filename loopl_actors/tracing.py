@@ -58,8 +58,7 @@ class _Recorder:
         self._otel = require("opentelemetry.trace", "Tracing")
         self._tracer = self._otel.get_tracer("loopl_actors", tracer_provider=provider)
         self._content = content
-        source = getattr(getattr(model, "settings", None), "source", None)
-        self._model_name = getattr(model, "name", source)
+        self._model = model
         self._provider_name = getattr(model, "provider", "loopl")
         # A run is here from its first event to its last, so a hook that comes late starts nothing.
         self._runs: dict[tuple[str, str], _Run] = {}
@@ -114,7 +113,7 @@ class _Recorder:
             case events.StateChanged("CallingModel"):
                 self._end_chat(run, "retried")
                 about = self._about(event.conversation)
-                run.chat = self._start("chat", self._model_name, span, about)
+                run.chat = self._start("chat", about.get("request.model"), span, about)
             case events.StateChanged("ReducingContext"):
                 self._end_chat(run, "context_overflow")
             case events.Throttle():
@@ -139,7 +138,8 @@ class _Recorder:
 
     def _about(self, conversation: str) -> dict[str, str]:
         about = {"provider.name": self._provider_name, "conversation.id": conversation}
-        return about | ({"request.model": self._model_name} if self._model_name else {})
+        name = getattr(self._model, "name", None)
+        return about | ({"request.model": name} if name else {})
 
     def _start(
         self, operation: str, target: str | None, parent: Span | None, about: dict[str, str]

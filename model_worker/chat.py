@@ -13,6 +13,7 @@ from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.model import ModelRequest
 from model_worker import dialects
 from model_worker.abilities import probe, tool_entry, turn
+from model_worker.cache import common
 from model_worker.encoder import SEAM, Encoder
 from model_worker.grammar import Grammar
 from model_worker.history import History, reasoning_of
@@ -85,9 +86,7 @@ class Chat:
             prompts.append(
                 self.prompt(msgspec.structs.replace(request, messages=(*messages, after)))
             )
-        return [
-            a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(*prompts, strict=False))
-        ]
+        return prompts[0][: common(*prompts)]
 
     def reply(self, request: ModelRequest) -> Reply:
         dialect, structured = self.dialect, request.output_schema is not None

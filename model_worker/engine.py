@@ -38,7 +38,6 @@ class _Call:
     job: Job
     generation: Generation
     started: float | None = None
-    forgotten: bool = False
 
 
 @dataclass(kw_only=True)
@@ -105,8 +104,9 @@ class Engine:
             self._submit(job)
 
     def forget(self, owner: Owner) -> None:
-        for call in self._calls.values():
-            call.forgotten |= call.job.owner == owner
+        for call in [call for call in self._calls.values() if call.job.owner == owner]:
+            self._end(call)
+            self.send(wire.Failed(call.id, "unavailable", "the conversation was forgotten"))
         self.hints.forget(owner)
         self.cache.forget(owner)
         self.speculator.forget(owner)
@@ -199,9 +199,6 @@ class Engine:
         del self._calls[call.job]
         self.scheduler.remove(call.job)
         self.speculator.finish(call.job)
-        if call.forgotten:
-            self.cache.forget(call.job.owner)
-            self.speculator.forget(call.job.owner)
 
     @contextmanager
     def _contained(self, id: int) -> Iterator[None]:

@@ -49,7 +49,7 @@ class Grammar:
 
     def spell(self, markup: str) -> list[int]:
         """Some tokens that spell `markup`, with markers as single tokens."""
-        greedy = self._vocabulary.guidance().greedy_tokenize
+        greedy = self._vocabulary.guidance.greedy_tokenize
         tokens, start = [], 0
         for found in MARKER.finditer(markup):
             if (token := self._special(found[0])) is not None:
@@ -59,7 +59,7 @@ class Grammar:
 
     def _special(self, spelling: str) -> int | None:
         token = self._vocabulary.markers.get(spelling)
-        is_special = token is not None and self._vocabulary.guidance().is_special_token(token)
+        is_special = token is not None and self._vocabulary.guidance.is_special_token(token)
         return token if is_special else None
 
     def _compile(self, goal: Goal) -> LLMatcher:
@@ -84,7 +84,7 @@ class Grammar:
             options.append(rf"{rules.markup(dialect.think[0])} /(?s:.+)/")
         lead = either([rules.markup(dialect.after_think), ""]) if goal == "answer" else ""
         source = rules.source(f"{lead} {either(options)}")
-        return LLMatcher(self._vocabulary.guidance(), source, log_level=0, limits=_LIMITS)
+        return LLMatcher(self._vocabulary.guidance, source, log_level=0, limits=_LIMITS)
 
     def _calls(self, rules: Rules, tools: Mapping[str, Schema]) -> str:
         dialect = self._dialect

@@ -4,11 +4,9 @@ import hashlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import msgspec
-
 from loopl_actors.protocol.content import Message, ReasoningBlock, TextBlock, ToolResult, ToolUse
 from model_worker.abilities import Abilities, call_entry, turn
-from model_worker.dialects import Dialect
+from model_worker.dialects.dialect import RESULT, Dialect
 from model_worker.template import Turn
 
 CONTINUE = "Continue."
@@ -34,7 +32,7 @@ class History:
         turns: list[Turn] = []
         for message, results in _exchanges(messages):
             if message.role == "user":
-                strays = [_result_text(result) for result in results]
+                strays = [result.marked for result in results]
                 self._user(
                     turns, self._guard("\n\n".join(filter(None, [*strays, *_texts(message)])))
                 )
@@ -80,7 +78,7 @@ class History:
             text = reasoning = ""
 
     def _calls(self, text: str, reasoning: str, uses: list[ToolUse]) -> Turn:
-        calls = [(self._guard(u.name), self._guard(_arguments(u)), _short_id(u)) for u in uses]
+        calls = [(self._guard(u.name), self._guard(u.arguments), _short_id(u)) for u in uses]
         if not self._can.calls:
             return turn("assistant", "\n".join(filter(None, (text, self._dialect.write(calls)))))
         entry = turn("assistant", text, tool_calls=[call_entry(*call) for call in calls])
@@ -89,9 +87,9 @@ class History:
         return entry
 
     def _results(self, turns: list[Turn], pairs: list[tuple[ToolUse, ToolResult]]) -> None:
-        texts = [self._guard(_result_text(result)) for _, result in pairs]
+        texts = [self._guard(result.marked) for _, result in pairs]
         if not self._can.results:
-            turns.append(turn("user", "\n".join(map(self._dialect.result.format, texts))))
+            turns.append(turn("user", "\n".join(map(RESULT.format, texts))))
             return
         for (use, _), text in zip(pairs, texts, strict=True):
             turns.append(
@@ -126,22 +124,6 @@ def _exchanges(messages: Sequence[Message]) -> list[tuple[Message, list[ToolResu
                     strays.remove(result)
         exchanges.append((message, strays))
     return exchanges
-
-
-def _result_text(result: ToolResult) -> str:
-    """No template has a place for the status, so the text has to say it."""
-    unmarked = result.status == "error" and not result.content.lower().startswith("error")
-    return f"Error: {result.content}" if unmarked else result.content
-
-
-def _arguments(use: ToolUse) -> dict[str, Any]:
-    """Templates need a mapping. Text that holds none is shown as it was written."""
-    if not isinstance(use.input, str):
-        return use.input
-    try:
-        return msgspec.json.decode(use.input.strip() or "{}", type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):
-        return {"malformed_arguments": use.input}
 
 
 def _short_id(use: ToolUse) -> str:

@@ -126,12 +126,9 @@ class Vocabulary:
         lib.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
         return buffer.raw
 
-    def guidance(self) -> llguidance.LLTokenizer:
-        """The vocabulary as llguidance needs it, built on first use."""
-        return self._guidance
-
     @cached_property
-    def _guidance(self) -> llguidance.LLTokenizer:
+    def guidance(self) -> llguidance.LLTokenizer:
+        """The vocabulary as llguidance needs it."""
         from llguidance.llamacpp import lltokenizer_from_vocab
 
         ends = sorted(self.eog, key=lambda token: (token != self.eos, token))

@@ -22,6 +22,7 @@ from model_worker.scheduler import Scheduler
 from model_worker.speculation import Speculator
 from model_worker.spelling import Speller
 from model_worker.threads import default_threads
+from model_worker.weights.files import gguf_parts
 
 if TYPE_CHECKING:
     from model_worker.chat import Chat
@@ -58,7 +59,7 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
         scheduler=scheduler,
         jobs=jobs,
         hints=Hints(jobs, cache, scheduler),
-        speculator=Speculator(vocabulary, repeatable=seeded),
+        speculator=Speculator(vocabulary, chat.dialect, repeatable=seeded),
         settings=settings,
         sampling=sampling,
         speller=None if layout.checkpointed else Speller(vocabulary),
@@ -113,7 +114,7 @@ def _chat(vocabulary: llama.Vocabulary, settings: wire.Settings) -> Chat:
         reasoning=settings.reasoning,
         stop=settings.stop,
     )
-    vocabulary.guidance()
+    _ = vocabulary.guidance  # It takes a while to build.
     return chat
 
 
@@ -131,5 +132,5 @@ def _progress(name: str, send: Callable[[wire.Report], None]) -> Callable[[float
 
 def _identity(path: Path, layout: _Layout) -> str:
     """All that a saved state depends on. The change time moves whenever the file is touched."""
-    stat = path.stat()
-    return repr((llama.build(), layout, stat.st_ino, stat.st_size, stat.st_ctime_ns))
+    stats = [part.stat() for part in gguf_parts(path)]
+    return repr((llama.build(), layout, [(s.st_ino, s.st_size, s.st_ctime_ns) for s in stats]))

@@ -102,7 +102,7 @@ class Reply:
     def close(self, reason: StopReason) -> list[StreamEvent]:
         """The events still owed, ending with `MessageStop`."""
         events = self._parser.feed(self._decoder.decode(b"", final=True))
-        events += self._parser.close(cut=reason in ("max_tokens", "cancelled"))
+        events += self._parser.close(cut=reason == "max_tokens")
         return [*events, MessageStop(self._reason(reason))]
 
     def _reason(self, reason: StopReason) -> StopReason:

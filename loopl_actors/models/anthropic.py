@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from loopl_actors.models.remote import RemoteModel, arguments_of, safe_name
+from loopl_actors.models.remote import RemoteModel, safe_name
 from loopl_actors.protocol import stream
 from loopl_actors.protocol.content import (
     Block,
@@ -103,7 +103,7 @@ def _block(block: Block) -> dict[str, Any] | None:
             return {"type": "redacted_thinking", "data": seal.removeprefix(REDACTED)}
         case ToolUse(name, _, call):
             named = {"id": safe_name(call), "name": safe_name(name)}
-            return {"type": "tool_use", **named, "input": arguments_of(block)}
+            return {"type": "tool_use", **named, "input": block.arguments}
         case ToolResult(call, content, status):
             outcome = {"content": content or "(no output)", "is_error": status == "error"}
             return {"type": "tool_result", "tool_use_id": safe_name(call), **outcome}

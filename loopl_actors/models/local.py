@@ -87,6 +87,12 @@ class LocalModel(Model):
         worker = self._worker
         return worker.pid if worker and worker.serving else None
 
+    @property
+    def name(self) -> str:
+        """What to call the model in a trace. A path is cut to its last part."""
+        source = self.settings.source or self._path or "default"
+        return os.path.basename(source) if os.path.isabs(source) else source
+
     def stats(self) -> wire.Stats:
         """The totals of the latest worker, as of its last step. Never blocks."""
         return self._worker.stats if self._worker else wire.Stats()
@@ -153,12 +159,9 @@ class LocalModel(Model):
             self._running().tell(frame)
 
     def forget(self, conversation: str, store: str | None) -> None:
-        """Drop the conversation from the worker, and erase its saved state."""
+        """Drop the conversation from the worker. Its saved state is the store's to erase."""
         if worker := self._worker:
             worker.forget(wire.Forget(next(self._ids), conversation, store))
-        for path in wire.state_files(store, conversation) if store else ():
-            with suppress(FileNotFoundError, NotADirectoryError):
-                path.unlink()
 
     def pull(self, progress: Callable[[Loading], None] = lambda loading: None) -> Path:
         """Download and import the model without loading it, and return the GGUF's path.
@@ -239,6 +242,5 @@ def _anchor(source: str | os.PathLike[str] | None) -> object:
     if not isinstance(source, str | os.PathLike) or not source:
         return source
     path = os.path.expanduser(source)
-    return (
-        os.path.abspath(path) if isinstance(source, os.PathLike) or os.path.exists(path) else path
-    )
+    exists = any(map(os.path.exists, (path, path.rpartition(":")[0])))
+    return os.path.abspath(path) if exists or isinstance(source, os.PathLike) else path

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from loopl_actors.models.remote import RemoteModel, arguments_of, safe_name
+from loopl_actors.models.remote import RemoteModel, safe_name
 from loopl_actors.protocol import stream
 from loopl_actors.protocol.content import Message, ReasoningBlock, ToolSpec, ToolUse
 from loopl_actors.protocol.model import ModelRequest
@@ -72,8 +72,7 @@ def _messages(request: ModelRequest) -> list[dict[str, Any]]:
 
 def _turns(message: Message) -> Iterator[dict[str, Any]]:
     for result in message.tool_results:
-        content = f"Error: {result.content}" if result.status == "error" else result.content
-        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
+        yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": result.marked}
     turn: dict[str, Any] = {"role": message.role, "content": message.text}
     if message.tool_uses:
         turn["tool_calls"] = [_call(use) for use in message.tool_uses]
@@ -85,7 +84,7 @@ def _turns(message: Message) -> Iterator[dict[str, Any]]:
 
 
 def _call(use: ToolUse) -> dict[str, Any]:
-    arguments = msgspec.json.encode(arguments_of(use)).decode()
+    arguments = msgspec.json.encode(use.arguments).decode()
     function = {"name": safe_name(use.name), "arguments": arguments}
     return {"id": use.id, "type": "function", "function": function}
 

@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from loopl_actors.extras import require
 from loopl_actors.protocol.config import require_positive
-from loopl_actors.protocol.content import Message, TextBlock, ToolUse, checked, clip
+from loopl_actors.protocol.content import Message, TextBlock, checked, clip
 from loopl_actors.protocol.errors import (
     ContextWindowOverflowError,
     LooplError,
@@ -268,8 +268,3 @@ def safe_name(name: str) -> str:
     if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
         return name
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:55]}_{zlib.crc32(name.encode()):08x}"
-
-
-def arguments_of(use: ToolUse) -> dict[str, Any]:
-    """Servers refuse a history that holds a malformed call."""
-    return use.input if isinstance(use.input, dict) else {"invalid_json": use.input}

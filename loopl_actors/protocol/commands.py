@@ -1,5 +1,6 @@
 """What a supervisor can be told. A malformed command raises where it is made."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
@@ -23,19 +24,26 @@ class Command(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         for field in ("conversation", "run_id", "approval_id"):
             name = getattr(self, field, None)
-            if name is not None and not _is_name(name):
+            if not _is_name(name) and (name is not None or field in _required(type(self))):
                 raise ValueError(
                     f"{field} must be text of 1 to {MAX_NAME_CHARS} printable characters, "
                     f"not {name!r:.60}"
                 )
         reply_to = getattr(self, "reply_to", None)
-        if reply_to is not None and not hasattr(reply_to, "tell"):
+        wanted = reply_to is not None or "reply_to" in _required(type(self))
+        if wanted and not hasattr(reply_to, "tell"):
             raise TypeError(f"reply_to must be an ActorRef, not {type(reply_to).__name__}")
 
     def _check(self, **kinds: Any) -> None:
         for name, kind in kinds.items():
             label = f"{type(self).__name__}.{name}"
             force_setattr(self, name, checked(getattr(self, name), kind, label))
+
+
+@functools.cache
+def _required(kind: type[Command]) -> set[str]:
+    """The fields that may not be `None`."""
+    return {field.name for field in msgspec.structs.fields(kind) if field.default is not None}
 
 
 def _is_name(name: object) -> bool:
@@ -69,8 +77,6 @@ class Prompt(Command, frozen=True):
             if (text := getattr(self, name)) is not None:
                 force_setattr(self, name, clean(text))
         self._check(
-            conversation=str,
-            run_id=str,
             if_busy=IfBusy,
             budget=Budget | None,
             tools=tuple[str, ...] | None,
@@ -95,7 +101,7 @@ class Decide(Command, frozen=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check(approval_id=str, allow=bool, reason=str)
+        self._check(allow=bool, reason=str)
 
 
 class Resume(Command, frozen=True):

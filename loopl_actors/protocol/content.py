@@ -88,6 +88,16 @@ class ToolUse(msgspec.Struct, frozen=True, tag="tool_use"):
     input: dict[str, Any] | str = {}
     id: str = msgspec.field(default_factory=lambda: f"call_{new_id()}")
 
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """`input` as a mapping in any case. Text that holds none is under `invalid_json`."""
+        if not isinstance(self.input, str):
+            return self.input
+        try:
+            return msgspec.json.decode(self.input.strip() or "{}", type=dict[str, Any])
+        except (msgspec.DecodeError, RecursionError):
+            return {"invalid_json": self.input}
+
 
 class ToolResult(msgspec.Struct, frozen=True, tag="tool_result"):
     tool_use_id: str
@@ -96,6 +106,12 @@ class ToolResult(msgspec.Struct, frozen=True, tag="tool_result"):
 
     def __post_init__(self) -> None:
         force_setattr(self, "content", clean(self.content))
+
+    @property
+    def marked(self) -> str:
+        """The content, for a model whose prompt has no place for the status."""
+        unmarked = self.status == "error" and not self.content.lower().startswith("error")
+        return f"Error: {self.content}" if unmarked else self.content
 
 
 Block = TextBlock | ReasoningBlock | ToolUse | ToolResult

@@ -13,12 +13,31 @@ from loopl_actors.protocol import records
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.protocol.wire import state_files
 from loopl_actors.storage.file import open_memory, open_writer
 from loopl_actors.storage.reader import Reader, store_errors
 
 
 def _json(value: object) -> str:
     return msgspec.json.encode(value).decode()
+
+
+def _without_superseded(writes: Sequence[records.Write]) -> list[records.Write]:
+    """Leave out what a later write replaces or deletes."""
+    kept: list[records.Write] = []
+    later: set[object] = set()
+    for write in reversed(writes):
+        if isinstance(write, records.SaveCall):
+            needed = write.call.approval is not None or records.AddMessage not in later
+        elif isinstance(write, records.SaveProgress):
+            needed = write.run_id not in later
+            later.add(write.run_id)
+        else:
+            needed = not isinstance(write, records.SaveMarks) or records.SaveMarks not in later
+            later.add(type(write))
+        if needed:
+            kept.append(write)
+    return kept[::-1]
 
 
 class Store(Reader):
@@ -56,7 +75,7 @@ class Store(Reader):
             WHERE id = ? AND revision = ?1 - 1""",
             (batch.revision, batch.time, name),
         ).rowcount:
-            for write in batch.writes:
+            for write in _without_superseded(batch.writes):
                 self._write(name, write)
 
     def _write(self, name: str, write: records.Write) -> None:
@@ -119,7 +138,11 @@ class Store(Reader):
         self._rows("UPDATE conversations SET messages = messages + 1 WHERE id = ?", name)
 
     def forget(self, names: Sequence[str]) -> None:
-        """Delete conversations. Traces of them stay in the file until `scrub`."""
+        """Delete conversations and their saved states. Traces stay in the file until `scrub`."""
+        for name in names if self.path else ():
+            for file in state_files(str(self.path), name):
+                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                    file.unlink()
         with self._transaction():
             self.db.executemany("DELETE FROM conversations WHERE id = ?", [(n,) for n in names])
 

@@ -9,6 +9,7 @@ import msgspec
 from model_worker.dialects.notation import JSON, Notation
 
 NAME, ARGS, ID = "$NAME", "$ARGS", "$ID"
+RESULT = "<tool_response>\n{}\n</tool_response>"  # For a template that has no place for one.
 HOLES = re.compile(r"(\$NAME|\$ARGS|\$ID)")
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 
@@ -43,8 +44,6 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     """A file beside this one, used instead of the model's own template."""
     own_prompt: bool = False
     """Keep tools, calls and results from the template, and write them as text."""
-    result: str = "<tool_response>\n{}\n</tool_response>"
-    """A result written as text."""
     plain_schemas: bool = False
     """The template rewrites schemas, and understands little beyond one `type` for each value."""
     hidden_names: tuple[str, ...] = ()
@@ -67,6 +66,6 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def markup(self) -> set[str]:
         """The tags that carry meaning, whether or not a vocabulary has tokens for them."""
-        syntax = (self.before, self.after, self.result, *self.think, *self.notation.member)
+        syntax = (self.before, self.after, RESULT, *self.think, *self.notation.member)
         text = " ".join((*syntax, *HOLES.split(" ".join(self.forms)), "<tools></tools>"))
         return {*MARKER.findall(text), *re.findall(r"<\w+=", text)}

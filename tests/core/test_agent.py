@@ -13,6 +13,7 @@ from loopl_actors import (
     Budget,
     ContentBlockDelta,
     EventLoopError,
+    Forget,
     GetMessages,
     Limits,
     MaxTokensReachedError,
@@ -24,6 +25,7 @@ from loopl_actors import (
     Retry,
     Shutdown,
     Stop,
+    Subscribe,
     Supervisor,
     ToolContext,
     ToolUse,
@@ -329,3 +331,9 @@ def test_only_a_stored_or_hopeless_ending_is_final():
         with pytest.raises(ValueError, match="conversation"):
             agent.stream_async("Hi", conversation="")
     assert not heard.until().result.final
+
+
+@pytest.mark.parametrize("command", [Stop, GetMessages, Forget, Subscribe])
+def test_none_is_refused_where_it_does_not_mean_all(command):
+    with pytest.raises((TypeError, ValueError), match="must be"):
+        command(None)

@@ -30,7 +30,7 @@ def test_a_missing_sdk_gives_the_command_that_installs_it(module, monkeypatch):
     command = shlex.split(str(raised.value).partition("install it with: ")[2])
     assert command == [sys.executable, "-m", "pip", "install", REQUIREMENTS[module]]
     (setup := configparser.ConfigParser()).read(Path(__file__).parents[2] / "setup.cfg")
-    assert command[-1] in [line.strip() for line in setup["options.extras_require"].values()]
+    assert command[-1] in " ".join(setup["options.extras_require"].values()).split()
 
 
 def test_no_sdk_is_imported_before_it_is_used():

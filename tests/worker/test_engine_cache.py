@@ -6,6 +6,7 @@ import pytest
 
 from model_worker.costs import nominal
 from tests.worker.rig import Rig, cold, raw, request, words
+from tests.worker.toys import TEMPLATE
 
 SYSTEM = words(150, seed=99)
 
@@ -22,6 +23,20 @@ def test_the_next_turn_evaluates_nothing_before_the_last_reply(any_toy):
     second = rig.ask(turn)
     assert second.usage.cached_tokens >= first.usage.input_tokens
     assert second.text == cold(any_toy, turn)
+
+
+def test_an_empty_think_block_that_history_drops_costs_nothing_before_it(any_toy):
+    block = "<think>\n\n</think>\n\n"
+    rig = Rig(any_toy, template=TEMPLATE.replace("assistant\n{%", f"assistant\n{block}{{%"))
+    first = rig.ask(request(words(300)))
+    second = rig.ask(request(words(300), first.text, "go on"))
+    assert 0 < first.usage.input_tokens - second.usage.cached_tokens < 2 * len(block)
+
+
+def test_the_system_prompt_stays_cached_when_the_window_is_cut(any_toy):
+    rig, texts = Rig(any_toy), [words(60, seed) for seed in range(5)]
+    rig.ask(request(*texts[:3], system_prompt=SYSTEM))
+    assert rig.ask(request(*texts[2:], system_prompt=SYSTEM)).usage.cached_tokens >= len(SYSTEM)
 
 
 def test_a_rewritten_reply_is_resumed_from_the_end_of_the_prompt(any_toy):

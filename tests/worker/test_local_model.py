@@ -13,14 +13,16 @@ from pathlib import Path
 
 import pytest
 
-from loopl_actors.models.local import LocalModel
+from loopl_actors import Agent, LocalModel
 from loopl_actors.protocol.errors import (
     ContextWindowOverflowError,
+    MaxTokensReachedError,
     ModelCrashedError,
     ModelUnavailableError,
 )
 from loopl_actors.protocol.stream import ContentBlockDelta, Loading, MessageStart
 from loopl_actors.protocol.wire import state_files
+from loopl_actors.testing import ScriptedModel
 from tests.worker.rig import ask, cold, collect, request, words
 from tests.worker.toys import write_toy
 
@@ -250,14 +252,26 @@ def test_an_idle_worker_saves_unloads_and_comes_back(toy, tmp_path, logged):
         assert ask(model, turn).usage.cached_tokens > 200
 
 
-def test_forget_erases_with_a_worker_and_without(toy, tmp_path):
+def test_forget_erases_saved_state_with_this_model_and_with_another(toy, tmp_path):
     store = str(tmp_path / "db")
-    with local(toy) as model:
+    with Agent(local(toy), store=store) as agent:
         for name in "abc":
-            ask(model, request(words(99, name), conversation=name, store=store))
-        model.forget("a", store)
-    local(toy).forget("b", store)
+            with pytest.raises(MaxTokensReachedError):
+                agent(words(99, name), conversation=name)
+        agent.forget("a")
+    assert all(path.exists() for path in state_files(store, "b"))
+    with Agent(ScriptedModel([]), store=store) as agent:
+        agent.forget("b")
     assert set(Path(f"{store}-kv").iterdir()) == set(state_files(store, "c"))
+
+
+@pytest.mark.parametrize("suffix", ["", ":Q8_0"])
+def test_a_relative_source_outlives_a_change_of_directory(tmp_path, monkeypatch, suffix):
+    (tmp_path / "models" / "mine").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    model = LocalModel(f"models/mine{suffix}")
+    assert model.settings.source == f"{tmp_path}/models/mine{suffix}"
+    assert model.name == f"mine{suffix}"
 
 
 def test_pull_gives_the_path_or_one_line(toy, tmp_path):
@@ -304,7 +318,8 @@ def test_files_in_the_working_directory_shadow_nothing(toy, tmp_path, monkeypatc
 
 HOST = """
 import asyncio, os, signal, sys, threading
-from loopl_actors.models.local import LocalModel
+from loopl_actors import Agent, LocalModel
+from loopl_actors.testing import ScriptedModel
 from tests.worker.rig import ask, request
 
 signal.signal(signal.SIGINT, lambda *_: None)

@@ -114,10 +114,10 @@ def test_a_state_that_shared_a_prefix_holds_no_more_of_the_other_conversation(to
 
 def test_a_forgotten_conversation_is_not_saved_even_by_a_reply_or_hint_under_way(any_toy, store):
     rig, turn = Rig(any_toy), request(words(300), store=store)
-    rig.start(turn)
+    id = rig.start(turn)
     rig.engine.step()
     rig.engine.forget(("c", store))
-    rig.finish()
+    assert "forgotten" in rig.failures[id].message and not rig.engine.busy
     rig.prepare(turn)
     rig.engine.shut_down()
     assert not saved(store) and not rig.engine.cache.slots
