@@ -88,7 +88,7 @@ class Agent:
 
     def __call__(self, text: str | None = None, **options: Unpack[PromptOptions]) -> AgentResult:
         """Run a prompt to its end. With no text, continue the conversation."""
-        for event in self._follow(Prompt(text, **options), deltas=False):
+        for event in self._follow(Prompt(text, **options), streaming=False):
             last = event
         assert isinstance(last, Terminal)
         return last.result
@@ -97,11 +97,11 @@ class Agent:
         self, text: str | None = None, **options: Unpack[PromptOptions]
     ) -> Generator[Event, None, None]:
         """The events of a run, which starts with the loop. Leaving the loop early cancels it."""
-        return self._follow(Prompt(text, **options), deltas=True)
+        return self._follow(Prompt(text, **options), streaming=True)
 
-    def _follow(self, prompt: Prompt, deltas: bool) -> Generator[Event, None, None]:
+    def _follow(self, prompt: Prompt, streaming: bool) -> Generator[Event, None, None]:
         self._refuse_on_own_loop()
-        with self._running(prompt, deltas) as run:
+        with self._running(prompt, streaming) as run:
             while not run.ended:
                 yield run.saw(run.mailbox.get())
 
@@ -109,7 +109,7 @@ class Agent:
         self, text: str | None = None, **options: Unpack[PromptOptions]
     ) -> AgentResult:
         """Run a prompt to its end. Cancelling the task cancels the run."""
-        with self._running(Prompt(text, **options), deltas=False) as run:
+        with self._running(Prompt(text, **options), streaming=False) as run:
             while not run.ended:
                 run.saw(await run.mailbox.get_async())
             return run.ended.result
@@ -121,13 +121,13 @@ class Agent:
         return self._follow_async(Prompt(text, **options))
 
     async def _follow_async(self, prompt: Prompt) -> AsyncGenerator[Event, None]:
-        with self._running(prompt, deltas=True) as run:
+        with self._running(prompt, streaming=True) as run:
             while not run.ended:
                 yield run.saw(await run.mailbox.get_async())
 
     @contextlib.contextmanager
-    def _running(self, prompt: Prompt, deltas: bool) -> Iterator["_Run"]:
-        run = _Run(Mailbox(deltas, also=prompt.reply_to))
+    def _running(self, prompt: Prompt, streaming: bool) -> Iterator["_Run"]:
+        run = _Run(Mailbox(streaming, also=prompt.reply_to))
         refuse_deadlock(self.supervisor.actor_inbox, prompt)
         try:
             self._send(replace(prompt, reply_to=run.mailbox))
@@ -240,7 +240,7 @@ class Agent:
         return _answer(self._request(kind, *arguments, **keywords))
 
     def _request(self, kind: Callable[..., Command], *arguments: Any, **keywords: Any) -> Mailbox:
-        mailbox = Mailbox(deltas=False)
+        mailbox = Mailbox(streaming=False)
         command = kind(*arguments, reply_to=mailbox, **keywords)
         refuse_deadlock(self.supervisor.actor_inbox, command)
         self._send(command)

@@ -1,27 +1,37 @@
 """Structured logs, sent to the standard library's `loopl_actors` logger."""
 
 import logging
+from dataclasses import dataclass
+from functools import partialmethod
 from typing import Any
 
-import structlog
-
-_logger = logging.getLogger("loopl_actors")
-_logger.addHandler(logging.NullHandler())
-
-_logfmt = structlog.processors.LogfmtRenderer(key_order=["event"])
+logger = logging.getLogger("loopl_actors")
+logger.addHandler(logging.NullHandler())
 
 
-def _render(logger: Any, method: str, fields: Any) -> Any:
-    """One logfmt line, with any traceback left to the host's handlers."""
-    exc_info = fields.pop("exc_info", None)
-    return (_logfmt(logger, method, fields),), {"exc_info": exc_info}
+@dataclass
+class _Line:
+    """Logfmt, once a handler asks for it: importing structlog would add half to our start-up."""
+
+    fields: dict[str, Any]
+
+    def __str__(self) -> str:
+        from structlog.processors import LogfmtRenderer
+
+        return LogfmtRenderer()(logger, "", self.fields)
 
 
-log: structlog.stdlib.BoundLogger = structlog.wrap_logger(
-    _logger,
-    wrapper_class=structlog.stdlib.BoundLogger,
-    processors=[
-        structlog.stdlib.filter_by_level,
-        _render,
-    ],
-)
+class _Log:
+    def _write(
+        self, level: int, event: str, /, exc_info: BaseException | bool = False, **fields: Any
+    ) -> None:
+        logger.log(level, _Line({"event": event, **fields}), exc_info=exc_info or None)
+
+    debug = partialmethod(_write, logging.DEBUG)
+    info = partialmethod(_write, logging.INFO)
+    warning = partialmethod(_write, logging.WARNING)
+    error = partialmethod(_write, logging.ERROR)
+    exception = partialmethod(_write, logging.ERROR, exc_info=True)
+
+
+log = _Log()

@@ -11,24 +11,28 @@ from msgspec.structs import replace
 from loopl_actors.actors.audience import deliver
 from loopl_actors.actors.threads import blocking
 from loopl_actors.protocol.commands import Recipient
-from loopl_actors.protocol.events import Delta
+from loopl_actors.protocol.events import Delta, Event, Terminal
 
 
 class Mailbox:
-    """One reader, blocking or async. While it lags, adjacent deltas of a block become one."""
+    """One reader, blocking or async. While it lags, adjacent deltas of a block become one.
 
-    def __init__(self, deltas: bool = True, also: Recipient | None = None) -> None:
-        self._deltas, self._also = deltas, also
+    Unless it is `streaming`, the reader is woken only by answers and terminal events.
+    """
+
+    def __init__(self, streaming: bool = True, also: Recipient | None = None) -> None:
+        self._streaming, self._also = streaming, also
         self._items: deque[tuple[Any, list[str]]] = deque()
         self._arrived = threading.Condition()
         self._waiter: asyncio.Future[None] | None = None
 
     def tell(self, message: Any) -> None:
-        deliver(self._also, message)
+        if self._also is not None:
+            deliver(self._also, message)
+        if not self._streaming and isinstance(message, Event) and not isinstance(message, Terminal):
+            return
         pieces = []
         if isinstance(message, Delta):
-            if not self._deltas:
-                return
             pieces, message = [message.delta], replace(message, delta="")
         with self._arrived:
             if pieces and self._items and self._items[-1][0] == message:

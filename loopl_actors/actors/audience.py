@@ -1,11 +1,12 @@
 """Delivery of events and answers. A recipient that is dead or broken harms no one."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
 import pykka
 
-from loopl_actors.log import log
+from loopl_actors.log import log, logger
 from loopl_actors.protocol import events
 from loopl_actors.protocol.answers import Refused
 from loopl_actors.protocol.commands import Command, Recipient, Subscribe
@@ -58,13 +59,14 @@ class Audience:
 
         A listener that sent the same prompt twice gets a terminal event for each.
         """
-        _log(event)
+        if logger.isEnabledFor(logging.INFO):
+            _log(event)
         is_state, told = isinstance(event, events.StateChanged), set()
         for listener in () if is_state else listeners:
             if id(listener) not in told or isinstance(event, events.Terminal):
                 told.add(id(listener))
                 deliver(listener, event)
-        for conversation in (event.conversation, None):
+        for conversation in (event.conversation, None) if self._subscribers else ():
             for key, wish in list(self._subscribers.get(conversation, {}).items()):
                 unwanted = isinstance(event, events.Delta) and not wish.deltas
                 if key not in told and not unwanted and (wish.states or not is_state):

@@ -67,8 +67,10 @@ class Desk:
     def _try(self, order: Admit | Command) -> bool:
         """Take the first order one step further. False if it must wait for a commit."""
         session = self.session
-        if session.committing and self._needs_whole_store(order):
-            return False
+        if self._needs_whole_store(order):
+            session.save()
+            if session.committing:
+                return False
         if isinstance(order, GetMessages | GetRuns | Forget):
             self._query(order)
         elif not session.state:

@@ -33,6 +33,8 @@ class Hub:
     audience: Audience = field(default_factory=Audience)
     closing: bool = False
     store_error: str | None = None
+    # How to commit, for each conversation whose writes are waiting.
+    unsaved: dict[str, Callable[[], None]] = field(default_factory=dict)
 
     def current_setup(self) -> Setup:
         """A model may learn only as it loads that its context is shorter."""

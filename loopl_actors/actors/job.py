@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from loopl_actors.cycle.inputs import Streamed
+
 # A model that streams faster than the supervisor reads must wait, or it would bury a Stop.
 BACKLOG = 64
 
@@ -54,9 +56,11 @@ class Job:
         outer = (job for job in self.scope.get(within, ()) if not job.over)
         self.scope.run(within.set, (*outer, self))
         self._claimed = False
+        self._streamed: list[Any] = []
         self._replies: list[Any] = []
         self._when_over: list[Callable[[], None]] = []
-        self._lock = threading.Condition(threading.Lock())
+        self._room: threading.Event | None = None
+        self._lock = threading.Lock()
 
     def claim(self) -> bool:
         """True once, so that a job that is sent again after a restart is not done again."""
@@ -64,40 +68,52 @@ class Job:
             first, self._claimed = not (self._claimed or self.over), True
             return first
 
-    def post(self, reply: Any, last: bool = False) -> None:
+    def stream(self, event: Any) -> None:
+        """Pass on an event of a model. Those that the supervisor finds waiting take one step."""
         with self._lock:
             if self.over:
                 return
-            self._replies.append(reply)
-            wake, self.over = len(self._replies) == 1, last
-        if last:
-            self._end()
+            self._streamed.append(event)
+            wake = len(self._streamed) == 1
         if wake:
             self.notify(self)
 
     def finish(self, reply: Any) -> None:
-        self.post(reply, last=True)
+        with self._lock:
+            if self.over:
+                return
+            self.over, self._replies, wake = True, [reply], not self._streamed
+        self._end()
+        if wake:
+            self.notify(self)
 
     def take(self) -> tuple[list[Any], bool]:
         """The replies so far, and whether they are the last."""
         with self._lock:
-            replies, self._replies = self._replies, []
-            self._lock.notify_all()
-            return replies, self.over
+            streamed, replies, over = self._streamed, self._replies, self.over
+            self._clear()
+        return [Streamed(self.order.job, streamed), *replies] if streamed else replies, over
 
     @property
     def backlogged(self) -> bool:
-        return len(self._replies) >= BACKLOG
+        return len(self._streamed) >= BACKLOG
 
     def wait_for_room(self) -> None:
         with self._lock:
-            self._lock.wait_for(lambda: not self.backlogged)
+            room = self._room = threading.Event() if self.backlogged else None
+        if room:
+            room.wait()
 
     def cancel(self) -> None:
         with self._lock:
-            self.over, self._replies = True, []
-            self._lock.notify_all()
+            self.over = True
+            self._clear()
         self._end()
+
+    def _clear(self) -> None:
+        self._streamed, self._replies = [], []
+        if self._room:
+            self._room.set()
 
     def when_over(self, callback: Callable[[], None]) -> None:
         with self._lock:

@@ -12,7 +12,7 @@ from loopl_actors.actors.child import ChildDied, Starter
 from loopl_actors.actors.job import Broken, Job
 from loopl_actors.actors.runner import Runner, Work
 from loopl_actors.cycle.effects import CallModel, ReduceContext
-from loopl_actors.cycle.inputs import ModelEnded, Reduced, Streamed
+from loopl_actors.cycle.inputs import ModelEnded, Reduced
 from loopl_actors.cycle.sliding import SlidingWindowConversationManager
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import Message, checked, clean, new_id
@@ -85,7 +85,8 @@ class _Pump:
                 stack.callback(stream.close)
             for event in stream:
                 self._post(event)
-                self._job.wait_for_room()
+                if self._job.backlogged:
+                    self._job.wait_for_room()
                 if self._job.over:
                     break
         return None
@@ -112,4 +113,4 @@ class _Pump:
             if not event.tool_use_id or event.tool_use_id in self._ids:
                 event = replace(event, tool_use_id=f"call_{new_id()}")
             self._ids.add(event.tool_use_id)
-        self._job.post(Streamed(self._job.order.job, event))
+        self._job.stream(event)

@@ -32,9 +32,12 @@ from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Recipient, Stop
 from loopl_actors.protocol.errors import StoreError, describe
 from loopl_actors.protocol.hooks import BeforeToolCallEvent
-from loopl_actors.protocol.records import Batch, Snapshot, Task
+from loopl_actors.protocol.records import AddRun, Batch, EndRun, Snapshot, Task, Write
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.tools.shape import Shape
+
+# The most writes that wait for a store in memory: a few milliseconds of its work.
+UNSAVED = 1000
 
 CHILDREN: dict[type, type[Child]] = {
     effects.CallModel: ModelActor,
@@ -65,6 +68,7 @@ class Session:
         self.restored: set[str] = set()
         self.committing = False
         self._revision = 0
+        self._unsaved: list[Write] = []
         self._outbox: deque[effects.Effect] = deque()
         self._jobs: dict[str, Job] = {}
 
@@ -81,11 +85,15 @@ class Session:
         if self.state.setup is not (setup := self.hub.current_setup()):
             self.state = replace(self.state, setup=setup)
         self.state, todo = step(self.state, message, self.hub.clock.now())
-        self._outbox.extend(effect for effect in todo if not isinstance(effect, effects.Cancel))
-        # The last first, so that no call that waits behind another starts in between.
-        for effect in reversed(todo):
+        cancelled: list[str] = []
+        for effect in todo:
             if isinstance(effect, effects.Cancel):
-                self._cancel(effect.job)
+                cancelled.append(effect.job)
+            else:
+                self._outbox.append(effect)
+        # The last first, so that no call that waits behind another starts in between.
+        for job in reversed(cancelled):
+            self._cancel(job)
         self._flush()
 
     def _cancel(self, job_id: str) -> None:
@@ -99,14 +107,35 @@ class Session:
         """Perform effects up to the first commit, which takes all later ones with it."""
         while self._outbox and not self.committing:
             effect = self._outbox.popleft()
-            if not isinstance(effect, effects.Commit):
+            if isinstance(effect, events.Event):
+                self.publish(effect)
+            elif not isinstance(effect, effects.Commit):
                 self._perform(effect)
-                continue
-            commits = [effect, *(e for e in self._outbox if isinstance(e, effects.Commit))]
-            self._outbox = deque(e for e in self._outbox if not isinstance(e, effects.Commit))
+            elif self._may_wait(effect):
+                self._unsaved += effect.writes
+                self.hub.unsaved[self.name] = self.save
+            else:
+                self._outbox.appendleft(effect)
+                self.save()
+
+    def _may_wait(self, commit: effects.Commit) -> bool:
+        """No crash leaves a store in memory behind, so it need not hear of each cycle at once."""
+        if self.hub.setup.store or not (self.state and self.state.run):
+            return False
+        opens_or_ends = any(isinstance(write, (AddRun, EndRun)) for write in commit.writes)
+        return not opens_or_ends and len(self._unsaved) < UNSAVED
+
+    def save(self) -> None:
+        """Commit every write so far, unless a commit is under way. Call it before a read."""
+        if self.committing:
+            return
+        writes, self._unsaved = self._unsaved, []
+        self.hub.unsaved.pop(self.name, None)
+        writes += (w for e in self._outbox if isinstance(e, effects.Commit) for w in e.writes)
+        self._outbox = deque(e for e in self._outbox if not isinstance(e, effects.Commit))
+        if writes:
             self._revision += 1
-            writes = tuple(write for commit in commits for write in commit.writes)
-            batch = Batch(self.name, self._revision, self.hub.clock.now(), writes)
+            batch = Batch(self.name, self._revision, self.hub.clock.now(), tuple(writes))
             self.committing = True
             self.hub.job(StoreActor, batch, self._committed, self.name)
 
@@ -119,8 +148,6 @@ class Session:
 
     def _perform(self, effect: effects.Effect) -> None:
         match effect:
-            case events.Event():
-                self.publish(effect)
             case effects.Answer():
                 answer(effect.command, effect.answer)
             case Stop():
@@ -180,9 +207,11 @@ class Session:
                 self.hub.route(order.conversation, Abandon(error))
 
     def drop(self, ending: AgentResult, cause: BaseException | None = None) -> None:
-        """End every run without a word to the store, where they remain as suspended."""
+        """End every run, but not in the store, where they remain as suspended."""
         state, held = self.state, self._outbox
         self.state, self._outbox = None, deque()
+        if not self.hub.closing:
+            self.save()
         for job in reversed(self._jobs.values()):
             self.hub.cancel(job)
         self._jobs.clear()

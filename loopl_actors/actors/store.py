@@ -17,6 +17,7 @@ class StoreActor(Child):
     """A job is a `Batch` or a function of the store. Both are safe to repeat, so none is claimed.
 
     Commits wait until the inbox is empty and then share one sync. Scrubs share one rewrite.
+    A store in memory has no sync to share, and takes its jobs in order.
     """
 
     def __init__(self, report: Callable[[ChildDied], None], store: Store) -> None:
@@ -40,7 +41,7 @@ class StoreActor(Child):
         self._flush()
 
     def _flush(self) -> None:
-        if self.actor_inbox.empty() or self._taken >= GROUP:
+        if self.actor_inbox.empty() or self._taken >= GROUP or not self._store.path:
             # A commit that is over has failed before, and its runs have been told so.
             commits, scrubs = [each for each in self._commits if not each.over], self._scrubs
             self._commits, self._scrubs, self._taken = [], [], 0

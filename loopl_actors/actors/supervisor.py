@@ -208,6 +208,8 @@ class Supervisor(Actor):
                 answer(command, outcome)
 
         self._looking_up = True
+        for save in list(self._hub.unsaved.values()):
+            save()
         self._hub.job(StoreActor, lambda store: read(store, key), replied)
 
     def _runs(self, runs: Iterable[answers.RunInfo]) -> answers.Runs:

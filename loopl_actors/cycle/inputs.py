@@ -1,5 +1,6 @@
 """The messages that `step` takes, besides the commands `Stop`, `Decide` and `ReplaceMessages`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
@@ -30,7 +31,9 @@ class Reply(msgspec.Struct, frozen=True):
 
 
 class Streamed(Reply, frozen=True):
-    event: StreamEvent | Loading
+    """What the model has sent since the last of these."""
+
+    events: Sequence[StreamEvent | Loading]
 
 
 class ModelEnded(Reply, frozen=True):

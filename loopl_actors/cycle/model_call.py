@@ -39,16 +39,18 @@ def on_before(t: Transition, done: HooksDone, event: hooks.BeforeModelCallEvent)
 
 
 def on_streamed(t: Transition, message: Streamed) -> None:
-    run, event = t.run, message.event
-    if isinstance(event, Loading):
-        run.since = t.now  # Loading is not model time.
-        t.emit(events.ModelLoading(event.stage, event.name, event.fraction))
-        return
-    run.draft, delta = assembler.fold(run.draft, event)
-    if delta:
-        t.emit(delta)
-    if run.draft.chars > t.config.limits.max_reply_chars:
-        cut_short(t, "max_tokens")
+    run, longest = t.run, t.config.limits.max_reply_chars
+    for event in message.events:
+        if isinstance(event, Loading):
+            run.since = t.now  # Loading is not model time.
+            t.emit(events.ModelLoading(event.stage, event.name, event.fraction))
+            continue
+        run.draft, delta = assembler.fold(run.draft, event)
+        if delta:
+            t.emit(delta, run.task)
+        if run.draft.chars > longest:
+            cut_short(t, "max_tokens")
+            return
 
 
 def cut_short(t: Transition, stop_reason: StopReason) -> None:

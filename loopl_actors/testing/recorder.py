@@ -164,8 +164,9 @@ class Recorder:
 
     def _hear_model(self, name: str, turn: Data, began: float, reply: Any) -> None:
         if isinstance(reply, inputs.Streamed):
-            if not isinstance(reply.event, Loading):
-                turn["draft"], _ = assembler.fold(turn.get("draft", assembler.Draft()), reply.event)
+            for event in reply.events:
+                if not isinstance(event, Loading):
+                    turn["draft"], _ = assembler.fold(turn.get("draft", assembler.Draft()), event)
             return
         turn["takes"] = round(self.stamp(name) - began, 3)
         if reply.error:

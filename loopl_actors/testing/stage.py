@@ -88,7 +88,7 @@ class Stage:
         self._deaf = self._stalled = False
         self._listener = _Listener(self._hear)
         with contextlib.ExitStack() as stack:
-            if any(isinstance(step, steps.Restart) for step in story.steps):
+            if any(isinstance(step, steps.Restart | steps.Disk) for step in story.steps):
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="loopl-"))
                 self._setup["store"] = Path(folder, "store.db")
             self._start()

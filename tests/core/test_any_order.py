@@ -233,8 +233,7 @@ class AnyOrder(RuleBasedStateMachine):
         turn = {"text": ["fine"], "calls": uses}.get(kind, ["so", *uses, MessageStop(kind)])
         errors = {"throttle": ModelThrottledError, "overflow": ContextWindowOverflowError}
         error = (errors | {"bug": KeyError}).get(kind)
-        for event in list(play(turn))[: 3 if error else None]:
-            self.send(inputs.Streamed(job.job, event))
+        self.send(inputs.Streamed(job.job, list(play(turn))[: 3 if error else None]))
         return inputs.ModelEnded(job.job, error and error())
 
     def meddle(self, event, mischief):
@@ -249,7 +248,7 @@ class AnyOrder(RuleBasedStateMachine):
     def half_a_reply(self):
         (job,) = (job for job in self.jobs.values() if isinstance(job, effects.CallModel))
         for event in list(play(["partial"]))[:3]:
-            self.send(inputs.Streamed(job.job, event))
+            self.send(inputs.Streamed(job.job, [event]))
 
     @precondition(lambda self: self.answered)
     @rule(data=st.data())
