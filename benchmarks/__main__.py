@@ -1,6 +1,7 @@
 """Run the benchmarks, print their tables, and save those, a chart and every answer."""
 
 import argparse
+import compileall
 import os
 import platform
 import random
@@ -11,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from benchmarks import accuracy, calls, errands, loop, report
-from benchmarks.measure import Measurement, measure
+from benchmarks.measure import ROOT, Measurement, measure
 from benchmarks.peer import server_binary
 from benchmarks.plan import Tuning
 from benchmarks.tuning import TUNED
@@ -90,6 +91,8 @@ def main() -> None:
     options = parse()
     options.gguf = resolve(options.model, lambda progress: None)
     options.out.mkdir(parents=True, exist_ok=True)
+    for package in ("loopl_actors", "model_worker", "benchmarks"):
+        compileall.compile_dir(ROOT / package, quiet=1)  # As pip did for the peers.
     if options.sides != ["ours"]:
         server_binary()
     with options.gguf.open("rb") as file:  # So that the first side does not pay for the disk.

@@ -1,21 +1,12 @@
 """What the calls that users make cost, at a usual size and at ten times that."""
 
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.loop import echo
+from benchmarks.loops import echo
 from loopl_actors import Agent, LocalModel, Message, events, tool
 from loopl_actors.testing import ScriptedModel
-
-START = """
-from loopl_actors import Agent
-from loopl_actors.testing import ScriptedModel
-with Agent(ScriptedModel(["Hello."])) as agent:
-    agent("Hi")
-"""
 
 
 def timed(action):
@@ -61,13 +52,9 @@ def with_store(count):
 
 
 def report(gguf, scale=1.0):
-    start = min(
-        timed(lambda: subprocess.run([sys.executable, "-c", START], check=True)) for _ in "abc"
-    )
     with Agent(LocalModel(gguf)) as agent:
         cold, warm = first_token(agent), first_token(agent)
     rows = [
-        ["A new process imports the package and answers a scripted prompt", start],
         ["First token, with the model still to load", cold],
         ["First token, once it is loaded", warm],
     ]

@@ -1,119 +1,146 @@
-"""What the loop itself costs, with a model that answers at once."""
+"""What the loop itself costs, with a model that answers at once, beside three other loops."""
 
 import asyncio
-import itertools
 import json
-import os
 import statistics
-import tempfile
+import subprocess
+import sys
 import time
-from pathlib import Path
+from collections import defaultdict
 
-from loopl_actors import Agent, Prompt, ToolUse, tool
+import pykka
+
+from benchmarks.loops import arguments, echo
+from benchmarks.measure import ENVIRONMENT
+from benchmarks.report import table
+from loopl_actors import Agent, AgentConfig, Limits, Prompt, ToolUse, events
 from loopl_actors.testing import ScriptedModel
 
-
-def echo(n: int) -> int:
-    """Give the number back."""
-    return n
-
-
-def stepping(cycles, stamps=None, context_length=2048):
-    """A model that calls `echo` this many times, and then answers."""
-    count = itertools.count(1)
-
-    def script(request):
-        if stamps is not None:
-            stamps.append(time.perf_counter())
-        return ToolUse("echo", {"n": n}) if (n := next(count)) <= cycles else "Done"
-
-    return ScriptedModel(script, context_length)
-
-
-async def _drain(agent):
-    async for _ in agent.stream_async("Go"):
-        pass
-
-
-INTERFACES = {
-    "messages": lambda agent: agent.supervisor.ask(Prompt("Go")),
-    "`Agent`": lambda agent: agent("Go"),
-    "`Agent.stream`": lambda agent: list(agent.stream("Go")),
-    "asyncio": lambda agent: asyncio.run(_drain(agent)),
+ROWS = {
+    "`Agent`": ("ours", {}),
+    "messages": ("ours", {"interface": "messages"}),
+    "`Agent.stream`": ("ours", {"interface": "stream"}),
+    "asyncio": ("ours", {"interface": "asyncio"}),
+    "Strands": ("strands", {}),
+    "LangGraph": ("langgraph", {}),
+    "agno": ("agno", {}),
+    "`Agent`, with a store file": ("ours", {"store": True}),
+    "LangGraph, with its SQLite checkpointer": ("langgraph", {"store": True}),
+    "`Agent`, with 200 tools": ("ours", {"tools": 200}),
+    "Strands, with 200 tools": ("strands", {"tools": 200}),
 }
+RUNS = {20: 20, 200: 2, 1000: 1}  # By cycles: how many runs each process times.
+ROUNDS = 3
 
 
-def ours(cycles, call=INTERFACES["`Agent`"], spare_tools=0, on_disk=False):
-    spare = [tool(echo, name=f"spare_{n}") for n in range(spare_tools)]
-    with tempfile.TemporaryDirectory() as folder:
-        store = Path(folder, "agent.db") if on_disk else None
-        with Agent(stepping(cycles, None, 10**6), tools=[echo, *spare], store=store) as agent:
-            started = time.perf_counter()
-            call(agent)
-            seconds = time.perf_counter() - started
-            assert agent.runs()[0].result.metrics.tool_calls == cycles
-    return seconds
+def launch(name, runs, cycles, options):
+    """The seconds of each run, and those from the start of the process to the first one's end."""
+    order = json.dumps([name, runs, cycles, options])
+    started = time.monotonic()
+    done = subprocess.run(
+        [sys.executable, "-m", "benchmarks.loops", order],
+        env=ENVIRONMENT,
+        capture_output=True,
+        text=True,
+    )
+    if done.returncode and "recursion" in done.stderr.lower():
+        return [], None
+    if done.returncode:
+        raise RuntimeError(done.stderr)
+    lines = [[float(word) for word in line.split()] for line in done.stdout.splitlines()]
+    return [seconds for seconds, _ in lines], lines[0][1] - started
 
 
-def strands(cycles, spare_tools=0):
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    import strands
+def cycle_costs(rounds):
+    """The sides take turns, so that a slow spell of the machine falls on all of them."""
+    costs = defaultdict(list)
+    for cycles, runs in RUNS.items():
+        for _ in range(rounds if runs > 1 else 1):
+            for label, (name, options) in ROWS.items():
+                costs[label, cycles] += launch(name, runs, cycles, options)[0]
+    ms = {key: 1000 * statistics.median(s) / key[1] for key, s in costs.items() if s}
+    cells = {key: f"{cost:.2f}" for key, cost in ms.items()}
+    rows = [[label, *(cells.get((label, n), "recursion error") for n in RUNS)] for label in ROWS]
+    for peer in ("Strands", "LangGraph", "agno"):
+        shares = (f"{ms['`Agent`', n] / ms[peer, n]:.3f}" if (peer, n) in ms else "" for n in RUNS)
+        rows.append([f"**`Agent` over {peer}**", *shares])
+    return table(["Milliseconds a tool cycle", *(f"Run of {n:,}" for n in RUNS)], rows)
 
-    count = itertools.count(1)
 
-    class Instant(strands.models.Model):
-        get_config = update_config = structured_output = lambda self, *a, **k: {}
+def start_up(rounds):
+    labels = ["`Agent`", "Strands", "LangGraph", "agno"]
+    times = [[launch(ROWS[label][0], 1, 0, {})[1] for label in labels] for _ in range(2 * rounds)]
+    medians = [f"{statistics.median(column):.2f}" for column in zip(*times, strict=True)]
+    return table(["", *labels], [["Seconds from process start to the first result", *medians]])
 
-        async def stream(self, *arguments, **keywords):
-            calls = (n := next(count)) <= cycles
-            start = {"toolUse": {"name": "echo", "toolUseId": f"call_{n}"}} if calls else {}
-            delta = {"toolUse": {"input": json.dumps({"n": n})}} if calls else {"text": "Done"}
-            yield {"messageStart": {"role": "assistant"}}
-            yield {"contentBlockStart": {"start": start}}
-            yield {"contentBlockDelta": {"delta": delta}}
-            yield {"contentBlockStop": {}}
-            yield {"messageStop": {"stopReason": "tool_use" if calls else "end_turn"}}
 
-    names = ["echo", *(f"spare_{n}" for n in range(spare_tools))]
-    tools = [strands.tool(name=name)(echo) for name in names]
-    agent = strands.Agent(model=Instant(), tools=tools, callback_handler=None)
-    started = time.perf_counter()
-    result = agent("Go")
-    seconds = time.perf_counter() - started
-    assert result.metrics.tool_metrics["echo"].success_count == cycles
-    return seconds
+class Reader(pykka.ThreadingActor):
+    def __init__(self, done):
+        super().__init__()
+        self.done, self.pieces = done, []
+
+    def on_receive(self, event):
+        if isinstance(event, events.Text):
+            self.pieces.append(event.delta)
+        elif isinstance(event, events.Terminal):
+            self.done.set(self.pieces)
+            self.stop()
+
+
+def by_actor(agent):
+    done = pykka.ThreadingFuture()
+    agent.supervisor.tell(Prompt("Go", reply_to=Reader.start(done)))
+    return done.get()
+
+
+def by_stream(agent):
+    return [event.delta for event in agent.stream("Go") if isinstance(event, events.Text)]
+
+
+def by_asyncio(agent):
+    async def read():
+        return [e.delta async for e in agent.stream_async("Go") if isinstance(e, events.Text)]
+
+    return asyncio.run(read())
+
+
+def delta_rate(read, count):
+    config = AgentConfig(limits=Limits(max_reply_chars=10 * count))
+    with Agent(ScriptedModel([iter(["word "] * count)], 10**7), config=config) as agent:
+        started = time.perf_counter()
+        pieces = read(agent)
+        seconds = time.perf_counter() - started
+    assert "".join(pieces) == "word " * count
+    return count / seconds
+
+
+def deltas(rounds, count):
+    readers = {"an actor": by_actor, "`Agent.stream`": by_stream, "asyncio": by_asyncio}
+    rates = [
+        f"{round(statistics.median(delta_rate(read, count) for _ in range(rounds)), -3):,.0f}"
+        for read in readers.values()
+    ]
+    return table(["", *readers], [["Text deltas a second that reach", *rates]])
 
 
 def drift(cycles):
     """The time of a long run's last tenth, over that of its second."""
-    stamps, tenth = [], cycles // 10
-    with Agent(stepping(cycles, stamps), tools=[echo]) as agent:
+    stamps, numbers, tenth = [], arguments(cycles), cycles // 10
+
+    def script(request):
+        stamps.append(time.perf_counter())
+        return ToolUse("echo", {"n": n}) if (n := next(numbers)) else "Done"
+
+    with Agent(ScriptedModel(script, 2048), tools=[echo]) as agent:
         agent("Go")
     return (stamps[-1] - stamps[-1 - tenth]) / (stamps[2 * tenth] - stamps[tenth])
 
 
 def report(scale=1.0):
-    def row(name, measure, **options):
-        times = [statistics.median(measure(n, **options) for _ in range(5)) / n for n in (20, 200)]
-        return f"| {name} | " + " | ".join(f"{1000 * each:.2f}" for each in times) + " |"
-
-    rows = [row(name, ours, call=call) for name, call in INTERFACES.items()]
-    rows += [
-        row("`Agent`, with a store file", ours, on_disk=True),
-        row("`Agent`, with 200 tools", ours, spare_tools=199),
-        row("Strands", strands),
-        row("Strands, with 200 tools", strands, spare_tools=199),
-    ]
-    cycles = max(int(10_000 * scale), 100)
-    drifts = sorted(drift(cycles) for _ in range(5))
-    return "\n".join(
-        [
-            "| Milliseconds a tool cycle, median of 5 | run of 20 | run of 200 |",
-            "|---|---:|---:|",
-            *rows,
-            "",
-            f"In one run of {cycles:,} cycles in a 2,048-token context, the last tenth took "
-            f"{drifts[2]:.2f} times as long as the second (median of 5 runs; from {drifts[0]:.2f} "
-            f"to {drifts[-1]:.2f}).",
-        ]
+    rounds, cycles = max(round(ROUNDS * scale), 1), max(int(10_000 * scale), 100)
+    low, middle, high = sorted(drift(cycles) for _ in range(3))
+    steady = (
+        f"In a run of {cycles:,} cycles in a 2,048-token context, the last tenth took {middle:.2f} "
+        f"times as long as the second (three runs; from {low:.2f} to {high:.2f}).\n"
     )
+    return "\n".join([cycle_costs(rounds), deltas(rounds, 20 * cycles), start_up(rounds), steady])

@@ -13,6 +13,15 @@ from benchmarks.plan import Outcome, Plan, Reply, Tuning
 from benchmarks.workloads import Workload
 
 ROOT = Path(__file__).parents[1]
+# The peers would otherwise call home.
+ENVIRONMENT = os.environ | {
+    "PYTHONPATH": str(ROOT),
+    "AGNO_TELEMETRY": "false",
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "LANGSMITH_TRACING": "false",
+    "OTEL_SDK_DISABLED": "true",
+    "NO_PROXY": "127.0.0.1",
+}
 
 
 class Measurement(msgspec.Struct, frozen=True):
@@ -68,17 +77,10 @@ def measure(work: Workload, gguf: Path, threads: int, peer: Tuning | None) -> Me
 
 
 def run_host(plan: Plan, folder: Path) -> Outcome:
-    environment = os.environ | {
-        "PYTHONPATH": str(ROOT),
-        "LOOPL_CACHE": str(folder / "cache"),
-        "AWS_EC2_METADATA_DISABLED": "true",
-        "OTEL_SDK_DISABLED": "true",
-        "NO_PROXY": "127.0.0.1",
-    }
     output = subprocess.check_output(
         [sys.executable, "-m", "benchmarks.host"],
         input=msgspec.json.encode(plan),
         cwd=folder,
-        env=environment,
+        env=ENVIRONMENT | {"LOOPL_CACHE": str(folder / "cache")},
     )
     return msgspec.json.decode(output, type=Outcome)

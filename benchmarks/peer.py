@@ -59,12 +59,14 @@ class Server:
 
 
 @contextmanager
-def launch(gguf: Path, flags: Sequence[str | Path] = ()) -> Iterator[Server]:
+def launch(gguf: Path, flags: Sequence[str | Path] = (), **environment: str) -> Iterator[Server]:
     """Start the server on a free loopback port, without waiting for it, and stop it on exit."""
     binary, port = server_binary(), free_port()
     command = [binary, "--model", gguf, "--host", "127.0.0.1", "--port", str(port), *flags]
     with LOG.open("a") as log:
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=os.environ | environment
+        )
     try:
         yield Server(process, f"http://127.0.0.1:{port}")
     finally:

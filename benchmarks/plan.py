@@ -13,6 +13,7 @@ class Tuning(msgspec.Struct, frozen=True):
     """The peer's settings. With `window`, it grows to the second size and is cut to the first."""
 
     flags: tuple[str, ...] = ()
+    environment: dict[str, str] = {}
     window: tuple[int, int] | None = None
     save_slot: bool = False
 

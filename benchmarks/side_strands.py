@@ -91,7 +91,7 @@ async def open_side(plan, tools):
     flags += ["--chat-template-file", TEMPLATE, *plan.tuning.flags]
     if plan.tuning.save_slot:
         flags += ["--slot-save-path", "."]
-    with launch(Path(plan.gguf), flags) as server:
+    with launch(Path(plan.gguf), flags, **plan.tuning.environment) as server:
         side = Strands(plan, tools, server.url)
         side.agent((plan.warm_up or plan.prompts)[0][0])
         server.wait_until_ready()

@@ -2,18 +2,12 @@
 
 from benchmarks.plan import Tuning
 
-ALONE = ("--parallel", "1", "--flash-attn", "off", "--no-warmup")
-DRAFTS = (
-    *("--spec-type", "ngram-simple"),
-    *("--spec-ngram-simple-size-n", "2", "--spec-ngram-simple-size-m", "7"),
-)
+ALONE = ("--parallel", "1", "--flash-attn", "off", "--no-warmup", "--fit", "off")
+# The weights are read into huge pages, as our worker reads them.
+FLAGS, HUGE = (*ALONE, "--load-mode", "none"), {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
-TUNED = {
-    "short": Tuning(ALONE),
+TUNED = dict.fromkeys(("short", "crowd", "edit", "chat"), Tuning(FLAGS, HUGE)) | {
     # Sixteen messages are the fewest that still hold what the recall questions ask for.
-    "long": Tuning(ALONE, window=(16, 60)),
-    "crowd": Tuning(ALONE),
-    "resume": Tuning(ALONE, save_slot=True),
-    "edit": Tuning(ALONE + DRAFTS),
-    "chat": Tuning(ALONE),
+    "long": Tuning(FLAGS, HUGE, window=(16, 60)),
+    "resume": Tuning(FLAGS, HUGE, save_slot=True),
 }

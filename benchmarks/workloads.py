@@ -1,7 +1,7 @@
 """The six timed workloads, with inputs drawn from a seed."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from random import Random
 from typing import Literal
@@ -14,7 +14,6 @@ Lima Madrid Manila Milan Munich Osaka Oslo Perth Porto Prague Quito Riga Seoul S
 PRODUCTS = """backpack blanket candle chair compass drill hammer helmet kettle keyboard ladder
 mirror monitor notebook pillow printer router shovel speaker stapler tent toaster umbrella wrench"""
 ROLES = "api auth cache db edge mail proxy queue search web"
-SECRETS = "badge desk locker parking room seat ticket voucher cabin berth"
 NAMES = "Amara Boris Chen Dalia Emeka Freya Goran Hana Ivan Jonas Keiko Luis Mona Nils Omar Priya"
 SETTINGS = """listen_port worker_count read_timeout max_retries cache_size log_level queue_depth
 thread_pool upload_limit session_ttl backup_days batch_rows sleep_seconds page_width font_scale
@@ -77,16 +76,26 @@ def short(random: Random, scale: float) -> Workload:
     return Workload(tasks, setup=[warm_up])
 
 
+def elsewhere(random: Random, tasks: list[Task], count: int) -> list[str]:
+    """Cities that none of the tasks names."""
+    named = " ".join(task.prompt for task in tasks)
+    return random.sample([city for city in CITIES.split() if city not in named], count)
+
+
+def recall(prompt: str, city: str) -> Task:
+    return Task(prompt, [(desk.get_weather.name, {"city": city})], [str(desk.temperature(city))])
+
+
 def long(random: Random, scale: float) -> Workload:
-    """Every fifth task asks for a number that the user gave, in passing, four tasks earlier."""
-    source, tasks = lookups(random), []
-    for thing in random.sample(SECRETS.split(), share(8, scale)):
-        number = random.randrange(1000, 10_000)
-        first, *others = islice(source, 4)
-        told = Task(f"My {thing} number is {number}. {first.prompt}", first.calls, first.says)
-        recall = Task(f"What did I tell you my {thing} number is?", says=[str(number)])
-        tasks += [told, *others, recall]
-    return Workload(tasks, [next(source)], shape="one conversation", context=2048)
+    """Every fifth task needs a city that the user named, in passing, four tasks earlier."""
+    rounds, tasks = share(8, scale), []
+    warm_up, *plain = islice(lookups(random), 1 + 4 * rounds)
+    homes = zip(random.sample(NAMES.split(), rounds), elsewhere(random, plain, rounds), strict=True)
+    for number, (name, city) in enumerate(homes):
+        first, *others = plain[4 * number : 4 * number + 4]
+        told = replace(first, prompt=f"{name} lives in {city}. {first.prompt}")
+        tasks += [told, *others, recall(f"Get the weather in the city where {name} lives.", city)]
+    return Workload(tasks, [warm_up], shape="one conversation", context=2048)
 
 
 def crowd(random: Random, scale: float) -> Workload:
@@ -101,43 +110,40 @@ def resume(random: Random, scale: float) -> Workload:
         for _ in range(share(100, scale))
     )
     first, second = islice(lookups(random), 2)
-    city = random.choice(
-        [city for city in CITIES.split() if city not in first.prompt + second.prompt]
-    )
+    (city,) = elsewhere(random, [first, second], 1)
     setup = [
         Task(f"Here is this week's log.\n{log}\nThat was the log. {first.prompt}"),
         Task(f"I live in {city}. {second.prompt}"),
     ]
-    call = (desk.get_weather.name, {"city": city})
-    task = Task("Get the weather in the city where I live.", [call], [str(desk.temperature(city))])
+    task = recall("Get the weather in the city where I live.", city)
     return Workload([task], setup, shape="one conversation", cold=True)
 
 
 def edit(random: Random, scale: float) -> Workload:
-    """It takes two prompts: given one, SmolLM2 writes the file before it has read it."""
-    keys = random.sample(SETTINGS.split(), share(38, scale))
+    """Given one prompt, SmolLM2 writes before it has read; given no numbers, it skips lines."""
+    keys = random.sample(SETTINGS.split(), share(40, scale))
     values = {key: random.randrange(2, 900) for key in keys}
-    key, value = random.choice(list(values)), random.randrange(1000, 10_000)
+    key, value = random.choice(keys), random.randrange(1000, 10_000)
     before, after = (
-        "\n".join(["# Settings", *(f"{k} = {v}" for k, v in table.items()), "# End of file"])
+        "\n".join(f"{n}. {k} = {v}" for n, (k, v) in enumerate(table.items(), 1))
         for table in (values, values | {key: value})
     )
     read = Task(
-        f"Read the file app.conf. What is {key} set to?", [("read_file", {})], [str(values[key])]
+        f"Read the file limits.txt. What is {key} set to?", [("read_file", {})], [str(values[key])]
     )
     write = Task(
-        "Call write_file to save app.conf with the same text, from the first line to the last, "
-        f"but with the line '{key} = {values[key]}' changed to '{key} = {value}'.",
+        f"Write the file limits.txt again with all of its {len(keys)} lines, "
+        f"but with {key} = {value}.",
         [("write_file", {})],
     )
     return Workload(
         [read, write],
         [Task("Read the file hello.txt.")],
         kit="files",
-        max_tokens=600,
+        max_tokens=700,
         shape="one conversation",
-        files={"app.conf": before, "hello.txt": "Hello."},
-        edited={"app.conf": after},
+        files={"limits.txt": before, "hello.txt": "Hello."},
+        edited={"limits.txt": after},
     )
 
 

@@ -20,7 +20,7 @@ def test_inputs_follow_the_seed(make):
 def test_the_workloads_have_their_stated_sizes():
     made = {name: make(Random(0), 1) for name, make in WORKLOADS.items()}
     assert (len(made["long"].tasks), len(made["crowd"].tasks)) == (40, 16)
-    before, after = (f["app.conf"].splitlines() for f in (made["edit"].files, made["edit"].edited))
+    before, after = (f["limits.txt"].split("\n") for f in (made["edit"].files, made["edit"].edited))
     assert len(before) == 40
     assert sum(old != new for old, new in zip(before, after, strict=True)) == 1
 
@@ -62,3 +62,10 @@ def test_ratios_are_judged_against_their_targets():
     assert report.ratios({"short": {"ours": sides["ours"]}}) == ""
     bars = ElementTree.fromstring(report.chart(results)).findall("{*}rect[@x='75']")
     assert [bar.get("width") for bar in bars[:3]] == ["250", "500", "225"]
+
+
+def test_a_recall_question_can_be_answered_only_from_four_tasks_earlier():
+    tasks = WORKLOADS["long"](Random(0), 1).tasks
+    for at in range(4, 40, 5):
+        city = tasks[at].calls[0][1]["city"]
+        assert [n for n, task in enumerate(tasks) if city in task.prompt] == [at - 4]
