@@ -6,8 +6,14 @@ ALONE = ("--parallel", "1", "--flash-attn", "off", "--no-warmup", "--fit", "off"
 # The weights are read into huge pages, as our worker reads them.
 FLAGS, HUGE = (*ALONE, "--load-mode", "none"), {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
-TUNED = dict.fromkeys(("short", "crowd", "edit", "chat"), Tuning(FLAGS, HUGE)) | {
+DRAFTS = (
+    *("--spec-type", "ngram-map-k"),
+    *("--spec-ngram-map-k-size-n", "3", "--spec-ngram-map-k-size-m", "3"),
+)
+
+TUNED = dict.fromkeys(("short", "crowd", "chat"), Tuning(FLAGS, HUGE)) | {
     # Sixteen messages are the fewest that still hold what the recall questions ask for.
-    "long": Tuning(FLAGS, HUGE, window=(16, 60)),
+    "long": Tuning((*FLAGS, "--cache-reuse", "32"), HUGE, window=(16, 60)),
     "resume": Tuning(FLAGS, HUGE, save_slot=True),
+    "edit": Tuning(FLAGS + DRAFTS, HUGE),
 }

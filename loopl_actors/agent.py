@@ -88,8 +88,7 @@ class Agent:
 
     def __call__(self, text: str | None = None, **options: Unpack[PromptOptions]) -> AgentResult:
         """Run a prompt to its end. With no text, continue the conversation."""
-        for event in self._follow(Prompt(text, **options), streaming=False):
-            last = event
+        (last,) = self._follow(Prompt(text, **options), streaming=False)
         assert isinstance(last, Terminal)
         return last.result
 
@@ -110,9 +109,9 @@ class Agent:
     ) -> AgentResult:
         """Run a prompt to its end. Cancelling the task cancels the run."""
         with self._running(Prompt(text, **options), streaming=False) as run:
-            while not run.ended:
-                run.saw(await run.mailbox.get_async())
-            return run.ended.result
+            run.saw(last := await run.mailbox.get_async())
+        assert isinstance(last, Terminal)
+        return last.result
 
     def stream_async(
         self, text: str | None = None, **options: Unpack[PromptOptions]

@@ -39,27 +39,28 @@ class Speculator:
         self._vocabulary, self._dialect, self._repeatable = vocabulary, dialect, repeatable
         self._odds = Odds()
         self._precedents: deque[tuple[Owner, Precedent]] = deque(maxlen=_REMEMBERED_REPLIES)
-        self._drafters: dict[Job, Drafter] = {}
-        self._cues: dict[Job, Cue] = {}
+        self._drafters: dict[Job, tuple[Drafter, Cue]] = {}
 
     def follow(self, job: Job, request: ModelRequest, generation: Generation) -> None:
         recent = request.messages[-_RECENT_MESSAGES:]
         prompts = [n for n, message in enumerate(recent) if message.role == "user" and message.text]
         turn = max(prompts, default=0)
         after_result = any(message.tool_results for message in recent[-1:])
-        cue = self._cues[job] = Cue.of(" ".join(_texts(recent[turn:])), after_result)
-        self._drafters[job] = Drafter(
+        cue = Cue.of(" ".join(_texts(recent[turn:])), after_result)
+        drafter = Drafter(
             Odds() if self._repeatable else self._odds,
             generation,
             asked=self._spellings(recent[turn:], plain=True),
             quoted=self._spellings(recent[:turn], plain=False),
             analogies=self._analogies(cue, request),
         )
+        self._drafters[job] = drafter, cue
 
     def finish(self, job: Job) -> None:
-        if drafter := self._drafters.pop(job, None):
+        if job in self._drafters:
+            drafter, cue = self._drafters.pop(job)
             drafter.follow()
-            cue, generation = self._cues.pop(job), drafter.generation
+            generation = drafter.generation
             tokens = job.tokens[generation.prompt_length :][:_REMEMBERED_TOKENS]
             if tokens and not self._repeatable:
                 reply = b"".join(map(self._vocabulary.piece, tokens)).decode(errors="replace")
@@ -84,7 +85,7 @@ class Speculator:
         return [(job, guess.token) for job, guess in offers[:count]]
 
     def _draft(self, job: Job) -> Iterator[Guess]:
-        guesses = self._drafters[job].propose() if job in self._drafters else iter(())
+        guesses = self._drafters[job][0].propose() if job in self._drafters else iter(())
         return takewhile(lambda guess: guess.token not in self._vocabulary.eog, guesses)
 
     def _analogies(self, cue: Cue, request: ModelRequest) -> Iterator[Analogy]:

@@ -44,7 +44,7 @@ class Desk:
     @property
     def quiet(self) -> bool:
         """Whether all that there is to know of the conversation is in the store."""
-        return not (self.orders or self.session.routes or self.session.committing)
+        return not (self.orders or self.session.routes or self.session.outbox.committing)
 
     def work(self, action: Callable[[], None]) -> None:
         """Act, then carry out the orders that can be. A fault of ours fails this conversation."""
@@ -67,11 +67,13 @@ class Desk:
     def _try(self, order: Admit | Command) -> bool:
         """Take the first order one step further. False if it must wait for a commit."""
         session = self.session
-        if self._needs_whole_store(order):
-            session.save()
-            if session.committing:
-                return False
-        if isinstance(order, GetMessages | GetRuns | Forget):
+        query = isinstance(order, GetMessages | GetRuns | Forget)
+        # A run that was suspended has no route to show that its end is still being committed.
+        restored = isinstance(order, Admit) and order.task.run_id in session.restored
+        if session.outbox.committing and (query or restored or not session.state):
+            return False
+        if query:
+            session.outbox.save()
             self._query(order)
         elif not session.state:
             self._load(order)
@@ -91,11 +93,6 @@ class Desk:
             else:
                 self._load(order)
         return True
-
-    def _needs_whole_store(self, order: Admit | Command) -> bool:
-        # A run that was suspended has no route to show that its end is still being committed.
-        closed = isinstance(order, Admit) and order.task.run_id in self.session.restored
-        return closed or not self.session.state or isinstance(order, GetMessages | GetRuns | Forget)
 
     def _wait(self, child: Any, order: Any, then: Callable[[Any], None]) -> None:
         def replied(reply: Any) -> None:
@@ -230,6 +227,5 @@ def reject(
 ) -> None:
     """End a prompt that never reached its conversation."""
     run = events.RunRef(name, order.task.run_id)
-    result = replace(ending, conversation=name, run_id=run.run_id)
-    event = events.terminal(result, run, order.task.parent, cause)
+    event = events.terminal(ending, run, order.task.parent, cause)
     hub.audience.publish(event, [order.listener] if order.listener else [])

@@ -1,4 +1,4 @@
-"""One conversation in memory: its state, and its effects on their way out.
+"""One conversation in memory: its state, and the doing of its effects.
 
 A session exists only while it has something to do. Whenever it cannot go on, because a commit or
 our own code failed, it ends its runs and forgets its state. The store then has what a crash would
@@ -7,7 +7,6 @@ have left, and the next command loads that.
 
 import contextvars
 import os
-from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +20,7 @@ from loopl_actors.actors.hub import Hub
 from loopl_actors.actors.job import Broken, Job
 from loopl_actors.actors.model import ModelActor
 from loopl_actors.actors.orders import Abandon
-from loopl_actors.actors.store import StoreActor
+from loopl_actors.actors.outbox import Outbox
 from loopl_actors.actors.tool_pool import ToolPool
 from loopl_actors.cycle import effects, endings, inputs
 from loopl_actors.cycle.chain import unroll
@@ -30,14 +29,11 @@ from loopl_actors.cycle.table import step
 from loopl_actors.log import log
 from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Recipient, Stop
-from loopl_actors.protocol.errors import StoreError, describe
+from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.hooks import BeforeToolCallEvent
-from loopl_actors.protocol.records import AddRun, Batch, EndRun, Snapshot, Task, Write
+from loopl_actors.protocol.records import Snapshot, Task
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.tools.shape import Shape
-
-# The most writes that wait for a store in memory: a few milliseconds of its work.
-UNSAVED = 1000
 
 CHILDREN: dict[type, type[Child]] = {
     effects.CallModel: ModelActor,
@@ -66,15 +62,12 @@ class Session:
         self.state: Conversation | None = None
         self.routes: dict[str, Route] = {}
         self.restored: set[str] = set()
-        self.committing = False
-        self._revision = 0
-        self._unsaved: list[Write] = []
-        self._outbox: deque[effects.Effect] = deque()
+        self.outbox = Outbox(name, hub, self._perform, self.fail)
         self._jobs: dict[str, Job] = {}
 
     def load(self, snapshot: Snapshot) -> None:
         self.state = restore(self.name, self.hub.setup, snapshot, os.urandom(8).hex())
-        self._revision = snapshot.revision
+        self.outbox.revision = snapshot.revision
         self.restored = {ticket.task.run_id for ticket in snapshot.tickets}
 
     def step(self, message: inputs.Input | Broken) -> None:
@@ -84,70 +77,22 @@ class Session:
         assert self.state is not None
         if self.state.setup is not (setup := self.hub.current_setup()):
             self.state = replace(self.state, setup=setup)
-        self.state, todo = step(self.state, message, self.hub.clock.now())
-        cancelled: list[str] = []
-        for effect in todo:
-            if isinstance(effect, effects.Cancel):
-                cancelled.append(effect.job)
-            else:
-                self._outbox.append(effect)
+        self.state, todo = step(self.state, message, now := self.hub.clock.now())
+        cancelled = [effect.job for effect in todo if isinstance(effect, effects.Cancel)]
+        rest: list[effects.Effect] = [e for e in todo if not isinstance(e, effects.Cancel)]
+        self.outbox.add(rest, now, in_run=self.state.run is not None)
         # The last first, so that no call that waits behind another starts in between.
-        for job in reversed(cancelled):
-            self._cancel(job)
-        self._flush()
-
-    def _cancel(self, job_id: str) -> None:
-        if job := self._jobs.pop(job_id, None):
-            self.hub.cancel(job)
-        else:
-            held = self._outbox
-            self._outbox = deque(e for e in held if getattr(e, "job", None) != job_id)
-
-    def _flush(self) -> None:
-        """Perform effects up to the first commit, which takes all later ones with it."""
-        while self._outbox and not self.committing:
-            effect = self._outbox.popleft()
-            if isinstance(effect, events.Event):
-                self.publish(effect)
-            elif not isinstance(effect, effects.Commit):
-                self._perform(effect)
-            elif self._may_wait(effect):
-                self._unsaved += effect.writes
-                self.hub.unsaved[self.name] = self.save
+        for job_id in reversed(cancelled):
+            if job := self._jobs.pop(job_id, None):
+                self.hub.cancel(job)
             else:
-                self._outbox.appendleft(effect)
-                self.save()
-
-    def _may_wait(self, commit: effects.Commit) -> bool:
-        """No crash leaves a store in memory behind, so it need not hear of each cycle at once."""
-        if self.hub.setup.store or not (self.state and self.state.run):
-            return False
-        opens_or_ends = any(isinstance(write, (AddRun, EndRun)) for write in commit.writes)
-        return not opens_or_ends and len(self._unsaved) < UNSAVED
-
-    def save(self) -> None:
-        """Commit every write so far, unless a commit is under way. Call it before a read."""
-        if self.committing:
-            return
-        writes, self._unsaved = self._unsaved, []
-        self.hub.unsaved.pop(self.name, None)
-        writes += (w for e in self._outbox if isinstance(e, effects.Commit) for w in e.writes)
-        self._outbox = deque(e for e in self._outbox if not isinstance(e, effects.Commit))
-        if writes:
-            self._revision += 1
-            batch = Batch(self.name, self._revision, self.hub.clock.now(), tuple(writes))
-            self.committing = True
-            self.hub.job(StoreActor, batch, self._committed, self.name)
-
-    def _committed(self, reply: Broken | None) -> None:
-        self.committing = False
-        self.hub.store_error = describe(reply.error) if reply else None
-        if reply:
-            self.fail(reply.error)
-        self._flush()
+                self.outbox.withdraw(job_id)
+        self.outbox.flush()
 
     def _perform(self, effect: effects.Effect) -> None:
         match effect:
+            case events.Event():
+                self.publish(effect)
             case effects.Answer():
                 answer(effect.command, effect.answer)
             case Stop():
@@ -208,10 +153,7 @@ class Session:
 
     def drop(self, ending: AgentResult, cause: BaseException | None = None) -> None:
         """End every run, but not in the store, where they remain as suspended."""
-        state, held = self.state, self._outbox
-        self.state, self._outbox = None, deque()
-        if not self.hub.closing:
-            self.save()
+        state, self.state, held = self.state, None, self.outbox.clear()
         for job in reversed(self._jobs.values()):
             self.hub.cancel(job)
         self._jobs.clear()
@@ -219,7 +161,7 @@ class Session:
             if isinstance(effect, effects.Answer):
                 refuse(effect.command, StoreError(ending.summary))
         for run_id, route in list(self.routes.items()):
-            result = replace(ending, conversation=self.name, run_id=run_id)
+            result = ending
             if state and (run := state.run) and run.task.run_id == run_id:
                 result = replace(result, messages=unroll(run.added), metrics=run.progress.metrics())
             ref = events.RunRef(self.name, run_id)

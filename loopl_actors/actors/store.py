@@ -17,7 +17,7 @@ class StoreActor(Child):
     """A job is a `Batch` or a function of the store. Both are safe to repeat, so none is claimed.
 
     Commits wait until the inbox is empty and then share one sync. Scrubs share one rewrite.
-    A store in memory has no sync to share, and takes its jobs in order.
+    A store in memory has no sync to share, so there a commit goes ahead of the reads behind it.
     """
 
     def __init__(self, report: Callable[[ChildDied], None], store: Store) -> None:
@@ -28,7 +28,9 @@ class StoreActor(Child):
         self._taken = 0
 
     def perform(self, job: Job) -> None:
-        if isinstance(job.order, Batch):
+        if isinstance(job.order, Batch) and not (self._store.path or job.over):
+            self._commit([job])
+        elif isinstance(job.order, Batch):
             self._commits.append(job)
         elif job.order is Store.scrub:
             self._scrubs.append(job)
@@ -41,7 +43,7 @@ class StoreActor(Child):
         self._flush()
 
     def _flush(self) -> None:
-        if self.actor_inbox.empty() or self._taken >= GROUP or not self._store.path:
+        if self.actor_inbox.empty() or self._taken >= GROUP:
             # A commit that is over has failed before, and its runs have been told so.
             commits, scrubs = [each for each in self._commits if not each.over], self._scrubs
             self._commits, self._scrubs, self._taken = [], [], 0

@@ -77,6 +77,8 @@ class Prompt(Command, frozen=True):
             if (text := getattr(self, name)) is not None:
                 force_setattr(self, name, clean(text))
         self._check(
+            conversation=str,
+            run_id=str,
             if_busy=IfBusy,
             budget=Budget | None,
             tools=tuple[str, ...] | None,
@@ -101,7 +103,7 @@ class Decide(Command, frozen=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check(allow=bool, reason=str)
+        self._check(approval_id=str, allow=bool, reason=str)
 
 
 class Resume(Command, frozen=True):

@@ -154,7 +154,9 @@ def terminal(
     parent: RunRef | None = None,
     cause: BaseException | None = None,
 ) -> Terminal:
-    """The event that ends a run with this result."""
+    """The event that ends a run with this result, which takes the run's names if it has none."""
+    if not result.run_id:
+        result = msgspec.structs.replace(result, conversation=run.conversation, run_id=run.run_id)
     forced = result.outcome == "failed" or result.reason == "output_limit"
     event = (ForceStop if forced else Finished)(
         result, conversation=run.conversation, run_id=run.run_id, parent=parent

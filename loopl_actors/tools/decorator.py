@@ -94,7 +94,8 @@ def _make(
         given = msgspec.structs.asdict(shape.convert(arguments))
         return defaults | {key: value for key, value in given.items() if key in arguments}
 
-    description = _PARAMETERS.sub("", f"{docstring}\n").strip()
+    parsed = any(notes.get(p.name) for p in parameters)
+    description = (_PARAMETERS.sub("", f"{docstring}\n") if parsed else docstring).strip()
     return (MethodTool if unbound else Tool)(
         name, description, shape.schema, function, bind=bind, context_parameter=context, **options
     )

@@ -80,16 +80,22 @@ def supported(kind: Any) -> Any:
             return _Either("Either", (), {"members": tuple(map(supported, arguments))})
         return typing.Union[tuple(map(supported, arguments))]  # noqa: UP007
     if origin is typing.Annotated:
-        members = typing.get_args(arguments[0])
-        if len(members) == 2 and members[1] is types.NoneType:  # Limits are not for the `None`.
-            return supported(typing.Annotated[(members[0], *arguments[1:])] | None)
-        return typing.Annotated[(supported(arguments[0]), *map(_constraint, arguments[1:]))]
+        return _annotated(supported(arguments[0]), [*map(_constraint, arguments[1:])])
     if kind is datetime.datetime or kind is datetime.time:
         example = "2030-01-31T09:30:00" if kind is datetime.datetime else "09:30:00"
         return typing.Annotated[kind, msgspec.Meta(examples=[example])]
     if isinstance(origin, type) and (inner := tuple(map(supported, arguments))) != arguments:
         return types.GenericAlias(origin, inner)
     return kind
+
+
+def _annotated(kind: Any, notes: list[msgspec.Meta]) -> Any:
+    """msgspec takes limits only on the members of a union, and not on its `None`."""
+    limited = any(getattr(note, key) is not None for note in notes for key in CONSTRAINTS[1:])
+    if not limited or typing.get_origin(kind) is not typing.Union:
+        return typing.Annotated[(kind, *notes)]
+    members = (m if m is types.NoneType else _annotated(m, notes) for m in typing.get_args(kind))
+    return typing.Union[tuple(members)]  # noqa: UP007
 
 
 def _constraint(note: Any) -> Any:

@@ -166,6 +166,12 @@ class Terminal:
         self._feed(data)
         return data
 
+    def skip_to(self, data):
+        """Read on until these bytes, without the emulator, which is slower than the command."""
+        seen = b""
+        while data not in seen:
+            seen = seen[-len(data) :] + os.read(self._ours, 65536)
+
     def until(self, condition):
         deadline = time.monotonic() + PATIENCE_S
         while not condition(self.text):

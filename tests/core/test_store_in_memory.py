@@ -1,14 +1,16 @@
 """With no file, a run's writes wait. Nobody who reads or resumes can tell."""
 
+import itertools
 import threading
 
 import pytest
 
-from loopl_actors import Agent, EventLoopError, ToolUse, tool
+from loopl_actors import Agent, EventLoopError, GetMessages, Prompt, Stop, ToolUse, events, tool
 from loopl_actors.cycle import table
 from loopl_actors.cycle.inputs import ToolDone
-from loopl_actors.testing import ScriptedModel
-from tests.core.helpers import results
+from loopl_actors.storage.store import Store
+from loopl_actors.testing import ScriptedModel, VirtualClock
+from tests.core.helpers import Heard, results
 
 
 @pytest.mark.parametrize("cycles", [3, 400])
@@ -48,3 +50,58 @@ def test_a_fault_of_ours_loses_no_message_and_repeats_no_call(monkeypatch):
         assert [result.text for result in agent.resume()] == ["Done."]
         assert [result.status for result in results(agent.history())] == ["success", "error"]
     assert ran == [1, 2]
+
+
+def test_a_failed_commit_loses_no_message_and_repeats_no_call(monkeypatch):
+    ran, end_run = [], Store._end_run
+
+    def act(n: int) -> None:
+        ran.append(n)
+
+    def fail_once(*arguments):
+        monkeypatch.setattr(Store, "_end_run", end_run)
+        raise OSError("no memory")
+
+    def script(request):
+        done = len(results(request.messages))
+        return ToolUse("act", {"n": done}) if done < 2 else "Done."
+
+    monkeypatch.setattr(Store, "_end_run", fail_once)
+    with Agent(ScriptedModel(script), tools=[act]) as agent:
+        with pytest.raises(EventLoopError, match="no memory"):
+            agent("Go")
+        assert [result.text for result in agent.resume()] == ["Done."]
+        assert len(agent.history()) == 6
+    assert ran == [0, 1]
+
+
+def test_a_run_that_outpaces_the_store_starves_no_read_and_no_stop(monkeypatch):
+    heard, numbers, commit = Heard(), itertools.count(), Store.commit
+
+    def slow(store, batches):
+        for _ in range(50):  # Round trips, in which the run gets its next reply.
+            agent.status()
+        commit(store, batches)
+
+    def act(n: int) -> None:
+        if n == 3:
+            monkeypatch.setattr(Store, "commit", slow)
+            agent.supervisor.tell(GetMessages())
+            agent.supervisor.tell(Stop())
+
+    model = ScriptedModel(lambda request: ToolUse("act", {"n": next(numbers)}))
+    with Agent(model, tools=[act]) as agent:
+        agent.supervisor.tell(Prompt("Go", reply_to=heard))
+        assert heard.until(events.Terminal, timeout=60).result.reason == "cancelled"
+
+
+def test_listing_conversations_does_not_make_them_look_busy():
+    clock, seen = VirtualClock(), []
+
+    def wait() -> None:
+        clock.advance(5)
+        seen.extend(agent.conversations(idle_for=3))
+
+    with Agent(ScriptedModel([ToolUse("wait"), "Done."]), tools=[wait], clock=clock) as agent:
+        agent("Go")
+    assert [info.conversation for info in seen] == ["default"]

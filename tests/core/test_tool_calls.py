@@ -80,6 +80,7 @@ class Leaf(pydantic.BaseModel):
         (list[datetime], [], [], [2030]),
         (dict[Colour, int], {"red": 1}, {Colour.RED: 1}, {"blue": 1}),
         (Annotated[int | None, pydantic.Field(ge=1)], 1, 1, 0),
+        (Annotated[None | int | float, msgspec.Meta(ge=1)], 1.5, 1.5, 0),  # noqa: RUF036
         (Path, "a/b", Path("a/b"), 5),
         (Annotated[int, msgspec.Meta(gt=0)], 1, 1, 0),
         (Annotated[int, pydantic.Field(le=10)], 1, 1, 99),
@@ -266,6 +267,17 @@ def test_all_of_a_docstring_but_its_parameters_is_the_description(section):
     refund.__doc__ = f"Refund an order.\n\n{section}{rest}"
     assert tool(refund).description == f"Refund an order.\n\n{rest}"
     assert tool(refund).input_schema["properties"]["order"]["description"].startswith("Its")
+
+
+def test_notes_on_parameters_that_cannot_be_parsed_stay_in_the_description():
+    def look(city: str):
+        """Look.
+
+        Args:
+            city - a name in English
+        """
+
+    assert "a name in English" in tool(look).description
 
 
 def test_what_a_partial_fixes_is_hidden_from_the_model():
