@@ -104,11 +104,15 @@ SIZED = [
 
 
 def report(gguf, scale=1.0):
-    with Agent(LocalModel(gguf)) as agent:
-        cold, warm = first_token(agent), first_token(agent)
+    starts = []
+    for _ in range(2):  # The first may find that a virtual machine has given its idle memory away.
+        with Agent(LocalModel(gguf)) as agent:
+            starts.append(first_token(agent))
+            warm = first_token(agent)
     rows = [
         ["`loopl --help`", f"{loopl('--help'):.3f}", ""],
-        ["First token, with the model still to load", f"{cold:.3f}", ""],
+        ["First token, with the model still to load", f"{starts[0]:.3f}", ""],
+        ["The same again, in memory that was just in use", f"{starts[1]:.3f}", ""],
         ["First token, once it is loaded", f"{warm:.3f}", ""],
     ]
     for measure, usual, names in SIZED:

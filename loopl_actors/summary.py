@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import math
 import threading
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from loopl_actors.cycle import assembler
 from loopl_actors.cycle.sliding import SlidingWindowConversationManager
 from loopl_actors.log import log
+from loopl_actors.models.reading import read
 from loopl_actors.protocol.config import Window, require_positive
 from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolUse, clean, clip
 from loopl_actors.protocol.errors import ContextWindowOverflowError
@@ -165,11 +166,11 @@ async def _write(model: Model, request: ModelRequest, longest: int) -> str:
     reply = _Reply(longest)
     try:
         if inspect.isasyncgenfunction(model.stream):
-            events: Any = model.stream(request)
+            reading = read(model.stream(request), reply.take)
         else:
-            events = await asyncio.to_thread(lambda: reply.read(model.stream(request)))
-        if events is not None:
-            await reply.read_async(events)
+            reading = await asyncio.to_thread(lambda: read(model.stream(request), reply.take))
+        if reading:
+            await reading
     finally:
         reply.enough.set()
     ended = reply.draft.stop_reason in ("end_turn", "stop_sequence", "max_tokens")
@@ -183,27 +184,7 @@ class _Reply:
         self.draft, self.text, self._longest = assembler.Draft(), "", longest
         self.enough = threading.Event()
 
-    def read(self, events: Any) -> AsyncIterator[Any] | None:
-        """Reads a sync stream, and hands back an async one."""
-        if isinstance(events, AsyncIterator):
-            return events
-        with contextlib.ExitStack() as stack:
-            if hasattr(events, "close"):
-                stack.callback(events.close)
-            for event in events:
-                if not self._take(event):
-                    break
-        return None
-
-    async def read_async(self, events: Any) -> None:
-        async with contextlib.AsyncExitStack() as stack:
-            if hasattr(events, "aclose"):
-                stack.push_async_callback(events.aclose)
-            async for event in events:
-                if not self._take(event):
-                    break
-
-    def _take(self, event: Any) -> bool:
+    def take(self, event: Any) -> bool:
         """Whether more is wanted."""
         self.draft, delta = assembler.fold(self.draft, event)
         if isinstance(delta, Text):

@@ -69,6 +69,7 @@ class Vocabulary:
     def __init__(self, model: int) -> None:
         weakref.finalize(self, lib.llama_model_free, model).atexit = False
         self._vocab = vocab = lib.llama_model_get_vocab(model)
+        self._pieces: dict[int, bytes] = {}
         self.size: int = lib.llama_vocab_n_tokens(vocab)
         bos, eos = lib.llama_vocab_bos(vocab), lib.llama_vocab_eos(vocab)
         self.bos: int | None = bos if bos >= 0 else None
@@ -121,10 +122,12 @@ class Vocabulary:
 
     def piece(self, token: int) -> bytes:
         """A token's bytes, which may be part of a character. Markers give their spelling."""
-        size = -lib.llama_token_to_piece(self._vocab, token, None, 0, 0, True)
-        buffer = ctypes.create_string_buffer(size)
-        lib.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
-        return buffer.raw
+        if token not in self._pieces:
+            size = -lib.llama_token_to_piece(self._vocab, token, None, 0, 0, True)
+            buffer = ctypes.create_string_buffer(size)
+            lib.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
+            self._pieces[token] = buffer.raw
+        return self._pieces[token]
 
     @cached_property
     def guidance(self) -> llguidance.LLTokenizer:

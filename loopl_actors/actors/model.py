@@ -1,7 +1,5 @@
 """The actor that starts model calls and context reductions."""
 
-import asyncio
-import contextlib
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
@@ -14,6 +12,7 @@ from loopl_actors.actors.runner import Runner, Work
 from loopl_actors.cycle.effects import CallModel, ReduceContext
 from loopl_actors.cycle.inputs import ModelEnded, Reduced
 from loopl_actors.cycle.sliding import SlidingWindowConversationManager
+from loopl_actors.models.reading import read
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import Message, checked, clean, new_id
 from loopl_actors.protocol.model import Model
@@ -75,34 +74,14 @@ class _Pump:
     def __init__(self, job: Job, model: Model) -> None:
         self._job, self._model = job, model
         self._ids: set[str] = set()
+        self._may_block = False
 
     def run(self) -> Awaitable[None] | None:
         stream = self._model.stream(self._job.order.request)
-        if isinstance(stream, AsyncIterator):
-            return self._run_async(stream)
-        with contextlib.ExitStack() as stack:
-            if hasattr(stream, "close"):
-                stack.callback(stream.close)
-            for event in stream:
-                self._post(event)
-                if self._job.backlogged:
-                    self._job.wait_for_room()
-                if self._job.over:
-                    break
-        return None
+        self._may_block = not isinstance(stream, AsyncIterator)
+        return read(stream, self._take, lambda: self._job.backlogged)
 
-    async def _run_async(self, stream: AsyncIterator[Any]) -> None:
-        async with contextlib.AsyncExitStack() as stack:
-            if hasattr(stream, "aclose"):
-                stack.push_async_callback(stream.aclose)
-            async for event in stream:
-                self._post(event)
-                while self._job.backlogged:
-                    await asyncio.sleep(0.001)
-                if self._job.over:
-                    break
-
-    def _post(self, event: Any) -> None:
+    def _take(self, event: Any) -> bool:
         if isinstance(event, ContentBlockDelta):
             event = ContentBlockDelta(clean(event.delta))
         elif isinstance(event, StreamEvent | Loading):
@@ -114,3 +93,6 @@ class _Pump:
                 event = replace(event, tool_use_id=f"call_{new_id()}")
             self._ids.add(event.tool_use_id)
         self._job.stream(event)
+        if self._may_block and self._job.backlogged:
+            self._job.wait_for_room()
+        return not self._job.over
