@@ -21,5 +21,5 @@ TUNED = {
     "crowd": tuned(),
     "resume": tuned(save_slot=True),
     "edit": tuned(EDIT),
-    "chat": tuned(),
+    "chat": tuned("--flash-attn on"),  # It is the quicker up to about 150 cached tokens.
 }
