@@ -44,7 +44,8 @@ class Desk:
     @property
     def quiet(self) -> bool:
         """Whether all that there is to know of the conversation is in the store."""
-        return not (self.orders or self.session.routes or self.session.outbox.committing)
+        outbox = self.session.outbox
+        return not (self.orders or self.session.routes or outbox.committing or outbox.unsaved)
 
     def work(self, action: Callable[[], None]) -> None:
         """Act, then carry out the orders that can be. A fault of ours fails this conversation."""
@@ -73,7 +74,6 @@ class Desk:
         if session.outbox.committing and (query or restored or not session.state):
             return False
         if query:
-            session.outbox.save()
             self._query(order)
         elif not session.state:
             self._load(order)
@@ -103,7 +103,10 @@ class Desk:
                 then(reply)
 
         self._waiting = True
-        self.hub.job(child, order, replied, self.name)
+        if child is StoreActor:
+            self.session.outbox.read(order, replied)
+        else:
+            self.hub.job(child, order, replied, self.name)
 
     def _load(self, order: Admit | Command) -> None:
         name, loaded = self.name, self.session.state is not None
@@ -191,7 +194,7 @@ class Desk:
     def _forget(self, done: Callable[[], None]) -> None:
         """The model goes first: if it fails, the store still knows which sub-agents there were."""
         name, path = self.name, self.hub.setup.store
-        self.session.state = None
+        self.session.state, self.session.outbox.unsaved = None, []
 
         def in_model(names: list[str]) -> None:
             def erase(model: Any) -> None:

@@ -62,7 +62,7 @@ class Session:
         self.state: Conversation | None = None
         self.routes: dict[str, Route] = {}
         self.restored: set[str] = set()
-        self.outbox = Outbox(name, hub, self._perform, self.fail)
+        self.outbox = Outbox(name, hub, self)
         self._jobs: dict[str, Job] = {}
 
     def load(self, snapshot: Snapshot) -> None:
@@ -89,7 +89,7 @@ class Session:
                 self.outbox.withdraw(job_id)
         self.outbox.flush()
 
-    def _perform(self, effect: effects.Effect) -> None:
+    def perform(self, effect: effects.Effect) -> None:
         match effect:
             case events.Event():
                 self.publish(effect)

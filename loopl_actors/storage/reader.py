@@ -30,9 +30,8 @@ def store_errors(path: Path | None) -> Iterator[None]:
             "SQLITE_BUSY": "end the transaction that another program holds on it",
             "SQLITE_CORRUPT": "restore it from a backup",
         }
-        remedy = remedies.get(
-            getattr(error, "sqlite_errorname", ""), "check its path, its permissions and its disk"
-        )
+        usual = "check its path, its permissions and its disk" if path else "free some memory"
+        remedy = remedies.get(getattr(error, "sqlite_errorname", ""), usual)
         raise StoreError(f"the store {path or 'in memory'} failed ({error}); {remedy}") from error
 
 

@@ -1,11 +1,23 @@
 """With no file, a run's writes wait. Nobody who reads or resumes can tell."""
 
+import gc
 import itertools
 import threading
 
 import pytest
 
-from loopl_actors import Agent, EventLoopError, GetMessages, Prompt, Stop, ToolUse, events, tool
+from loopl_actors import (
+    Agent,
+    EventLoopError,
+    GetMessages,
+    Prompt,
+    Stop,
+    StoreError,
+    ToolUse,
+    events,
+    tool,
+)
+from loopl_actors.actors.session import Session
 from loopl_actors.cycle import table
 from loopl_actors.cycle.inputs import ToolDone
 from loopl_actors.storage.store import Store
@@ -73,6 +85,44 @@ def test_a_failed_commit_loses_no_message_and_repeats_no_call(monkeypatch):
         assert [result.text for result in agent.resume()] == ["Done."]
         assert len(agent.history()) == 6
     assert ran == [0, 1]
+
+
+def test_while_commits_fail_reads_are_refused_and_nothing_is_lost(monkeypatch):
+    ran, commit = [], Store.commit
+
+    def fail(*arguments):
+        raise OSError("no memory")
+
+    def act(n: int) -> None:
+        ran.append(n)
+        monkeypatch.setattr(Store, "commit", fail)
+
+    def script(request):
+        return "Done." if results(request.messages) else ToolUse("act", {"n": 0})
+
+    with Agent(ScriptedModel(script), tools=[act]) as agent:
+        with pytest.raises(EventLoopError, match="no memory"):
+            agent("Go")
+        with pytest.raises(StoreError, match="no memory"):
+            agent.history()
+        assert [result.reason for result in agent.resume()] == ["store_error"]
+        monkeypatch.setattr(Store, "commit", commit)
+        assert [result.text for result in agent.resume()] == ["Done."]
+        assert len(agent.history()) == 4
+    assert ran == [0]
+
+
+def test_a_conversation_leaves_memory_without_a_collection():
+    gc.collect()
+    gc.disable()
+    try:
+        with Agent(ScriptedModel(lambda request: "Hi.")) as agent:
+            for number in range(50):
+                agent("Go", conversation=f"gone-{number}")
+            sessions = [each for each in gc.get_objects() if type(each) is Session]
+    finally:
+        gc.enable()
+    assert sum(session.name.startswith("gone-") for session in sessions) < 3
 
 
 def test_a_run_that_outpaces_the_store_starves_no_read_and_no_stop(monkeypatch):
