@@ -89,7 +89,8 @@ class Speculator:
         return takewhile(lambda guess: guess.token not in self._vocabulary.eog, guesses)
 
     def _analogies(self, cue: Cue, request: ModelRequest) -> Iterator[Analogy]:
-        precedents = [described(tool, self._dialect) for tool in request.tools]
+        tools = () if cue.after_result else request.tools  # A description stands for a prompt.
+        precedents = [described(tool, self._dialect) for tool in tools]
         precedents += (precedent for _, precedent in self._precedents)
         yield from analogies(cue, precedents, partial(self._vocabulary.tokenize, special=True))
 
