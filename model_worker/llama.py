@@ -103,6 +103,13 @@ class Vocabulary:
             if lib.llama_vocab_get_attr(self._vocab, token) & _MARKER
         }
 
+    @cached_property
+    def controls(self) -> frozenset[int]:
+        """The markers that structure a conversation, and are never part of anyone's text."""
+        return frozenset(
+            t for t in self.markers.values() if lib.llama_vocab_is_control(self._vocab, t)
+        )
+
     def tokenize(self, text: str, special: bool) -> list[int]:
         """Never adds BOS. User-defined tokens match even without `special`."""
         # SentencePiece has no pattern to overflow, and would add a space at each cut.
