@@ -44,7 +44,7 @@ def import_weights(
 
     name = label.rpartition("/")[2]
     exact, target = scratch / "exact", scratch / f"{name}-{kind}.gguf"
-    writer = gguf.GGUFWriter(exact, "llama")
+    writer = gguf.GGUFWriter(exact, settings.config.model_type)
     writer.add_name(name)
     _describe_network(writer, settings)
     _describe_vocabulary(writer, settings)
@@ -146,7 +146,7 @@ def _describe_vocabulary(writer: gguf.GGUFWriter, settings: Settings) -> None:
     table = [tokens.get(i, (f"[PAD{i}]", kinds.UNUSED)) for i in range(config.vocab_size)]
     spellings = [text for text, _ in table]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(settings.pre_tokenizer)
     writer.add_token_list(spellings)
     writer.add_token_types([kind for _, kind in table])
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in encoding.merges])

@@ -11,6 +11,9 @@ from model_worker.weights.files import NotOfferedError, brief
 Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 T = TypeVar("T")
 
+_ARCHITECTURES = ("llama", "smollm3")  # Hugging Face and llama.cpp use the same names for these.
+_NO_ROPE_INTERVAL = 4  # llama.cpp leaves the positions out of every fourth layer of SmolLM3.
+
 
 class Family(msgspec.Struct, frozen=True):
     model_type: str = "unnamed"
@@ -18,6 +21,9 @@ class Family(msgspec.Struct, frozen=True):
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
     quantization_config: Any = None
+    use_sliding_window: bool = False
+    no_rope_layer_interval: int = _NO_ROPE_INTERVAL
+    no_rope_layers: list[int] | None = None
 
 
 class Config(Family, frozen=True, kw_only=True):
@@ -64,6 +70,8 @@ class Splitter(msgspec.Struct, frozen=True):
     type: str = ""
     individual_digits: bool = False
     add_prefix_space: bool = False
+    use_regex: bool = True
+    pattern: dict[str, str] = {}
     pretokenizers: tuple["Splitter", ...] = ()
 
 
@@ -90,20 +98,29 @@ class Settings(msgspec.Struct, frozen=True):
     tokenizer_config: TokenizerConfig
     sampling: Sampling
     template: str | None
+    pre_tokenizer: str
+    """llama.cpp's name for the way that text is split into words."""
 
 
-_SMOLLM = Pipeline(
-    None, Splitter("Sequence", pretokenizers=(Splitter("Digits", True), Splitter("ByteLevel")))
+_LLAMA3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_PRE_TOKENIZERS = {
+    "smollm": (Splitter("Digits", individual_digits=True), Splitter("ByteLevel")),
+    "llama-bpe": (
+        Splitter("Split", pattern={"Regex": _LLAMA3_WORDS}),
+        Splitter("ByteLevel", use_regex=False),
+    ),
+}
 
 
 def read_settings(folder: Path, label: str) -> Settings:
-    """Raises `ModelUnavailableError` for a damaged file, or a model unlike SmolLM2."""
-    if feature := _unsupported(folder):
-        raise NotOfferedError(
-            f"cannot import {label}, which has {feature}; only SmolLM2's architecture and "
-            "tokenizer are imported, so use a GGUF of this model"
-        )
+    """Raises `ModelUnavailableError` for a damaged file, or a model unlike SmolLM2 and SmolLM3."""
+    if feature := _unsupported(_read(folder / "config.json", Family)):
+        raise _refusal(label, feature)
+    if not (pre_tokenizer := _pre_tokenizer(_read(folder / "tokenizer.json", Pipeline))):
+        raise _refusal(label, "another kind of tokenizer")
     extras = _read(folder / "tokenizer_config.json", TokenizerConfig)
     template = folder / "chat_template.jinja"
     return Settings(
@@ -112,13 +129,27 @@ def read_settings(folder: Path, label: str) -> Settings:
         extras,
         _read(folder / "generation_config.json", Sampling),
         template.read_text("utf-8-sig", "replace") if template.exists() else extras.chat_template,
+        pre_tokenizer,
     )
 
 
-def _unsupported(folder: Path) -> str | None:
-    family = _read(folder / "config.json", Family)
+def _refusal(label: str, feature: str) -> NotOfferedError:
+    return NotOfferedError(
+        f"cannot import {label}, which has {feature}; only the architectures and tokenizers of "
+        "SmolLM2 and SmolLM3 are imported, so use a GGUF of this model"
+    )
+
+
+def _pre_tokenizer(pipeline: Pipeline) -> str | None:
+    for name, steps in _PRE_TOKENIZERS.items():
+        if pipeline == Pipeline(None, Splitter("Sequence", pretokenizers=steps)):
+            return name
+    return None
+
+
+def _unsupported(family: Family) -> str | None:
     rope = family.rope_scaling or family.rope_parameters or {}
-    if family.model_type != "llama":
+    if family.model_type not in _ARCHITECTURES:
         return f"the {family.model_type!r} architecture"
     if family.hidden_act != "silu":
         return f"the {family.hidden_act!r} activation"
@@ -126,8 +157,13 @@ def _unsupported(folder: Path) -> str | None:
         return "scaled rotary positions"
     if family.quantization_config:
         return "weights that are quantised already"
-    if _read(folder / "tokenizer.json", Pipeline) != _SMOLLM:
-        return "another kind of tokenizer"
+    if family.use_sliding_window:
+        return "sliding-window attention"
+    if family.no_rope_layer_interval != _NO_ROPE_INTERVAL or any(
+        bool(rotated) != bool(number % _NO_ROPE_INTERVAL)
+        for number, rotated in enumerate(family.no_rope_layers or (), 1)
+    ):
+        return "rotary positions in other layers than SmolLM3's"
     return None
 
 
