@@ -5,14 +5,15 @@ from collections.abc import Sequence
 from functools import lru_cache
 from importlib.resources import files
 from itertools import takewhile
+from typing import Any
 
 import msgspec
 
 from loopl_actors.protocol.content import CUT_CALL_NOTE, Message, TextBlock, ToolResult, ToolSpec
 from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.model import ModelRequest
-from model_worker import dialects
-from model_worker.abilities import probe, tool_entry, turn
+from model_worker import dialects, instructions
+from model_worker.abilities import call_entry, probe, tool_entry, turn
 from model_worker.cache import common
 from model_worker.encoder import SEAM, Encoder
 from model_worker.grammar import Grammar
@@ -24,23 +25,15 @@ from model_worker.reply import Reply
 from model_worker.schema import Schema
 from model_worker.template import Template, Turn
 
-_TOOL_PROMPT = """You can call these tools:
-<tools>
-{tools}
-</tools>
-
-To call a tool, reply in this form and wait for its result:
-{example}
-If no tool is needed, answer in plain text."""
-
-_OUTPUT_PROMPT = "Give your final answer as JSON that follows this schema:\n{schema}"
+# These can reason, but were measured to finish more work when they do not.
+_WITHOUT_REASONING = ("smollm3",)
 
 
 class Chat:
     """A prompt depends only on its request and the date, so a saved cache fits after a restart.
 
-    `reasoning` is on, off, or a budget of tokens. Raises `ModelUnavailableError` for an unknown
-    dialect, or a template that is missing or broken.
+    `reasoning` is on, off, a budget of tokens, or `None` for this model's default. Raises
+    `ModelUnavailableError` for an unknown dialect, or a template that is missing or broken.
     """
 
     def __init__(
@@ -49,7 +42,7 @@ class Chat:
         *,
         dialect: str | None = None,
         template: str | None = None,
-        reasoning: bool | int = True,
+        reasoning: bool | int | None = None,
         stop: Sequence[str] = (),
     ) -> None:
         source = template or _own_template(vocabulary)
@@ -58,10 +51,15 @@ class Chat:
             source = (files(dialects) / self.dialect.template).read_text(encoding="utf-8")
         self._vocabulary = vocabulary
         self._stop = stop
+        if reasoning is None:
+            reasoning = vocabulary.metadata.get("general.architecture") not in _WITHOUT_REASONING
+        self.reasoning = reasoning
         self._budget = None if reasoning is True else int(reasoning)
         self._template = Template(source, _variables(vocabulary, bool(reasoning)))
         self._encoder = Encoder(vocabulary, self.dialect.markup)
         self._can = probe(self._template, self.dialect.own_prompt)
+        if self._can.results and not _marks_results(self._template):
+            self._can = msgspec.structs.replace(self._can, results=False)
         opener, closer = self.dialect.think
         ending = self._template.render([turn("user", "u")]).rstrip()
         self._opens_thinking = ending.endswith(opener)
@@ -147,14 +145,29 @@ class Chat:
             _reveal(parameters, dialect.hidden_names)
             tools.append(self._encoder.guard(tool_entry(spec.name, spec.description, parameters)))
         if self._can.tools or not tools:
-            return tools, ""
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+            return list(map(_Tool, tools)), ""
+        listed = "\n".join(str(_Tool(tool)) for tool in tools)
         example = dialect.write([("tool_name", {"parameter_name": "value"}, "a1b2c3d4e")])
-        return [], _TOOL_PROMPT.format(tools=listed, example=example)
+        return [], instructions.TOOL_PROMPT.format(tools=listed, example=example)
 
     def _make_grammar(self, encoded: bytes) -> Grammar:
         tools, output = msgspec.json.decode(encoded)
         return Grammar(self._vocabulary, self.dialect, tools, output)
+
+
+class _Tool(dict[str, Any]):
+    """A template that prints a tool as a string gets JSON, and not Python's spelling of a dict."""
+
+    def __str__(self) -> str:
+        return json.dumps(self["function"], ensure_ascii=False)
+
+
+def _marks_results(template: Template) -> bool:
+    """Whether a result looks any different from the same words typed by the user."""
+    call = call_entry("f", {"a": "v"}, "0" * 9)
+    asked = [turn("user", "u"), turn("assistant", "", tool_calls=[call])]
+    result = turn("tool", "r", name="f", tool_call_id=call["id"])
+    return not template.shows(template.render([*asked, result]), [*asked, turn("user", "r")])
 
 
 def _own_template(vocabulary: Vocabulary) -> str:
@@ -183,7 +196,7 @@ def _variables(vocabulary: Vocabulary, thinking: bool) -> dict[str, object]:
 def _ask_for(schema: Schema, messages: Sequence[Message]) -> list[Message]:
     """Add the output schema to the latest prompt, so that the system block stays as it was."""
     asked = list(messages)
-    note = _OUTPUT_PROMPT.format(schema=json.dumps(outline(schema), ensure_ascii=False))
+    note = instructions.OUTPUT_PROMPT.format(schema=json.dumps(outline(schema), ensure_ascii=False))
     for index in reversed(range(len(asked))):
         if asked[index].role == "user" and asked[index].text:
             asked[index] = Message("user", (*asked[index].content, TextBlock(note)))
