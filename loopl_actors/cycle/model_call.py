@@ -43,7 +43,7 @@ def on_streamed(t: Transition, message: Streamed) -> None:
     for event in message.events:
         if isinstance(event, Loading):
             run.since = t.now  # Loading is not model time.
-            t.emit(events.ModelLoading(event.stage, event.name, event.fraction))
+            t.emit(events.ModelLoading(event.stage, event.name, event.fraction, event.device))
             continue
         run.draft, delta = assembler.fold(run.draft, event)
         if delta:

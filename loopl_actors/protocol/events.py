@@ -61,6 +61,7 @@ class ModelLoading(Event, frozen=True):
     stage: Literal["download", "import", "load"]
     name: str
     fraction: float | None = None
+    device: str | None = None
 
 
 class ModelResponded(Event, frozen=True):

@@ -57,11 +57,15 @@ class Metadata(msgspec.Struct, frozen=True, tag=True):
 
 
 class Loading(msgspec.Struct, frozen=True, tag=True):
-    """Sent before `MessageStart` by a model that is not ready. `fraction` runs from 0 to 1."""
+    """Sent before `MessageStart` by a model that is not ready. `fraction` runs from 0 to 1.
+
+    In the `load` stage, `device` names the processor or GPU that the model will run on.
+    """
 
     stage: Literal["download", "import", "load"]
     name: str
     fraction: float | None = None
+    device: str | None = None
 
 
 StreamEvent = (
