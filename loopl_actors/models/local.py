@@ -54,7 +54,7 @@ class LocalModel(Model):
         repeat_penalty: float | None = None,
         seed: int | None = None,
         stop: str | Sequence[str] = (),
-        reasoning: bool | int = True,
+        reasoning: bool | int | None = None,
         dialect: str | None = None,
         template: str | None = None,
         threads: int | None = None,

@@ -28,7 +28,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     repeat_penalty: Annotated[float, msgspec.Meta(gt=0, le=100)] | None = None
     seed: Annotated[int, msgspec.Meta(ge=0)] | None = None
     stop: tuple[Annotated[str, msgspec.Meta(min_length=1)], ...] = ()
-    reasoning: bool | _Count = True
+    reasoning: bool | _Count | None = None
     dialect: str | None = None
     template: str | None = None
     threads: Annotated[int, msgspec.Meta(ge=1, le=512)] | None = None
