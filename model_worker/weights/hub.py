@@ -54,10 +54,9 @@ def _download(repository: str, quant: str | None, progress: Progress) -> tuple[P
     files.require_space(_cache(repository), total, f"downloading {repository}", "HF_HOME")
     done = 0
 
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        progress(Loading("download", repository, min(done / total, 1.0) if total else None))
+    def report(count: int) -> None:
+        fraction = min((done + count) / total, 1.0) if total else None
+        progress(Loading("download", repository, fraction))
 
     for name in wanted:
         if name.endswith(".safetensors"):
@@ -67,8 +66,10 @@ def _download(repository: str, quant: str | None, progress: Progress) -> tuple[P
             name,
             revision=info.sha,
             force_download=(folder / name).exists(),
-            tqdm_class=_meter(advance),
+            tqdm_class=_meter(report, sizes[name] or 0),
         )
+        done += sizes[name] or 0
+        report(0)
     return folder, names
 
 
@@ -81,16 +82,29 @@ def _whole(path: Path, size: int | None) -> bool:
     return path.exists() and size in (None, path.stat().st_size)
 
 
-def _meter(advance: Callable[[int], None]) -> type[tqdm]:
+def _meter(report: Callable[[int], None], size: int) -> type[tqdm]:
+    """A progress bar for the client, which tells `report` how many of a file's bytes have come.
+
+    Xet writes only whole blocks of up to 64 MB, in order, so the bytes written stand still for long
+    stretches. The bytes received are compressed, so they fall short. The larger count is used.
+    """
+
     class Meter(tqdm):
+        written = received = 0
+
         def __init__(self, **options: Any) -> None:
             super().__init__(**options | {"disable": True})  # type: ignore[no-untyped-call]
 
         def update(self, n: int = 1) -> None:
-            advance(n)
+            self.written += n
+            report(min(max(self.written, self.received), size))
 
         def update_transfer(self, n: int = 1) -> None:
-            """Without this method, the client would count the bytes again in a second bar."""
+            self.received += n
+            self.update(0)
+
+        def set_transfer_postfix_str(self, text: str, refresh: bool = True) -> None:
+            """The client calls this beside `update_transfer`, and stops reporting if that fails."""
 
     return Meter
 

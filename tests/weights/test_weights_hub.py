@@ -4,11 +4,12 @@ import json
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 
-from tests.support.mock_hub import MockHub
+from tests.support.mock_hub import CHUNK, MockHub
 from tests.support.toy_weights import write_toy
 
 QWEN = "unsloth/Qwen3-4B-Instruct-2507-GGUF"
@@ -71,6 +72,39 @@ def test_the_default_is_qwen_and_is_fetched_once(hub):
     hub.requests.clear()
     assert pull() == pull(f" {QWEN.upper()}:q4_k_m\n") == (path, [])
     assert hub.requests == []
+
+
+def test_progress_over_xet_moves_with_each_chunk(hub):
+    """The hub sends each chunk only when the one before it has been reported."""
+    chunks, reported = 8, threading.Semaphore()
+    weights = hub.repositories[QWEN][QWEN_FILE] = b"GGUF".ljust(chunks * CHUNK, b"w")
+    hub.xet, hub.before_chunk = True, lambda: reported.acquire(timeout=10)
+    script = (
+        "from model_worker.weights import resolve;"
+        "resolve(None, lambda event: print(event.fraction or 0, flush=True))"
+    )
+    fractions = [0]
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+        for fraction in map(float, process.stdout):
+            if int(fraction * chunks) > int(fractions[-1] * chunks):
+                reported.release()
+            fractions.append(fraction)
+    assert fractions == sorted(fractions)
+    assert {int(fraction * chunks) for fraction in fractions} == set(range(chunks + 1))
+    assert Path(pull()[0]).read_bytes() == weights
+    assert hub.downloads() == []
+
+
+@pytest.mark.parametrize("xet", [False, True])
+def test_progress_counts_each_byte_of_several_files_once(hub, xet):
+    hub.xet = xet
+    parts = {f"big-0000{n}-of-00004.gguf": blob(str(n)) for n in range(1, 5)}
+    hub.repositories["org/big"] = parts
+    path, events = pull("org/big")
+    assert contents(Path(path).parent) == parts
+    fractions = [fraction for _, _, fraction in events if fraction]
+    assert list(dict.fromkeys(fractions)) == [0.25, 0.5, 0.75, 1]
+    assert {address.split("/")[1] for _, address, _ in hub.requests} <= {"api", "org", "xet"}
 
 
 def test_a_refused_default_falls_back_and_keeps_to_it(hub):
