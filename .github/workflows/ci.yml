@@ -19,9 +19,11 @@ jobs:
     timeout-minutes: 60
     env:
       LOOPL_CACHE: ${{ github.workspace }}/.cache/loopl
-      # A cached wheel must run on whichever processor the next runner has, and the hosted Macs
-      # have no GPU that llama.cpp can use.
-      CMAKE_ARGS: -DGGML_NATIVE=OFF -DGGML_METAL=OFF
+      # A cached wheel must run on whichever processor the next runner has.
+      CMAKE_ARGS: -DGGML_NATIVE=OFF
+      # The hosted Macs have no GPU that llama.cpp can use, and llama-cpp-python builds Metal
+      # whatever CMAKE_ARGS says.
+      GGML_METAL_DEVICES: "0"
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
