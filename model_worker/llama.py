@@ -7,13 +7,15 @@ import os
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import llama_cpp
 import numpy as np
+from llama_cpp._ggml import libggml
 
 from loopl_actors.protocol.errors import ModelCrashedError, ModelUnavailableError
 from model_worker.runs import cut_runs
@@ -25,20 +27,65 @@ if TYPE_CHECKING:
 lib: Any = llama_cpp.llama_cpp
 
 _LOG_ERROR = 4
+_CPU, _GPU, _INTEGRATED_GPU = range(3)  # ggml_backend_dev_type
 _EVERY_SEQUENCE = -1
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
+_NO_DEVICES = (ctypes.c_void_p * 1)()
 _MARKER = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED
 _errors: deque[str] = deque(maxlen=8)
+_transcripts: list[list[str]] = []
 
 
-def _keep_errors(level: int, text: bytes, _: object) -> None:
+def _on_log(level: int, text: bytes, _: object) -> None:
+    line = " ".join(text.decode(errors="replace").split())
     if level == _LOG_ERROR:
-        _errors.append(" ".join(text.decode(errors="replace").split()))
+        _errors.append(line)
+    for transcript in _transcripts:
+        transcript.append(line)
 
 
-_log_callback = lib.llama_log_callback(_keep_errors)
+_log_callback = lib.llama_log_callback(_on_log)
 lib.llama_log_set(_log_callback, None)
 lib.llama_backend_init()
+
+
+@contextmanager
+def logged() -> Iterator[list[str]]:
+    """The lines that llama.cpp logs meanwhile."""
+    _transcripts.append([])
+    try:
+        yield _transcripts[-1]
+    finally:
+        _transcripts.pop()
+
+
+def _ggml(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.CFUNCTYPE(result, *parameters)((f"ggml_backend_dev_{name}", libggml))
+
+
+def _devices(kind: int) -> list[str]:
+    """Each as llama.cpp's name for it, then its maker's, as in "CUDA0 (NVIDIA L4)"."""
+    handles = map(
+        _ggml("get", ctypes.c_void_p, ctypes.c_size_t), range(_ggml("count", ctypes.c_size_t)())
+    )
+    found = []
+    for handle in handles:
+        if _ggml("type", ctypes.c_int, ctypes.c_void_p)(handle) == kind:
+            name, product = (
+                _ggml(field, ctypes.c_char_p, ctypes.c_void_p)(handle).decode(errors="replace")
+                for field in ("name", "description")
+            )
+            found.append(name if product == name else f"{name} ({product})")
+    return found
+
+
+def cpu() -> str:
+    return _devices(_CPU)[0]
+
+
+def gpus() -> list[str]:
+    """Those that llama.cpp spreads a model over. It passes over integrated ones if it can."""
+    return _devices(_GPU) or _devices(_INTEGRATED_GPU)
 
 
 def _cause() -> str:
@@ -147,23 +194,39 @@ class Vocabulary:
 
 
 class Weights:
-    """A loaded model. It lasts as long as the process."""
+    """A loaded model, freed when it is collected or at exit: Metal aborts if it never is.
 
-    def __init__(self, path: Path, gpu_layers: int | None, progress: Callable[[float], None]):
+    With `simulated`, only the shapes of the tensors are read. The model and its contexts then take
+    no memory and can be measured, but they cannot decode.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        gpu_layers: int | None,
+        progress: Callable[[float], None] = lambda fraction: None,
+        simulated: bool = False,
+    ) -> None:
         def report(fraction: float, _: object) -> bool:
             progress(fraction)
             return True
 
-        self.on_gpu: bool = gpu_layers != 0 and lib.llama_supports_gpu_offload()
+        self.on_gpu: bool = gpu_layers != 0 and bool(gpus())
         params = lib.llama_model_default_params()
         params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
         params.progress_callback = lib.llama_progress_callback(report)
+        params.no_alloc = simulated
         if not self.on_gpu:
+            # Given no list, llama.cpp would take memory on each GPU even for no layers.
+            params.devices = ctypes.addressof(_NO_DEVICES)
+        if simulated or not self.on_gpu:
             # The CPU backend repacks most tensors, so a mapped file would be resident twice.
             params.load_mode = lib.LLAMA_LOAD_MODE_NONE
         self.handle = model = _load(path, params)
+        weakref.finalize(self, lib.llama_model_free, model)
         if lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model):
             raise ModelUnavailableError(f"{path} is not a chat model; choose an instruct GGUF")
+        self.size: int = lib.llama_model_size(model)
         self.trained_context: int = lib.llama_model_n_ctx_train(model)
         self.recurrent: bool = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(
             model
@@ -213,6 +276,7 @@ class Context:
         self.cells = cells
         self._memory = lib.llama_get_memory(self._context)
         self._batch = lib.llama_batch_ext_init(self._context)
+        self._free = weakref.finalize(self, _free, self._context, self._batch, self._weights)
 
     def reserve(self, cells: int) -> None:
         """Told how many cells are about to be filled in all. This pool already has them."""
@@ -221,8 +285,7 @@ class Context:
         """Move all sequences to the start of a pool of `cells`. Shared cells stay shared."""
         state = self.export(_EVERY_SEQUENCE)
         if cells != self.cells:
-            lib.llama_batch_ext_free(self._batch)
-            lib.llama_free(self._context)
+            self._free()
             try:
                 self._allocate(cells)
             except ModelUnavailableError as error:
@@ -299,6 +362,12 @@ class Context:
         tokens, count = (lib.llama_token * 1)(), ctypes.c_size_t()
         name = os.fsencode(path)
         return bool(lib.llama_state_seq_load_file(self._context, name, sequence, tokens, 0, count))
+
+
+def _free(context: int, batch: int, weights: Weights) -> None:
+    """Takes `weights` only so that they outlive the context."""
+    lib.llama_batch_ext_free(batch)
+    lib.llama_free(context)
 
 
 def build() -> str:

@@ -13,6 +13,7 @@ from loopl_actors.protocol.stream import Loading
 from model_worker import llama
 from model_worker.cache import Cache
 from model_worker.compact import CompactContext
+from model_worker.devices import describe_device
 from model_worker.disk import Disk
 from model_worker.engine import Engine
 from model_worker.hints import Hints
@@ -35,7 +36,8 @@ _SLOTS, _RECURRENT_SLOTS = 64, 16
 
 def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None]) -> Engine:
     """Raises `ModelUnavailableError`."""
-    progress = _progress(path.stem, send)
+    device = describe_device(settings.gpu_layers)
+    progress = _progress(path.stem, device, send)
     progress(0.0)
     vocabulary = llama.Vocabulary.from_file(path)
     sampling = Sampling.choose(settings, vocabulary.metadata)
@@ -118,14 +120,16 @@ def _chat(vocabulary: llama.Vocabulary, settings: wire.Settings) -> Chat:
     return chat
 
 
-def _progress(name: str, send: Callable[[wire.Report], None]) -> Callable[[float], None]:
+def _progress(
+    name: str, device: str, send: Callable[[wire.Report], None]
+) -> Callable[[float], None]:
     """Reports at most once for each twentieth."""
     sent = set()
 
     def progress(fraction: float) -> None:
         if (twentieth := int(fraction * 20)) not in sent:
             sent.add(twentieth)
-            send(Loading("load", name, fraction))
+            send(Loading("load", name, fraction, device))
 
     return progress
 

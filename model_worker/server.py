@@ -25,7 +25,7 @@ def serve(connection: Connection) -> None:
                 connection.send(wire.Pulled(id, str(_resolve(source, connection))))
                 connection.receive(None)
             case wire.Load(settings):
-                path = _resolve(settings.source, connection)
+                path = _weights_for(settings, connection)
                 from model_worker.loading import load
 
                 engine = load(path, settings, connection.send)
@@ -35,6 +35,14 @@ def serve(connection: Connection) -> None:
         connection.send(wire.Failed(None, "unavailable", str(error)))
     except ModelCrashedError as error:
         connection.send(wire.Failed(None, "crashed", str(error)))
+
+
+def _weights_for(settings: wire.Settings, connection: Connection) -> Path:
+    if settings.gpu_layers:  # A missing GPU is reported before gigabytes are downloaded.
+        from model_worker.devices import describe_device
+
+        describe_device(settings.gpu_layers)
+    return _resolve(settings.source, connection)
 
 
 def _resolve(source: str | None, connection: Connection) -> Path:

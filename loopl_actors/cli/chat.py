@@ -17,7 +17,7 @@ from loopl_actors.agent import Agent
 from loopl_actors.cli import lines
 from loopl_actors.cli.follow import Follower
 from loopl_actors.cli.launch import open_agent
-from loopl_actors.cli.models import choose_model, fetch
+from loopl_actors.cli.models import choose_model
 from loopl_actors.cli.options import Options
 from loopl_actors.cli.reply import ReplyView
 from loopl_actors.cli.screen import Screen
@@ -52,8 +52,12 @@ def converse(options: Options) -> None:
     if not can_ask(sys.stdout):
         raise UsageError("chat needs a terminal; in a script, use loopl run")
     model = choose_model(options)
-    # Fetched now, since nothing would show a download's progress before the first prompt.
-    name = fetch(model).stem if isinstance(model, LocalModel) else options.model
+    name = options.model
+    if isinstance(model, LocalModel):
+        # Loaded now, since nothing would show its progress or its failure before the first prompt.
+        with Screen(sys.stderr) as screen:
+            model.load(screen.loading)
+        name = model.name.removesuffix(".gguf")
     with open_agent(options, model, AgentConfig()) as agent:
         screen = Screen(sys.stdout)
         screen.say(f"{name} · /help lists the commands")

@@ -3,7 +3,6 @@
 import importlib
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 from loopl_actors.cli.options import Options
@@ -42,14 +41,10 @@ def _given(options: Options, *names: str) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(options, name)) is not None}
 
 
-def fetch(model: LocalModel) -> Path:
-    """Download and import the weights, with progress on stderr."""
-    with Screen(sys.stderr) as screen:
-        return model.pull(screen.loading)
-
-
 def pull_by_name(name: str | None) -> None:
     model = choose_model(Options(model=name))
     if not isinstance(model, LocalModel):
         raise UsageError(f"{name} runs on a server, so there is nothing to fetch; use it as it is")
-    write(sys.stdout, f"{fetch(model)}\n")
+    with Screen(sys.stderr) as screen:
+        path = model.pull(screen.loading)
+    write(sys.stdout, f"{path}\n")

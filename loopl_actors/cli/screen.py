@@ -70,6 +70,8 @@ class Screen:
             return
         stage = STAGES[progress.stage]
         line, fraction = f"{stage} {progress.name}", progress.fraction or 0
+        if progress.device:
+            line += f" on {progress.device}"
         by_lines = not self.console.is_interactive and progress.stage != "load"
         tenth = int(fraction * 10) if by_lines else 0
         if self._reported.get(line) != tenth:

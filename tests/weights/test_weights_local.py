@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import gguf
 import numpy as np
@@ -47,9 +48,9 @@ def refusal(source):
 def test_the_real_import_knows_what_the_weights_knew(tiny_gguf):
     from llama_cpp import Llama
 
-    model = Llama(str(tiny_gguf), verbose=False, n_threads=1, n_threads_batch=1)
     question = [{"role": "user", "content": "What is the capital of France?"}]
-    reply = model.create_chat_completion(question, max_tokens=20, temperature=0)["choices"][0]
+    with closing(Llama(str(tiny_gguf), verbose=False, n_threads=1, n_threads_batch=1)) as model:
+        reply = model.create_chat_completion(question, max_tokens=20, temperature=0)["choices"][0]
     assert reply["message"]["content"] == "The capital of France is Paris."
     assert reply["finish_reason"] == "stop"
 

@@ -1,5 +1,6 @@
 import pytest
 
+from model_worker import llama
 from tests.worker.toys import LAYERS, write_toy
 
 
@@ -18,3 +19,10 @@ def toy(toys):
 def any_toy(toys, request):
     """Full attention, a sliding window, and a hybrid of attention and recurrence."""
     return toys[request.param]
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def layout(request, monkeypatch):
+    """The cache is laid out one way for a CPU and another for a GPU. A CPU can run both."""
+    gpus = (llama.gpus() or ["GPU0 (Stand-in)"]) if request.param == "gpu" else []
+    monkeypatch.setattr(llama, "gpus", lambda: gpus)

@@ -8,6 +8,8 @@ from model_worker.costs import nominal
 from tests.worker.rig import Rig, cold, raw, request, words
 from tests.worker.toys import TEMPLATE
 
+pytestmark = pytest.mark.usefixtures("layout")
+
 SYSTEM = words(150, seed=99)
 
 
@@ -105,6 +107,7 @@ def test_conversations_that_overfill_the_pool_all_get_their_own_replies(
             histories[turn.conversation].append(answer.text)
 
 
+@pytest.mark.parametrize("layout", ["cpu"], indirect=True)
 def test_the_pool_grows_parks_and_repacks_without_losing_a_token(toy):
     rig = Rig(toy, context_length=8192, max_tokens=80)
     context, sizes = rig.engine.context, {"a": 2500, "b": 1500, "c": 30}
@@ -126,10 +129,10 @@ def test_a_cancel_in_the_second_slice_stops_the_third(toy):
     rig.engine.step()
     rig.engine.cancel(id)
     assert not rig.engine.busy and rig.stats.steps == 2
-    turn = request(words(4096)[:200])
+    turn = request(words(4096)[: 3 * rig.engine.scheduler.width])
     answer = rig.ask(turn)
     assert answer.usage.cached_tokens == rig.engine.scheduler.width * 2
-    assert answer.text == cold(toy, turn)
+    assert answer.text == cold(toy, turn, context_length=8192)
 
 
 def test_a_cancel_while_decoding_leaves_the_others_alone(any_toy):

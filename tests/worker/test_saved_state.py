@@ -10,6 +10,8 @@ from loopl_actors.protocol.wire import state_files
 from tests.worker.rig import Rig, cold, request, words
 from tests.worker.toys import write_toy
 
+pytestmark = pytest.mark.usefixtures("layout")
+
 
 @pytest.fixture
 def store(tmp_path):
