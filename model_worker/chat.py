@@ -47,6 +47,10 @@ class Chat:
     ) -> None:
         source = template or _own_template(vocabulary)
         self.dialect = dialects.named(dialect) if dialect else dialects.detect(source)
+        self.fallback_reason: str | None = None
+        """Why the model gets the generic prompt for tools, if it does and nobody asked for it."""
+        if self.dialect.own_prompt and not dialect:
+            self.fallback_reason = "the chat template writes calls in no format that we know"
         if self.dialect.template and not template:
             source = (files(dialects) / self.dialect.template).read_text(encoding="utf-8")
         self._vocabulary = vocabulary
