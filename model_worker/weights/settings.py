@@ -72,6 +72,8 @@ class Splitter(msgspec.Struct, frozen=True):
     add_prefix_space: bool = False
     use_regex: bool = True
     pattern: dict[str, str] = {}
+    behavior: str = "Isolated"
+    invert: bool = False
     pretokenizers: tuple["Splitter", ...] = ()
 
 

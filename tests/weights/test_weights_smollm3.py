@@ -1,0 +1,143 @@
+"""Importing SmolLM3: toy weights in its layout, and its real tokenizer and template."""
+
+import json
+import shutil
+
+import msgspec
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from loopl_actors.protocol.errors import ModelUnavailableError
+from model_worker import llama
+from model_worker.chat import Chat
+from model_worker.weights import resolve
+from model_worker.weights.hub import hf_hub_download
+from model_worker.weights.settings import read_settings
+from tests.support.llama_source import llama_source
+from tests.support.toy_weights import SMOLLM3, write_smollm3
+from tests.worker.rig import request
+
+TOKENS = [1, 2, 3, 4, 3, 3, 1, 0, 2, 4, 1, 1]
+SETTINGS = ("config", "generation_config", "tokenizer", "tokenizer_config")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("LOOPL_CACHE", str(tmp_path / "cache"))
+
+
+def imported(source):
+    return resolve(str(source), lambda progress: None)
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    """All of the real model but its weights."""
+    folder = tmp_path_factory.mktemp("SmolLM3")
+    for name in (*(f"{name}.json" for name in SETTINGS), "chat_template.jinja"):
+        shutil.copyfile(hf_hub_download("HuggingFaceTB/SmolLM3-3B", name), folder / name)
+    return folder
+
+
+def norm(x, weight):
+    return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + 1e-6) * weight
+
+
+def rotate(heads):
+    """Hugging Face's rotary positions, which pair each value with the one half a head away."""
+    angles = np.outer(range(len(TOKENS)), SMOLLM3["rope_theta"] ** -(np.arange(8) / 8))
+    turned = (heads[..., :8] + 1j * heads[..., 8:]) * np.exp(1j * angles)
+    return np.concatenate([turned.real, turned.imag], -1)
+
+
+def forward(folder, rotated):
+    """The logits after each token, straight from the safetensors."""
+    shards = map(load_file, folder.glob("*.safetensors"))
+    weights = {key[6:-7]: value for shard in shards for key, value in shard.items()}
+    x, future = weights["embed_tokens"][TOKENS], np.triu(np.full((len(TOKENS),) * 2, -np.inf), 1)
+    for number, rotary in enumerate(rotated):
+        layer = {key.removeprefix(f"layers.{number}."): value.T for key, value in weights.items()}
+        h = norm(x, layer["input_layernorm"])
+        q, k, v = (
+            (h @ layer[f"self_attn.{name}_proj"]).reshape(len(x), -1, 16).swapaxes(0, 1)
+            for name in "qkv"
+        )
+        q, k = (rotate(q), rotate(k)) if rotary else (q, k)
+        scores = np.exp(q @ k.repeat(2, 0).swapaxes(1, 2) / 4 + future)
+        mixed = scores / scores.sum(-1, keepdims=True) @ v.repeat(2, 0)
+        x = x + mixed.swapaxes(0, 1).reshape(x.shape) @ layer["self_attn.o_proj"]
+        h = norm(x, layer["post_attention_layernorm"])
+        gate, up = h @ layer["mlp.gate_proj"], h @ layer["mlp.up_proj"]
+        x = x + (gate / (1 + np.exp(-gate)) * up) @ layer["mlp.down_proj"]
+    return norm(x, weights["norm"]) @ weights["embed_tokens"].T
+
+
+def test_the_logits_are_those_of_a_network_with_no_positions_in_its_fourth_layer(tmp_path):
+    folder = write_smollm3(tmp_path / "toy", "float32")
+    weights = llama.Weights(imported(f"{folder}:F16"), 0)
+    context = llama.Context(weights, cells=64, sequences=1, width=64, threads=1, dense=True)
+    context.decode([(0, 0, TOKENS, len(TOKENS))])
+    logits = np.array([context.logits(row) for row in range(len(TOKENS))])
+    assert abs(logits - forward(folder, SMOLLM3["no_rope_layers"])).max() < 0.01
+    assert abs(logits - forward(folder, [1] * 5)).max() > 0.05
+
+
+def test_the_real_tokenizer_and_template_carry_over(real, tmp_path):
+    config = read_settings(real, "SmolLM3").config
+    folder = write_smollm3(tmp_path / "toy", vocab_size=config.vocab_size)
+    shutil.copytree(real, folder, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
+    vocabulary = llama.Vocabulary.from_file(imported(f"{folder}:F16"))
+
+    # It has Llama 3's words, for which llama.cpp keeps the original tokenizer's answers.
+    samples = llama_source() / "models/ggml-vocab-llama-bpe.gguf"
+    texts = samples.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
+    answers = samples.with_suffix(".gguf.out").read_text().splitlines()
+    for text, answer in zip(texts[:-1], answers, strict=True):
+        assert vocabulary.tokenize(text, special=False) == list(map(int, answer.split()))
+
+    markers = vocabulary.markers
+    assert (vocabulary.eos, vocabulary.add_bos) == (markers["<|im_end|>"], False)
+    assert markers["<|im_start|>"] in vocabulary.controls
+    assert not {markers["<think>"], markers["<tool_call>"]} & vocabulary.controls
+    assert float(vocabulary.metadata["general.sampling.temp"]) == pytest.approx(0.6)
+    prompt = b"".join(map(vocabulary.piece, Chat(vocabulary).prompt(request("Hi"))))
+    assert b"Reasoning Mode: /" in prompt and b"user\nHi<|im_end|>" in prompt
+
+
+@pytest.mark.parametrize(
+    ("config", "expected"),
+    [
+        ({"no_rope_layer_interval": 3}, "rotary positions in other layers"),
+        ({"no_rope_layers": [1, 1, 1, 1, 1]}, "rotary positions in other layers"),
+        ({"no_rope_layers": [0, 1, 1, 0, 1]}, "rotary positions in other layers"),
+        ({"use_sliding_window": True}, "sliding-window attention"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2.0}}, "scaled rotary positions"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "scaled rotary positions"),
+        ({"hidden_act": "gelu"}, "'gelu' activation"),
+        ({"num_hidden_layers": 4}, "does not fit config.json"),
+    ],
+)
+def test_a_variant_that_llama_cpp_would_get_wrong_is_refused(tmp_path, config, expected):
+    with pytest.raises(ModelUnavailableError, match=f"{expected}.*use a GGUF"):
+        imported(write_smollm3(tmp_path / "toy", **config))
+    assert not list(tmp_path.rglob("*.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("step", "change"),
+    [
+        (0, {"pattern": {"Regex": r"\p{L}+|\p{N}|\s+"}}),
+        (0, {"behavior": "Removed"}),
+        (0, {"invert": True}),
+        (1, {"use_regex": True}),
+        (1, {"add_prefix_space": True}),
+    ],
+)
+def test_a_tokenizer_that_splits_words_otherwise_is_refused(real, tmp_path, step, change):
+    splitter = msgspec.json.decode((real / "tokenizer.json").read_bytes())["pre_tokenizer"]
+    splitter["pretokenizers"][step] |= change
+    file = write_smollm3(tmp_path / "toy") / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"pre_tokenizer": splitter}))
+    with pytest.raises(ModelUnavailableError, match="another kind of tokenizer"):
+        imported(file.parent)
