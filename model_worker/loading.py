@@ -42,10 +42,10 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
     vocabulary = llama.Vocabulary.from_file(path)
     sampling = Sampling.choose(settings, vocabulary.metadata)
     seeded = settings.seed is not None
-    with ThreadPoolExecutor(1) as pool:
-        preparing = pool.submit(_chat, vocabulary, settings)
+    with ThreadPoolExecutor(1) as pool:  # Loading leaves the interpreter and a core free.
+        preparing = pool.submit(prepare_chat, vocabulary, settings)
         weights = llama.Weights(path, settings.gpu_layers, progress)
-        layout = _Layout.choose(weights, settings, seeded)
+        layout = Layout.choose(weights, settings)
         context = layout.context(weights, settings.threads or default_threads())
         chat = preparing.result()
     disk = Disk(context, _identity(path, layout), settings.state_bytes)
@@ -53,7 +53,7 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
         context, disk, capacity=layout.cells, slots=layout.slots, checkpointed=layout.checkpointed
     )
     scheduler = Scheduler(cache, width=layout.width, concurrency=layout.slots // 2, aligned=seeded)
-    context_length = min(settings.context_length, weights.trained_context or layout.cells)
+    context_length = usable_context(weights, settings)
     jobs = Jobs(chat, context_length, layout.checkpointed, layout.width if seeded else 1)
     return Engine(
         context=context,
@@ -72,7 +72,13 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
     )
 
 
-class _Layout(NamedTuple):
+def usable_context(weights: llama.Weights, settings: wire.Settings) -> int:
+    return min(settings.context_length, weights.trained_context or settings.context_length)
+
+
+class Layout(NamedTuple):
+    """The size and arrangement of the cache and of a batch."""
+
     cells: int
     slots: int
     width: int
@@ -82,7 +88,8 @@ class _Layout(NamedTuple):
     gpu_layers: int | None
 
     @classmethod
-    def choose(cls, weights: llama.Weights, settings: wire.Settings, seeded: bool) -> _Layout:
+    def choose(cls, weights: llama.Weights, settings: wire.Settings) -> Layout:
+        seeded = settings.seed is not None
         cells = settings.kv_tokens or settings.context_length
         checkpointed = weights.recurrent or weights.window > 0
         # Dense attention pays for every busy conversation's cells, and its sums depend on where
@@ -105,8 +112,7 @@ class _Layout(NamedTuple):
         )
 
 
-def _chat(vocabulary: llama.Vocabulary, settings: wire.Settings) -> Chat:
-    """Runs while the weights load, which leaves the interpreter and a core free."""
+def prepare_chat(vocabulary: llama.Vocabulary, settings: wire.Settings) -> Chat:
     from model_worker.chat import Chat
 
     chat = Chat(
@@ -134,7 +140,7 @@ def _progress(
     return progress
 
 
-def _identity(path: Path, layout: _Layout) -> str:
+def _identity(path: Path, layout: Layout) -> str:
     """All that a saved state depends on. The change time moves whenever the file is touched."""
     stats = [part.stat() for part in gguf_parts(path)]
     return repr((llama.build(), layout, [(s.st_ino, s.st_size, s.st_ctime_ns) for s in stats]))

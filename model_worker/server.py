@@ -24,6 +24,12 @@ def serve(connection: Connection) -> None:
             case wire.Pull(id, source):
                 connection.send(wire.Pulled(id, str(_resolve(source, connection))))
                 connection.receive(None)
+            case wire.Inspect() as command:
+                path = _weights_for(command.settings, connection)
+                from model_worker.inspection import inspect
+
+                connection.send(inspect(path, command))
+                connection.receive(None)
             case wire.Load(settings):
                 path = _weights_for(settings, connection)
                 from model_worker.loading import load

@@ -1,5 +1,6 @@
 """The commands. Each imports its work when it is called, so that `--help` starts at once."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -19,7 +20,7 @@ app = Typer(
 
 
 @app.command()
-@with_options
+@with_options()
 def run(
     options: Options,
     prompt: Annotated[
@@ -39,12 +40,31 @@ def run(
 
 
 @app.command()
-@with_options
+@with_options()
 def chat(options: Options) -> None:
     """Talk with the agent in the terminal."""
     from loopl_actors.cli.chat import converse
 
     converse(options)
+
+
+@app.command()
+@with_options("model", "tools", "mcp", "system", "context_length", "reasoning", "gpu_layers")
+def inspect(
+    options: Options,
+    name: Annotated[
+        str | None,
+        Argument(metavar="MODEL", help="The same as --model. With neither, the default."),
+    ] = None,
+    prompt: Annotated[str, Option(metavar="TEXT", help="The user's message.")] = "Hello.",
+) -> None:
+    """Show a local model's dialect, device, memory and prompt.
+
+    It fetches the model if it has to, but does not load the weights.
+    """
+    from loopl_actors.cli.inspection import show_model
+
+    show_model(replace(options, model=name or options.model), prompt)
 
 
 app.command()(replay)

@@ -17,7 +17,7 @@ from loopl_actors.agent import Agent
 from loopl_actors.cli import lines
 from loopl_actors.cli.follow import Follower
 from loopl_actors.cli.launch import open_agent
-from loopl_actors.cli.models import choose_model
+from loopl_actors.cli.models import check_reasoning, choose_model
 from loopl_actors.cli.options import Options
 from loopl_actors.cli.reply import ReplyView
 from loopl_actors.cli.screen import Screen
@@ -52,6 +52,7 @@ def converse(options: Options) -> None:
     if not can_ask(sys.stdout):
         raise UsageError("chat needs a terminal; in a script, use loopl run")
     model = choose_model(options)
+    check_reasoning(model)
     name = options.model
     if isinstance(model, LocalModel):
         # Loaded now, since nothing would show its progress or its failure before the first prompt.

@@ -5,6 +5,7 @@ import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -16,6 +17,7 @@ from loopl_actors.protocol.commands import Stop
 from loopl_actors.protocol.config import AgentConfig, Budget
 from loopl_actors.protocol.content import printable
 from loopl_actors.protocol.model import Model
+from loopl_actors.protocol.tool import Tool
 from loopl_actors.tools import calculator, current_time
 
 
@@ -29,17 +31,21 @@ def open_agent(options: Options, model: Model, config: AgentConfig) -> Iterator[
     if options.max_iterations:
         config = replace(config, budget=Budget(max_iterations=options.max_iterations))
     with contextlib.ExitStack() as stack:
-        try:
+        with as_usage_errors():
             agent = _start(options, model, config, stack)
-        except (TypeError, ValueError, OSError) as error:
-            raise UsageError(str(error)) from None
         yield agent
 
 
-def _start(
-    options: Options, model: Model, config: AgentConfig, stack: contextlib.ExitStack
-) -> Agent:
-    Stop(options.conversation)  # Any command refuses a bad name.
+@contextlib.contextmanager
+def as_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, OSError) as error:
+        raise UsageError(str(error)) from None
+
+
+def open_tools(options: Options, stack: contextlib.ExitStack) -> tuple[list[Tool], list[Any]]:
+    """The tools and the hooks. MCP servers run until `stack` closes."""
     tools, hooks = toolfile.load(options.tools or ())
     if options.mcp:
         from loopl_actors.tools.mcp import MCPTools
@@ -51,6 +57,14 @@ def _start(
         raise UsageError("--ask is for --mcp; in a tools file, use @tool(needs_approval=True)")
     elif not options.tools:
         tools = [calculator, current_time]
+    return tools, hooks
+
+
+def _start(
+    options: Options, model: Model, config: AgentConfig, stack: contextlib.ExitStack
+) -> Agent:
+    Stop(options.conversation)  # Any command refuses a bad name.
+    tools, hooks = open_tools(options, stack)
     kind: Callable[..., Agent] = Agent
     if options.record:
         from loopl_actors.testing import RecordingAgent

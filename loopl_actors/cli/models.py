@@ -2,39 +2,86 @@
 
 import importlib
 import os
+import re
 import sys
+from pathlib import Path
 from typing import Any
 
 from loopl_actors.cli.options import Options
 from loopl_actors.cli.screen import Screen
 from loopl_actors.cli.terminal import UsageError, write
 from loopl_actors.models.local import LocalModel
-from loopl_actors.protocol.model import Model
+from loopl_actors.protocol.content import Message, TextBlock
+from loopl_actors.protocol.model import Model, ModelRequest
+from loopl_actors.protocol.wire import Inspection
 
 REMOTE = {"openai": "OpenAIModel", "anthropic": "AnthropicModel"}
+_SETTINGS = ("context_length", "max_tokens", "temperature")
+_LOCAL_SETTINGS = ("threads", "gpu_layers", "reasoning")
 
 
 def choose_model(options: Options) -> Model:
     """Starts nothing. A setting that does not apply to the model is refused, not ignored."""
-    vendor, colon, name = (options.model or "").partition(":")
-    vendor = vendor.lower()
-    settings = _given(options, "context_length", "max_tokens", "temperature")
-    local = _given(options, "threads", "gpu_layers")
+    if not (vendor := _vendor(options)):
+        return choose_local_model(options)
+    if local := _given(options, *_LOCAL_SETTINGS):
+        flag = "--" + next(iter(local)).replace("_", "-")
+        raise UsageError(f"{flag} is for local models, not {options.model}; leave it out")
+    kind = getattr(importlib.import_module(f"loopl_actors.models.{vendor}"), REMOTE[vendor])
+    name = (options.model or "").partition(":")[2]
+    url = options.base_url or os.environ.get(f"{vendor.upper()}_BASE_URL")
+    # With no server named, it would go to the vendor, whose key it is not.
+    key = os.environ.get("LOOPL_API_KEY") if url else None
     try:
-        if not (colon and vendor in REMOTE):
-            if options.base_url:
-                raise UsageError("--base-url needs --model openai:NAME or --model anthropic:NAME")
-            return LocalModel(options.model or None, **settings, **local)
-        if local:
-            raise UsageError("--threads and --gpu-layers are for local models; leave them out")
-        kind = getattr(importlib.import_module(f"loopl_actors.models.{vendor}"), REMOTE[vendor])
-        url = options.base_url or os.environ.get(f"{vendor.upper()}_BASE_URL")
-        # With no server named, it would go to the vendor, whose key it is not.
-        key = os.environ.get("LOOPL_API_KEY") if url else None
-        model: Model = kind(name, base_url=url, api_key=key or None, **settings)
+        model: Model = kind(name, base_url=url, api_key=key or None, **_given(options, *_SETTINGS))
     except ValueError as error:
         raise UsageError(str(error)) from None
     return model
+
+
+def choose_local_model(options: Options) -> LocalModel:
+    if _vendor(options):
+        raise UsageError(f"{options.model} runs on a server, and this command is for local models")
+    if options.base_url:
+        raise UsageError("--base-url needs --model openai:NAME or --model anthropic:NAME")
+    settings = _given(options, *_SETTINGS, *_LOCAL_SETTINGS)
+    if options.reasoning is not None:
+        settings["reasoning"] = _reasoning(options.reasoning)
+    try:
+        return LocalModel(options.model or None, **settings)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
+
+
+def _vendor(options: Options) -> str | None:
+    vendor, colon, _ = (options.model or "").lower().partition(":")
+    return vendor if colon and vendor in REMOTE else None
+
+
+def _reasoning(text: str) -> bool | int:
+    word = text.strip().lower()
+    if word in ("on", "off"):
+        return word == "on"
+    if not re.fullmatch("[0-9]{1,9}", word):
+        raise UsageError(f"--reasoning takes on, off or a number of tokens, not {text!r}")
+    return int(word)
+
+
+def inspect_model(model: LocalModel, request: ModelRequest) -> Inspection:
+    """With progress on stderr. Refuses `--reasoning` for a model that would ignore it."""
+    with Screen(sys.stderr) as screen:
+        found = model.inspect(request, screen.loading)
+    if model.settings.reasoning and found.reasoning is None:
+        raise UsageError(
+            f"{Path(found.path).stem} has no format for reasoning; "
+            "leave out --reasoning, or choose a model that reasons"
+        )
+    return found
+
+
+def check_reasoning(model: Model) -> None:
+    if isinstance(model, LocalModel) and model.settings.reasoning:
+        inspect_model(model, ModelRequest("", (Message("user", [TextBlock("Hello.")]),)))
 
 
 def _given(options: Options, *names: str) -> dict[str, Any]:
@@ -42,9 +89,7 @@ def _given(options: Options, *names: str) -> dict[str, Any]:
 
 
 def pull_by_name(name: str | None) -> None:
-    model = choose_model(Options(model=name))
-    if not isinstance(model, LocalModel):
-        raise UsageError(f"{name} runs on a server, so there is nothing to fetch; use it as it is")
+    model = choose_local_model(Options(model=name))
     with Screen(sys.stderr) as screen:
         path = model.pull(screen.loading)
     write(sys.stdout, f"{path}\n")

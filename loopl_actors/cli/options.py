@@ -1,4 +1,4 @@
-"""The options that `run` and `chat` share."""
+"""The options that `run`, `chat` and `inspect` share."""
 
 import dataclasses
 import inspect
@@ -56,6 +56,10 @@ class Options:
     temperature: Annotated[
         float | None, Option(min=0, metavar="NUMBER", help="0 always takes the likeliest token.")
     ] = None
+    reasoning: Annotated[
+        str | None,
+        Option(metavar="on|off|TOKENS", help="Whether a local model thinks first, or how long."),
+    ] = None
     threads: Annotated[
         int | None, Option(min=1, metavar="COUNT", help="CPU threads of a local model.")
     ] = None
@@ -72,14 +76,22 @@ class Options:
     verbose: Annotated[bool, Option("--verbose", "-v", help="Show the structured log.")] = False
 
 
-def with_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Show typer the fields of `Options` in place of a command's first parameter."""
-    shared = inspect.signature(Options).parameters
-    own = list(inspect.signature(command).parameters.values())[1:]
+Command = Callable[..., None]
 
-    def flat(**given: Any) -> None:
-        command(Options(**{name: given.pop(name) for name in shared}), **given)
 
-    flat.__name__, flat.__doc__ = command.__name__, command.__doc__
-    vars(flat)["__signature__"] = inspect.Signature([*own, *shared.values()])
-    return flat
+def with_options(*only: str) -> Callable[[Command], Command]:
+    """Show typer these fields of `Options`, or all, in place of a command's first parameter."""
+    fields = inspect.signature(Options).parameters
+    shared = {name: fields[name] for name in only or fields}
+
+    def decorate(command: Command) -> Command:
+        own = list(inspect.signature(command).parameters.values())[1:]
+
+        def flat(**given: Any) -> None:
+            command(Options(**{name: given.pop(name) for name in shared}), **given)
+
+        flat.__name__, flat.__doc__ = command.__name__, command.__doc__
+        vars(flat)["__signature__"] = inspect.Signature([*own, *shared.values()])
+        return flat
+
+    return decorate

@@ -1,16 +1,21 @@
 """`loopl run`."""
 
 import asyncio
-import os
 import sys
-from typing import IO
 
 from loopl_actors.cli.follow import Follower
 from loopl_actors.cli.launch import open_agent
-from loopl_actors.cli.models import choose_model
+from loopl_actors.cli.models import check_reasoning, choose_model
 from loopl_actors.cli.options import Options
 from loopl_actors.cli.screen import Screen
-from loopl_actors.cli.terminal import FAILED, HALTED, INTERRUPTED, UsageError, complain
+from loopl_actors.cli.terminal import (
+    FAILED,
+    HALTED,
+    INTERRUPTED,
+    UsageError,
+    claim_stdout,
+    complain,
+)
 from loopl_actors.cli.views import AnswerView, JsonView
 from loopl_actors.protocol.config import AgentConfig
 
@@ -24,7 +29,9 @@ def answer(options: Options, prompt: str | None, json: bool) -> int:
         raise UsageError("give a prompt, - to read one from stdin, or a --store file that exists")
     if prompt is not None and not prompt.strip():
         raise UsageError("the prompt is blank; write one, or leave it out to continue")
-    with _claim_stdout() as out, open_agent(options, choose_model(options), config) as agent:
+    model = choose_model(options)
+    check_reasoning(model)
+    with claim_stdout() as out, open_agent(options, model, config) as agent:
         view = (JsonView if json else AnswerView)(Screen(sys.stderr), out)
         follower = Follower(agent, options.conversation, view)
         result = asyncio.run(follower.follow(prompt))
@@ -45,11 +52,3 @@ def _read_stdin(limit: int) -> str:
     if len(text) > limit:
         raise UsageError(f"stdin has more than {limit:,} characters; shorten the prompt")
     return text.rstrip("\n")
-
-
-def _claim_stdout() -> IO[str]:
-    """The real stdout. From here on, what a tool or its children print goes to stderr."""
-    real = os.dup(1)
-    os.dup2(2, 1)
-    sys.stdout = sys.stderr
-    return open(real, "w", encoding="utf-8")

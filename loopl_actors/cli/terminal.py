@@ -38,3 +38,11 @@ def write(stream: IO[str], text: str) -> None:
         if isinstance(error, BrokenPipeError):
             raise SystemExit(PIPE_CLOSED) from None
         raise LooplError(f"cannot write the output ({error.strerror}); send it elsewhere") from None
+
+
+def claim_stdout() -> IO[str]:
+    """The real stdout. From here on, what a tool or its children print goes to stderr."""
+    real = os.dup(1)
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return open(real, "w", encoding="utf-8")

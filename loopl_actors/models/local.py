@@ -168,16 +168,17 @@ class LocalModel(Model):
 
         Blocks, and calls `progress` on this thread. Raises `ModelUnavailableError`.
         """
-        answers: SimpleQueue[Answer] = SimpleQueue()
-        worker = Worker(self.settings)
-        try:
-            if not worker.ask(0, wire.encode(wire.Pull(0, self.settings.source)), answers.put):
-                raise ModelUnavailableError("the model worker ended as it started; try again")
-            pulled = _last(answers, progress)
-        finally:
-            worker.close()
+        pulled = self._ask_once(wire.Pull(0, self.settings.source), progress)
         assert isinstance(pulled, wire.Pulled)
         return Path(pulled.path)
+
+    def inspect(
+        self, request: ModelRequest, progress: Callable[[Loading], None] = lambda loading: None
+    ) -> wire.Inspection:
+        """Like `pull`, but return how the model would run and what it would read for `request`."""
+        found = self._ask_once(wire.Inspect(0, self._pinned(), self._encode(request)), progress)
+        assert isinstance(found, wire.Inspection)
+        return found
 
     def load(self, progress: Callable[[Loading], None] = lambda loading: None) -> None:
         """Like `pull`, but return only when the model is ready. It stays so until `close`."""
@@ -190,6 +191,19 @@ class LocalModel(Model):
         while not (worker := self._running()).ask(command.id, frame, listener):
             pass  # It left between the two calls, so the next call starts another.
         return worker
+
+    def _ask_once(
+        self, command: wire.Pull | wire.Inspect, progress: Callable[[Loading], None]
+    ) -> Answer:
+        """Ask a worker that is started for this alone."""
+        answers: SimpleQueue[Answer] = SimpleQueue()
+        worker = Worker(self.settings)
+        try:
+            if not worker.ask(command.id, wire.encode(command), answers.put):
+                raise ModelUnavailableError("the model worker ended as it started; try again")
+            return _last(answers, progress)
+        finally:
+            worker.close()
 
     def _encode(self, request: ModelRequest) -> msgspec.Raw:
         data = msgspec.json.encode(request)

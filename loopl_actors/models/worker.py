@@ -17,7 +17,7 @@ from loopl_actors.protocol import wire
 from loopl_actors.protocol.errors import ModelCrashedError
 from loopl_actors.protocol.stream import Loading, Metadata
 
-Answer = Loading | wire.Events | wire.Pulled | wire.Done | wire.Failed
+Answer = Loading | wire.Events | wire.Pulled | wire.Inspection | wire.Done | wire.Failed
 Listener = Callable[[Answer], object]
 
 _QUIT_S = 5.0

@@ -51,6 +51,14 @@ class Pull(msgspec.Struct, frozen=True, tag=True):
     source: str | None
 
 
+class Inspect(msgspec.Struct, frozen=True, tag=True):
+    """The only command of a worker that just describes a model. Answered by `Inspection`."""
+
+    id: int
+    settings: Settings
+    request: msgspec.Raw
+
+
 class Generate(msgspec.Struct, frozen=True, tag=True):
     """`request` is a `ModelRequest`, left encoded so that a bad one fails alone."""
 
@@ -98,6 +106,31 @@ class Pulled(msgspec.Struct, frozen=True, tag=True):
     path: str
 
 
+class Memory(msgspec.Struct, frozen=True):
+    """Bytes, on all devices together, once the cache is full."""
+
+    weights: int
+    cache: int
+    buffers: int
+
+
+class Inspection(msgspec.Struct, frozen=True, tag=True, kw_only=True):
+    """How a model would run, and the prompt that it would read for a request.
+
+    `reasoning` is `None` for a model whose template and vocabulary have no marks for it.
+    """
+
+    id: int
+    path: str
+    dialect: str
+    reasoning: bool | int | None
+    device: str
+    memory: Memory
+    context_length: int
+    prompt: str
+    prompt_tokens: int
+
+
 class Events(msgspec.Struct, frozen=True, tag=True):
     """More of a reply. `Metadata` is the last event."""
 
@@ -132,8 +165,8 @@ class Stats(msgspec.Struct, frozen=True, tag=True):
     evaluation_s: float = 0.0
 
 
-Command = Load | Pull | Generate | Prepare | Cancel | Forget | Ping | Quit
-Report = Loading | Ready | Pulled | Events | Done | Failed | Alive | Stats
+Command = Load | Pull | Inspect | Generate | Prepare | Cancel | Forget | Ping | Quit
+Report = Loading | Ready | Pulled | Inspection | Events | Done | Failed | Alive | Stats
 
 decode_command = msgspec.json.Decoder[Command](Command).decode
 decode_report = msgspec.json.Decoder[Report](Report).decode

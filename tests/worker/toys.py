@@ -16,7 +16,7 @@ TOKENS = [*MARKERS, *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
 LAYERS = {"llama": [2, 2], "gemma3": [2] * 6, "lfm2": [0, 2, 0, 2]}
 
 
-def write_toy(path, architecture="llama", seed=0, trained=8192, advice=None):
+def write_toy(path, architecture="llama", seed=0, trained=8192, advice=None, template=TEMPLATE):
     writer = gguf.GGUFWriter(path, architecture)
     layers = LAYERS[architecture]
     writer.add_block_count(len(layers))
@@ -33,6 +33,7 @@ def write_toy(path, architecture="llama", seed=0, trained=8192, advice=None):
     for key, value in (advice or {}).items():
         writer.add_float32(f"general.sampling.{key}", value)
     add_vocabulary(writer)
+    writer.add_chat_template(template)
     for name, tensor in tensors(architecture, np.random.default_rng(seed)):
         writer.add_tensor(f"{name}.weight", tensor.astype(np.float32))
     writer.write_header_to_file()
@@ -53,7 +54,6 @@ def add_vocabulary(writer):
     writer.add_eos_token_id(2)
     writer.add_add_bos_token(False)
     writer.add_add_space_prefix(False)
-    writer.add_chat_template(TEMPLATE)
 
 
 def tensors(architecture, random):

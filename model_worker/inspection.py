@@ -1,0 +1,63 @@
+"""What loading a model would give, found without reading its weights."""
+
+import re
+from pathlib import Path
+
+import msgspec
+
+from loopl_actors.protocol import wire
+from loopl_actors.protocol.model import ModelRequest
+from model_worker import llama
+from model_worker.chat import Chat
+from model_worker.devices import describe_device
+from model_worker.loading import Layout, prepare_chat, usable_context
+
+# llama.cpp gives these sizes to C++ callers and to its log, but not through its C interface.
+_CACHE = re.compile(r": size = ([\d.]+) MiB \( ?\d+ cells")
+_BUFFER = re.compile(r"(\S+ (?:compute|output)) buffer size = ([\d.]+) MiB")
+
+
+def inspect(path: Path, command: wire.Inspect) -> wire.Inspection:
+    """Raises `ModelUnavailableError` wherever loading would, short of running out of memory."""
+    settings = command.settings
+    vocabulary = llama.Vocabulary.from_file(path)
+    weights = llama.Weights(path, settings.gpu_layers, simulated=True)
+    chat = prepare_chat(vocabulary, settings)
+    tokens = chat.prompt(msgspec.json.decode(command.request, type=ModelRequest))
+    return wire.Inspection(
+        id=command.id,
+        path=str(path),
+        dialect=chat.dialect.name,
+        reasoning=chat.reasoning if _can_reason(chat, vocabulary, settings) else None,
+        device=describe_device(settings.gpu_layers),
+        memory=measure(weights, Layout.choose(weights, settings)),
+        context_length=usable_context(weights, settings),
+        prompt=b"".join(map(vocabulary.piece, tokens)).decode(errors="replace"),
+        prompt_tokens=len(tokens),
+    )
+
+
+def measure(weights: llama.Weights, layout: Layout) -> wire.Memory:
+    with llama.logged() as lines:
+        # A compact context starts small, so this is the one that it grows into.
+        llama.Context(
+            weights,
+            cells=layout.cells,
+            sequences=layout.slots,
+            width=layout.width,
+            threads=1,
+            dense=layout.compact,
+        )
+    log = "\n".join(lines)
+    cache, buffers = (
+        round(sum(map(float, mebibytes)) * 2**20)
+        for mebibytes in (_CACHE.findall(log), dict(_BUFFER.findall(log)).values())
+    )
+    return wire.Memory(weights.size, cache, buffers)
+
+
+def _can_reason(chat: Chat, vocabulary: llama.Vocabulary, settings: wire.Settings) -> bool:
+    metadata = vocabulary.metadata
+    templates = (metadata[key] for key in metadata if key.startswith("tokenizer.chat_template"))
+    known = " ".join((settings.template or "", *templates, *vocabulary.markers))
+    return any(mark in known for mark in chat.dialect.think)
