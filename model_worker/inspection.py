@@ -28,6 +28,7 @@ def inspect(path: Path, command: wire.Inspect) -> wire.Inspection:
         id=command.id,
         path=str(path),
         dialect=chat.dialect.name,
+        fallback_reason=chat.fallback_reason,
         reasoning=chat.reasoning if _can_reason(chat, vocabulary, settings) else None,
         device=describe_device(settings.gpu_layers),
         memory=measure(weights, Layout.choose(weights, settings)),

@@ -48,6 +48,9 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
         layout = Layout.choose(weights, settings)
         context = layout.context(weights, settings.threads or default_threads())
         chat = preparing.result()
+    if chat.fallback_reason:
+        warning = f"{path.stem} gets a generic prompt for tools, because {chat.fallback_reason}."
+        send(Loading("load", path.stem, 1.0, device, warning))
     disk = Disk(context, _identity(path, layout), settings.state_bytes)
     cache = Cache(
         context, disk, capacity=layout.cells, slots=layout.slots, checkpointed=layout.checkpointed

@@ -28,7 +28,7 @@ def _facts(found: Inspection) -> dict[str, str]:
     fits = found.prompt_tokens < found.context_length
     return {
         "File": found.path,
-        "Dialect": found.dialect,
+        "Dialect": ", because ".join(filter(None, (found.dialect, found.fallback_reason))),
         "Reasoning": _reasoning(found.reasoning),
         "Device": found.device,
         "Memory": _memory(found.memory),

@@ -77,4 +77,6 @@ class Screen:
         if self._reported.get(line) != tenth:
             self._reported[line] = tenth
             self.say(f"{line}: {fraction:.0%}" if tenth else line)
+        if progress.warning:
+            self.say(progress.warning, "yellow")
         self.busy(f"{stage} {fraction:.0%}" if fraction else stage)

@@ -1,6 +1,6 @@
 """One model call: its hooks, its stream, and what its stop reason or error leads to."""
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from loopl_actors.cycle import assembler, context, endings, guards, measure
 from loopl_actors.cycle.effects import CallModel, Cancel, StartTimer
@@ -43,7 +43,7 @@ def on_streamed(t: Transition, message: Streamed) -> None:
     for event in message.events:
         if isinstance(event, Loading):
             run.since = t.now  # Loading is not model time.
-            t.emit(events.ModelLoading(event.stage, event.name, event.fraction, event.device))
+            t.emit(events.ModelLoading(*astuple(event)))
             continue
         run.draft, delta = assembler.fold(run.draft, event)
         if delta:

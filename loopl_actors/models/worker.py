@@ -204,6 +204,8 @@ class Worker:
                     self._on_ready(report)
                 case Loading():
                     self._progress = report
+                    if report.warning:
+                        log.warning("model_warning", pid=self.pid, warning=report.warning)
                     for listener in self._listeners.values():
                         listener(report)
                 case wire.Stats():

@@ -62,6 +62,7 @@ class ModelLoading(Event, frozen=True):
     name: str
     fraction: float | None = None
     device: str | None = None
+    warning: str | None = None
 
 
 class ModelResponded(Event, frozen=True):

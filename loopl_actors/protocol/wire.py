@@ -123,6 +123,7 @@ class Inspection(msgspec.Struct, frozen=True, tag=True, kw_only=True):
     id: int
     path: str
     dialect: str
+    fallback_reason: str | None
     reasoning: bool | int | None
     device: str
     memory: Memory

@@ -4,7 +4,7 @@ import pytest
 
 from loopl_actors import events
 from model_worker import llama
-from tests.cli.harness import HOSTILE, OBEYED, loopl
+from tests.cli.harness import HOSTILE, OBEYED, Terminal, loopl
 from tests.worker.toys import TEMPLATE, write_toy
 
 THINKING = TEMPLATE.replace(
@@ -61,9 +61,20 @@ def test_reasoning_reaches_the_model(thinker, flags, letters):
     assert (done.returncode, len(thought.strip())) == (3, letters)
 
 
-def test_the_loading_line_names_the_device(plain):
+def test_a_load_names_the_device_and_says_once_why_the_prompt_is_generic(plain):
+    dialect, _, reason = inspected(plain)[0]["Dialect"].partition(", because ")
+    said = [
+        f"Loading plain on {llama.cpu()}",
+        f"plain gets a generic prompt for tools, because {reason}.",
+    ]
     done = loopl("run", "Hi", "--model", plain, "--reasoning", "off", *QUICK)
-    assert done.stderr.splitlines()[0] == f"Loading plain on {llama.cpu()}"
+    assert (dialect, done.stderr.splitlines()[:2]) == ("generic", said)
+    assert done.stderr.count(reason) == 1
+    with Terminal("chat", "--model", plain, *QUICK, columns=300) as terminal:
+        terminal.at_prompt()
+        terminal.type("Hi\r")
+        terminal.at_prompt("output limit")
+    assert terminal.text.splitlines()[:2] == said and terminal.text.count(reason) == 1
 
 
 @pytest.mark.parametrize(

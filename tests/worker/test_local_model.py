@@ -288,6 +288,14 @@ def test_load_returns_when_the_model_is_ready_or_raises(toy, tmp_path):
         model.load()
 
 
+def test_a_generic_prompt_is_logged_unless_it_was_asked_for(toy, caplog):
+    for dialect, warnings in (("generic", 0), (None, 1)):
+        with local(toy, dialect=dialect) as model:
+            model.load()
+            ask(model, request("hi"))
+        assert caplog.text.count("event=model_warning") == warnings
+
+
 def test_a_deleted_working_directory_does_not_stop_a_worker(toy, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tmp_path.rmdir()
