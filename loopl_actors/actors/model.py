@@ -14,7 +14,7 @@ from loopl_actors.cycle.inputs import ModelEnded, Reduced
 from loopl_actors.cycle.sliding import SlidingWindowConversationManager
 from loopl_actors.models.reading import read
 from loopl_actors.protocol.config import AgentConfig
-from loopl_actors.protocol.content import Message, checked, clean, new_id
+from loopl_actors.protocol.content import Message, checked, clean, new_call_id
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.stream import ContentBlockDelta, ContentBlockStart, Loading, StreamEvent
 
@@ -73,7 +73,6 @@ class _Pump:
 
     def __init__(self, job: Job, model: Model) -> None:
         self._job, self._model = job, model
-        self._ids: set[str] = set()
         self._may_block = False
 
     def run(self) -> Awaitable[None] | None:
@@ -89,9 +88,10 @@ class _Pump:
         else:
             raise TypeError(f"a model must yield stream events, not {type(event).__name__}")
         if isinstance(event, ContentBlockStart) and event.kind == "tool_use":
-            if not event.tool_use_id or event.tool_use_id in self._ids:
-                event = replace(event, tool_use_id=f"call_{new_id()}")
-            self._ids.add(event.tool_use_id)
+            # A model's ids may repeat, so they cannot serve as keys. Test doubles see to theirs.
+            own = getattr(self._model, "unique_call_ids", False) and event.tool_use_id
+            theirs = "" if own else event.provider_id or event.tool_use_id
+            event = replace(event, tool_use_id=own or new_call_id(), provider_id=theirs)
         self._job.stream(event)
         if self._may_block and self._job.backlogged:
             self._job.wait_for_room()

@@ -16,6 +16,7 @@ from loopl_actors.protocol.content import (
     ToolUse,
     nests_deeper,
 )
+from loopl_actors.protocol.model import MAX_REPLY_CHARS
 
 
 class Draft(msgspec.Struct, frozen=True):
@@ -28,19 +29,33 @@ class Draft(msgspec.Struct, frozen=True):
     metadata: stream.Metadata = stream.Metadata()
 
 
-def fold(draft: Draft, event: stream.StreamEvent) -> tuple[Draft, events.Delta | None]:
-    """The draft after an event, and the delta to pass on."""
+def fold(
+    draft: Draft, event: stream.StreamEvent, max_chars: int = MAX_REPLY_CHARS
+) -> tuple[Draft, events.Delta | None]:
+    """The draft after an event, and the delta to pass on.
+
+    What goes past `max_chars` is counted in the draft's `chars`, but not kept.
+    """
+    # A block counts as one character, which the first may have on top of the limit.
+    room = max(max_chars + 1 - draft.chars, 0)
     match event:
         case stream.ContentBlockDelta(delta) if delta:
             block = draft.block or stream.ContentBlockStart()
-            parts = Link(delta, draft.parts if draft.block else Link(block, draft.parts))
+            kept = delta[:room]
+            parts = Link(kept, draft.parts if draft.block else Link(block, draft.parts))
             draft = replace(draft, parts=parts, block=block, chars=draft.chars + len(delta))
-            return draft, _delta(block, delta)
-        case stream.ContentBlockStart():
+            return draft, _delta(block, kept) if kept else None
+        case stream.ContentBlockStart(_, name):
+            size = 1 + len(name) + len(event.provider_id)
+            if size > room:
+                return replace(draft, chars=draft.chars + size), None
             parts = Link(event, draft.parts)
-            return replace(draft, parts=parts, block=event, chars=draft.chars + 1), None
-        case stream.ContentBlockStop() if draft.block:
-            return replace(draft, parts=Link(event, draft.parts), block=None), None
+            return replace(draft, parts=parts, block=event, chars=draft.chars + size), None
+        case stream.ContentBlockStop(signature) if draft.block:
+            parts = Link(
+                event if len(signature) <= room else stream.ContentBlockStop(), draft.parts
+            )
+            return replace(draft, parts=parts, block=None, chars=draft.chars + len(signature)), None
         case stream.MessageStop(stop_reason):
             return replace(draft, stop_reason=stop_reason), None
         case stream.Metadata():
@@ -65,7 +80,8 @@ def assemble(draft: Draft, max_depth: int) -> Message:
         signature = rest.pop().signature if rest and not isinstance(rest[-1], str) else ""
         text = "".join(rest)
         if start.kind == "tool_use":
-            blocks.append(ToolUse(start.name, _arguments(text, max_depth), start.tool_use_id))
+            ids = start.tool_use_id, start.provider_id
+            blocks.append(ToolUse(start.name, _arguments(text, max_depth), *ids, signature))
         elif start.kind == "reasoning" and (text or signature):
             blocks.append(ReasoningBlock(text, signature))
         elif text:

@@ -45,7 +45,7 @@ def on_streamed(t: Transition, message: Streamed) -> None:
             run.since = t.now  # Loading is not model time.
             t.emit(events.ModelLoading(*astuple(event)))
             continue
-        run.draft, delta = assembler.fold(run.draft, event)
+        run.draft, delta = assembler.fold(run.draft, event, longest)
         if delta:
             t.emit(delta, run.task)
         if run.draft.chars > longest:

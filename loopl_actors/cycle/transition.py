@@ -169,4 +169,5 @@ class Transition:
             plan.specs,
             self.run.task.output_schema,
             conversation.setup.store,
+            self.config.limits.max_reply_chars,
         )

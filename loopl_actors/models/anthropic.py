@@ -33,6 +33,8 @@ STOP_REASONS: dict[str, stream.StopReason] = {
 MAX_TOKENS = 16_384
 # These start a signature, so that the reasoning of other providers is never sent here.
 SIGNED, REDACTED = "thinking:", "redacted_thinking:"
+# The signature of an empty block that notes, in the history, that older reasoning was refused.
+FRESH_START = "earlier_thinking_refused"
 
 
 class AnthropicModel(RemoteModel):
@@ -42,6 +44,7 @@ class AnthropicModel(RemoteModel):
     vendor_url = "https://api.anthropic.com"
     vendor_context_length = 200_000
     path = "/v1/messages"
+    ids_span_turns = True
 
     def _new_client(self, **options: Any) -> Any:
         # The SDK adds the version to the address, and its spans would repeat ours.
@@ -52,17 +55,27 @@ class AnthropicModel(RemoteModel):
         return _Reader()
 
     async def _events(self, request: ModelRequest) -> AsyncGenerator[stream.StreamEvent, None]:
-        """Reasoning is signed for what preceded it, so it may be refused once the window is cut."""
-        bare = replace(request, messages=tuple(map(_without_reasoning, request.messages)))
-        for attempt in (request, bare):
+        """Reasoning is signed for what preceded it, so it may be refused once the window is cut.
+
+        Only the server knows whether it will be, and older models need theirs back. So a refused
+        request is repeated without any, and the reply is marked to keep that reasoning out.
+        """
+        marked = (n for n, message in enumerate(request.messages) if _starts_afresh(message))
+        usual = _without_reasoning(request, before=max(marked, default=0))
+        bare = _without_reasoning(request, before=len(request.messages))
+        mark: list[stream.StreamEvent] = []
+        for attempt in (usual, bare):
             try:
                 async with contextlib.aclosing(super()._events(attempt)) as events:
                     async for event in events:
+                        while mark:
+                            yield mark.pop(0)
                         yield event
                 return
             except self._sdk.BadRequestError as error:
                 if attempt == bare or not re.search("thinking|signature", error.message):
                     raise
+            mark = [stream.ContentBlockStart("reasoning"), stream.ContentBlockStop(FRESH_START)]
 
     def _body(self, request: ModelRequest) -> dict[str, Any]:
         messages = [
@@ -74,7 +87,7 @@ class AnthropicModel(RemoteModel):
             {
                 "name": safe_name(tool.name),
                 "description": tool.description,
-                "input_schema": {"type": "object"} | tool.input_schema,
+                "input_schema": tool.input_schema,
             }
             for tool in request.tools
         ]
@@ -88,8 +101,18 @@ class AnthropicModel(RemoteModel):
         }
 
 
-def _without_reasoning(message: Message) -> Message:
-    return Message(message.role, [b for b in message.content if not isinstance(b, ReasoningBlock)])
+def _starts_afresh(message: Message) -> bool:
+    return any(
+        isinstance(b, ReasoningBlock) and b.signature == FRESH_START for b in message.content
+    )
+
+
+def _without_reasoning(request: ModelRequest, before: int) -> ModelRequest:
+    older = (
+        Message(message.role, [b for b in message.content if not isinstance(b, ReasoningBlock)])
+        for message in request.messages[:before]
+    )
+    return replace(request, messages=(*older, *request.messages[before:]))
 
 
 def _block(block: Block) -> dict[str, Any] | None:
@@ -122,6 +145,7 @@ class _Reader:
     """llama-server opens a block before it closes the last, so later ones wait their turn."""
 
     def __init__(self) -> None:
+        self.chars = 0
         self._blocks: dict[int, _Block] = {}
         self._counts: dict[str, Any] = {}
         self._stop_reason: str | None = None
@@ -135,16 +159,26 @@ class _Reader:
                 self._stop_reason = delta.get("stop_reason") or self._stop_reason
             case "content_block_start" if opened := _opened(chunk["content_block"]):
                 self._blocks[chunk["index"]] = opened
+                texts = (
+                    opened.start.name,
+                    opened.start.tool_use_id,
+                    opened.signature,
+                    *opened.unsent,
+                )
+                self.chars += 1 + sum(map(len, texts))
             case "content_block_delta" if block and delta.get("signature"):
                 block.signature = (block.signature or SIGNED) + delta["signature"]
-            case "content_block_delta" if block:
-                block.unsent += [delta.get(key, "") for key in ("text", "thinking", "partial_json")]
+                self.chars += len(delta["signature"])
+            case "content_block_delta" if block and (text := _text(delta)):
+                block.unsent.append(text)
+                self.chars += len(text)
             case "content_block_stop" if block:
                 block.stopped = True
         return self._flush()
 
     def _flush(self, ended: bool = False) -> Iterator[stream.StreamEvent]:
-        for index, block in list(self._blocks.items()):
+        while self._blocks:
+            index, block = next(iter(self._blocks.items()))
             if not block.started:
                 block.started = True
                 yield block.start
@@ -156,7 +190,9 @@ class _Reader:
             del self._blocks[index]
             yield stream.ContentBlockStop(block.signature)
 
-    def end(self) -> Iterator[stream.StreamEvent]:
+    def end(self, cut: bool) -> Iterator[stream.StreamEvent]:
+        if cut:
+            self._stop_reason = "max_tokens"
         if self._stop_reason is None:
             raise ConnectionError("the reply broke off")
         if self._stop_reason not in STOP_REASONS:
@@ -171,17 +207,23 @@ class _Reader:
         yield stream.Metadata(usage if self._counts else None)
 
 
+def _text(part: dict[str, Any]) -> str:
+    return "".join(part.get(key) or "" for key in ("text", "thinking", "partial_json"))
+
+
 def _opened(block: dict[str, Any]) -> _Block | None:
     """`None` for a kind that only the server acts on."""
     match block.get("type"):
         case "text":
-            return _Block(stream.ContentBlockStart("text"), [block.get("text", "")])
+            return _Block(stream.ContentBlockStart("text"), [_text(block)])
         case "thinking":
-            return _Block(stream.ContentBlockStart("reasoning"), [block.get("thinking", "")])
+            seal = block.get("signature")
+            signature = SIGNED + seal if seal else ""
+            return _Block(stream.ContentBlockStart("reasoning"), [_text(block)], signature)
         case "redacted_thinking":
             return _Block(stream.ContentBlockStart("reasoning"), [], REDACTED + block["data"])
         case "tool_use":
-            start = stream.ContentBlockStart("tool_use", block["name"], block.get("id", ""))
+            start = stream.ContentBlockStart("tool_use", block["name"], block.get("id") or "")
             given = block.get("input")
             return _Block(start, [msgspec.json.encode(given).decode()] if given else [])
     return None

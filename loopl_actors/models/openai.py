@@ -1,22 +1,22 @@
 """OpenAI's Chat Completions API, which Ollama, vLLM, Ray Serve and llama-server also speak."""
 
+import asyncio
+import contextlib
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
-from loopl_actors.models.remote import RemoteModel, safe_name
-from loopl_actors.protocol import stream
+from loopl_actors.models.openai_stream import OPAQUE, REASONING_FIELDS, THINKING_PART, ChunkReader
+from loopl_actors.models.remote import Reader, RemoteModel, safe_name
+from loopl_actors.models.schemas import portable
+from loopl_actors.models.truncation import usual_tokens
 from loopl_actors.protocol.content import Message, ReasoningBlock, ToolSpec, ToolUse
 from loopl_actors.protocol.model import ModelRequest
 
-STOP_REASONS: dict[str, stream.StopReason] = {
-    "length": "max_tokens",
-    "content_filter": "content_filtered",
-}
-# Servers differ in the field for reasoning, and take it back only in their own. Its name is
-# therefore kept as the block's signature.
-REASONING_FIELDS = ("reasoning_content", "reasoning")
+OLLAMA_TIMEOUT_S = 10
+# Ollama's smallest default, which is assumed if it does not say what it keeps.
+OLLAMA_CONTEXT_LENGTH = 4096
 
 
 class OpenAIModel(RemoteModel):
@@ -26,12 +26,34 @@ class OpenAIModel(RemoteModel):
     vendor_url = "https://api.openai.com/v1"
     vendor_context_length = 128_000
     path = "/chat/completions"
+    _asked_ollama = False
 
     def _new_client(self, **options: Any) -> Any:
         return self._sdk.AsyncOpenAI(**options)
 
-    def _reader(self) -> "_Reader":
-        return _Reader()
+    def _reader(self) -> ChunkReader:
+        return ChunkReader()
+
+    async def _check_whole(self, request: ModelRequest, tokens: int, reader: Reader) -> None:
+        """Ollama can say how much it keeps, once a first reply has loaded the model."""
+        if isinstance(reader, ChunkReader) and reader.from_ollama and not self._asked_ollama:
+            kept, stated = await self._ollama_context_length(), self._stated_context_length
+            self.context_length = min(filter(None, (kept, stated)), default=OLLAMA_CONTEXT_LENGTH)
+            self._asked_ollama = True
+            if kept and usual_tokens(request) > kept:
+                raise self._dropped()
+        await super()._check_whole(request, tokens, reader)
+
+    async def _ollama_context_length(self) -> int | None:
+        url = f"{self.base_url.removesuffix('/v1')}/api/ps"
+        # A proxy may not pass this on, and older releases give no length.
+        with contextlib.suppress(self._sdk.APIError, OSError, ValueError, KeyError, TypeError):
+            async with asyncio.timeout(OLLAMA_TIMEOUT_S):
+                loaded = await self._client().get(url, cast_to=object)
+            for model in loaded["models"]:
+                if model["name"].lower() in (self.name.lower(), f"{self.name.lower()}:latest"):
+                    return int(model["context_length"])
+        return None
 
     def _body(self, request: ModelRequest) -> dict[str, Any]:
         # OpenAI has retired the older name, which is the one that all other servers know.
@@ -44,7 +66,7 @@ class OpenAIModel(RemoteModel):
         }
         # On some servers a format rules out tool calls, and OpenAI takes one only for an object.
         if (schema := request.output_schema or {}).get("type") == "object" and not request.tools:
-            described = {"name": "answer", "schema": schema}
+            described = {"name": "answer", "schema": portable(schema)}
             body["response_format"] = {"type": "json_schema", "json_schema": described}
         return body
 
@@ -67,7 +89,15 @@ def _messages(request: ModelRequest) -> list[dict[str, Any]]:
         if turns and turns[-1]["role"] == turn["role"] != "tool":
             turn["content"] = f"{turns.pop()['content']}\n\n{turn['content']}"
         turns.append(turn)
+    for turn in turns:
+        if thought := turn.pop(THINKING_PART, None):
+            thinking = {"type": "thinking", "thinking": _parts(thought)}
+            turn["content"] = [thinking, *_parts(turn["content"])]
     return turns
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    return [{"type": "text", "text": text}] if text else []
 
 
 def _turns(message: Message) -> Iterator[dict[str, Any]]:
@@ -77,102 +107,22 @@ def _turns(message: Message) -> Iterator[dict[str, Any]]:
     if message.tool_uses:
         turn["tool_calls"] = [_call(use) for use in message.tool_uses]
     for block in message.content:
-        if isinstance(block, ReasoningBlock) and block.signature in REASONING_FIELDS:
-            turn[block.signature] = turn.get(block.signature, "") + block.text
+        if isinstance(block, ReasoningBlock):
+            turn |= _opaque(block.signature)
+            if block.signature in (*REASONING_FIELDS, THINKING_PART):
+                turn[block.signature] = turn.get(block.signature, "") + block.text
     if message.text or not message.tool_results:
         yield turn
 
 
 def _call(use: ToolUse) -> dict[str, Any]:
     arguments = msgspec.json.encode(use.arguments).decode()
-    function = {"name": safe_name(use.name), "arguments": arguments}
-    return {"id": use.id, "type": "function", "function": function}
+    fields = _opaque(use.signature)
+    function = fields.get("function", {}) | {"name": safe_name(use.name), "arguments": arguments}
+    return fields | {"id": use.id, "type": "function", "function": function}
 
 
-class _Call(msgspec.Struct):
-    index: int | None
-    id: str
-    name: str = ""
-    unsent: list[str] = []
-
-
-class _Reader:
-    """The pieces of several calls may interleave, so only the first is passed on as it comes."""
-
-    def __init__(self) -> None:
-        self._open: str | None = None
-        self._calls: list[_Call] = []
-        self._late_text: list[str] = []
-        self._finish, self._refused = "", False
-        self._usage: stream.Usage | None = None
-
-    def feed(self, chunk: Any) -> Iterator[stream.StreamEvent]:
-        if usage := chunk.get("usage"):
-            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-            counts = usage.get("prompt_tokens"), usage.get("completion_tokens"), cached
-            self._usage = stream.Usage(*(count or 0 for count in counts))
-        for choice in chunk.get("choices") or ():
-            if not choice.get("index"):
-                yield from self._delta(choice.get("delta") or {})
-                self._finish = choice.get("finish_reason") or self._finish
-
-    def _delta(self, delta: dict[str, Any]) -> Iterator[stream.StreamEvent]:
-        field = next((field for field in REASONING_FIELDS if delta.get(field)), None)
-        if field and not self._calls:
-            yield from self._prose("reasoning", field, delta[field])
-        self._refused = self._refused or bool(delta.get("refusal"))
-        if text := delta.get("content") or delta.get("refusal"):
-            if self._calls:
-                self._late_text.append(text)
-            else:
-                yield from self._prose("text", "text", text)
-        for piece in delta.get("tool_calls") or ():
-            self._collect(piece)
-        if self._calls and self._calls[0].name:
-            yield from self._send(self._calls[0])
-
-    def _collect(self, piece: dict[str, Any]) -> None:
-        index, function = piece.get("index"), piece.get("function") or {}
-        call = next((call for call in reversed(self._calls) if call.index == index), None)
-        # Some servers give every call the same index, and only its id sets it apart.
-        if call is None or (function.get("name") and (piece.get("id") or call.id) != call.id):
-            self._calls.append(call := _Call(index, piece.get("id") or ""))
-        call.name = call.name or function.get("name") or ""
-        if arguments := function.get("arguments"):
-            is_text = isinstance(arguments, str)
-            call.unsent.append(arguments if is_text else msgspec.json.encode(arguments).decode())
-
-    def _prose(
-        self, kind: Literal["text", "reasoning"], key: str, text: str
-    ) -> Iterator[stream.StreamEvent]:
-        yield from self._enter(key, stream.ContentBlockStart(kind))
-        yield stream.ContentBlockDelta(text)
-
-    def _send(self, call: _Call) -> Iterator[stream.StreamEvent]:
-        start = stream.ContentBlockStart("tool_use", call.name, call.id)
-        yield from self._enter(str(id(call)), start)
-        if call.unsent:
-            yield stream.ContentBlockDelta("".join(call.unsent))
-            call.unsent.clear()
-
-    def _enter(self, key: str, start: stream.ContentBlockStart) -> Iterator[stream.StreamEvent]:
-        if key != self._open:
-            yield from self._leave()
-            self._open = key
-            yield start
-
-    def _leave(self) -> Iterator[stream.StreamEvent]:
-        if self._open:
-            yield stream.ContentBlockStop(self._open if self._open in REASONING_FIELDS else "")
-
-    def end(self) -> Iterator[stream.StreamEvent]:
-        if self._finish in ("", "abort", "error"):
-            raise ConnectionError("the reply broke off")
-        for call in self._calls:
-            yield from self._send(call)
-        if (text := "".join(self._late_text)).strip():
-            yield from self._prose("text", "text", text)
-        yield from self._leave()
-        reason = STOP_REASONS.get(self._finish, "tool_use" if self._calls else "end_turn")
-        yield stream.MessageStop("content_filtered" if self._refused else reason)
-        yield stream.Metadata(self._usage)
+def _opaque(signature: str) -> dict[str, Any]:
+    if not signature.startswith(OPAQUE):
+        return {}
+    return msgspec.json.decode(signature.removeprefix(OPAQUE), type=dict[str, Any])

@@ -1,15 +1,12 @@
-"""What the models behind an HTTP API share: keys, connections, errors and names."""
+"""What the models behind an HTTP API share: keys, connections, limits and names."""
 
 import asyncio
 import contextlib
-import email.utils
-import math
 import os
 import re
-import time
 import zlib
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Protocol
 from urllib.parse import urlsplit
 
@@ -17,39 +14,40 @@ import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.extras import require
+from loopl_actors.models.http_errors import classify
+from loopl_actors.models.schemas import portable
+from loopl_actors.models.truncation import TruncationDetector
 from loopl_actors.protocol.config import require_positive
-from loopl_actors.protocol.content import Message, TextBlock, checked, clip
-from loopl_actors.protocol.errors import (
-    ContextWindowOverflowError,
-    LooplError,
-    ModelThrottledError,
-    ModelUnavailableError,
-    describe,
-)
+from loopl_actors.protocol.content import Block, Message, TextBlock, ToolResult, ToolUse, checked
+from loopl_actors.protocol.errors import ContextWindowOverflowError, ModelUnavailableError
 from loopl_actors.protocol.model import Model, ModelRequest
-from loopl_actors.protocol.stream import ContentBlockStart, MessageStart, MessageStop, StreamEvent
+from loopl_actors.protocol.stream import (
+    ContentBlockStart,
+    MessageStart,
+    MessageStop,
+    Metadata,
+    StreamEvent,
+)
 
 CONNECT_TIMEOUT_S = 10
 # Any other header of an SDK may come from the environment, and so is for its vendor alone.
 PUBLIC_HEADERS = re.compile(r"host|accept(-encoding)?|content-\w+|user-agent|anthropic-version")
-# Servers agree on no code for these, so their wording is matched as well.
-OVERFLOW = re.compile(
-    r"context[ _](length|size|window|limit)|(prompt|input) is too long|maximum model length", re.I
-)
-FILTERED = re.compile(r"content[ _](filter|policy)", re.I)
 ANSWER_IN_JSON = (
     "Your final answer must be data that fits this JSON Schema: {}\n"
     "Write the data as JSON alone, not the schema, and with no code fence."
 )
-REMEDIES = {401: "check the key", 403: "check the key", 404: "check the model's name and base_url"}
 
 
 class Reader(Protocol):
     """Turns the chunks of one reply into stream events."""
 
+    # The characters of the reply so far, whether they were passed on or are held back.
+    chars: int
+
     def feed(self, chunk: Any) -> Iterator[StreamEvent]: ...
 
-    def end(self) -> Iterator[StreamEvent]: ...
+    def end(self, cut: bool) -> Iterator[StreamEvent]:
+        """The rest of the reply. With `cut`, it ends as if it had reached the output limit."""
 
 
 class RemoteModel(Model):
@@ -64,6 +62,8 @@ class RemoteModel(Model):
     vendor_url: ClassVar[str]
     vendor_context_length: ClassVar[int]
     path: ClassVar[str]
+    # Whether the API wants the ids of calls to differ in a whole request, and not just in a turn.
+    ids_span_turns: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -85,6 +85,8 @@ class RemoteModel(Model):
         self._at_vendor = _origin(self.base_url) == _origin(self.vendor_url)
         usual = self.vendor_context_length if self._at_vendor else Model.context_length
         self.context_length = usual if context_length is None else context_length
+        self._stated_context_length = context_length
+        self._truncation = TruncationDetector()
         require_positive(self, "context_length", "max_tokens", whole=True)
         require_positive(self, "timeout")
         self._params: dict[str, Any] = checked(dict(params or {}), dict[str, Any], "params")
@@ -118,18 +120,23 @@ class RemoteModel(Model):
         names = {safe_name(tool.name): tool.name for tool in request.tools}
         yield MessageStart()
         try:
-            async with contextlib.aclosing(self._events(_completed(request))) as events:
+            async with contextlib.aclosing(self._events(self._prepared(request))) as events:
                 async for event in events:
                     if isinstance(event, ContentBlockStart) and event.name in names:
                         event = replace(event, name=names[event.name])
                     yield event
             return
         except (self._sdk.APIError, OSError, ValueError) as error:
-            fault = self._fault(error)
+            fault = classify(error, self._sdk, self.base_url, self._key, self.timeout)
         # Raised out here, so that it does not lead to the SDK's error, which holds the key.
         if fault:
             raise fault
         yield MessageStop("content_filtered")
+
+    def _prepared(self, request: ModelRequest) -> ModelRequest:
+        messages = tuple(_with_provider_ids(request.messages, self.ids_span_turns))
+        tools = tuple(replace(t, input_schema=portable(t.input_schema)) for t in request.tools)
+        return _completed(replace(request, messages=messages, tools=tools))
 
     async def _events(self, request: ModelRequest) -> AsyncGenerator[StreamEvent, None]:
         body = {"model": self.name, "stream": True, **self._body(request), **self._params}
@@ -145,20 +152,48 @@ class RemoteModel(Model):
         async with chunks:
             if "event-stream" not in chunks.response.headers.get("content-type", "event-stream"):
                 raise ValueError("it is not a stream of events")
-            while True:
+            while not (cut := reader.chars > request.max_reply_chars):
                 # The socket's own timeout would be kept alive by pings.
                 async with asyncio.timeout(self.timeout):
                     chunk = await anext(chunks, None)
                 if chunk is None:
                     break
-                for event in reader.feed(chunk):
+                try:
+                    events = list(reader.feed(chunk))
+                except (AttributeError, KeyError, TypeError) as error:
+                    raise ValueError(f"a chunk has an unknown shape: {error}") from None
+                for event in events:
                     yield event
-        for event in reader.end():
+        for event in reader.end(cut):
+            if isinstance(event, Metadata) and not self._at_vendor:
+                await self._check_whole(
+                    request, event.usage.input_tokens if event.usage else 0, reader
+                )
             yield event
+
+    async def _check_whole(self, request: ModelRequest, tokens: int, reader: Reader) -> None:
+        """Raise an overflow if the server counted so few `tokens` that it must have dropped some.
+
+        The loop then discards the reply, and cuts the window in a way that keeps the task.
+        """
+        if self._truncation.dropped(request, tokens):
+            self.context_length = self._truncation.context_length(below=self.context_length)
+            raise self._dropped()
+        # A larger count shows that an earlier guess was too low.
+        most = self._stated_context_length or Model.context_length
+        self.context_length = max(self.context_length, min(tokens, most))
+
+    def _dropped(self) -> ContextWindowOverflowError:
+        return ContextWindowOverflowError(
+            f"the server dropped part of the request, and seems to keep {self.context_length:,} "
+            "tokens; give it a longer context"
+        )
 
     def _client(self) -> Any:
         """Connections belong to an event loop, and close when its tasks are cancelled."""
         import httpx2
+
+        from loopl_actors.models.http import bound
 
         async def keep() -> None:
             try:
@@ -171,7 +206,10 @@ class RemoteModel(Model):
             # Unlike the SDK's own, this client follows no redirect, which could lead the key away.
             http = httpx2.AsyncClient(
                 limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
-                event_hooks={"request": [] if self._at_vendor else [self._keep_secrets]},
+                event_hooks={
+                    "request": [] if self._at_vendor else [self._keep_secrets],
+                    "response": [bound],
+                },
             )
             client = self._new_client(
                 base_url=self.base_url,
@@ -189,37 +227,6 @@ class RemoteModel(Model):
         if self._key:
             request.headers["authorization"] = f"Bearer {self._key}"
 
-    def _fault(self, error: Exception) -> LooplError | None:
-        """What an error means to the loop. `None` stands for a request that was filtered."""
-        host = urlsplit(self.base_url).netloc
-        if isinstance(error, ValueError):
-            why = self._redacted(describe(error))
-            return ModelUnavailableError(f"{host} sent a bad reply ({why}); check base_url")
-        if isinstance(error, TimeoutError):
-            return ModelThrottledError(f"{host} was silent for {self.timeout:g} s")
-        if isinstance(error, OSError | self._sdk.APIConnectionError):
-            why = self._redacted(describe(error.__cause__ or error))
-            return ModelThrottledError(f"the connection to {host} failed ({why})")
-        status, code, message = _details(error)
-        said = f"{host} answered {status}: {self._redacted(message)}"
-        if status == 413 or (status in (400, 422, 500) and OVERFLOW.search(f"{code} {message}")):
-            return ContextWindowOverflowError(said)
-        if status == 400 and FILTERED.search(f"{code} {message}"):
-            return None
-        passing = status in (408, 409, 429) or (status >= 500 and status != 501)
-        if passing and "insufficient_quota" not in code:
-            headers = getattr(getattr(error, "response", None), "headers", {})
-            return ModelThrottledError(said, _retry_after(headers))
-        remedy = REMEDIES.get(status)
-        if status in (401, 403) and not self._key:
-            remedy = "no key was sent, so pass one as api_key (LOOPL_API_KEY for loopl)"
-        return ModelUnavailableError(f"{said}; {remedy}" if remedy else said)
-
-    def _redacted(self, text: str) -> str:
-        text = text.replace(self._key, "[key]") if self._key else text
-        # Some servers quote both ends of a key, with stars between.
-        return re.sub(r"\S*\*{4}\S*", "[key]", " ".join(clip(text, 500).split()))
-
 
 def _origin(url: str) -> tuple[str, str, int | None]:
     with contextlib.suppress(ValueError):
@@ -230,26 +237,25 @@ def _origin(url: str) -> tuple[str, str, int | None]:
     raise ValueError("base_url must look like http://HOST:PORT/PATH, with no password or query")
 
 
-def _details(error: Any) -> tuple[int, str, str]:
-    """An API error's status, codes and message. One within a stream has no status of its own."""
-    body = error.body.get("error", error.body) if isinstance(error.body, dict) else error.body
-    fields = body if isinstance(body, dict) else {"message": body}
-    status, code = getattr(error, "status_code", 200), f"{fields.get('code')} {fields.get('type')}"
-    if status == 200:
-        status = 400 if "invalid_request" in code else 500
-        status = fields["code"] if fields.get("code") in range(400, 600) else status
-    return status, code, str(fields.get("message") or body or "no reason given")
+def _with_provider_ids(messages: Iterable[Message], span_turns: bool) -> Iterator[Message]:
+    """Each call and its result under the id that the provider gave, unless that is taken."""
+    sent: dict[str, str] = {}
+    taken: set[str] = set()
 
+    def renamed(block: Block) -> Block:
+        if isinstance(block, ToolUse):
+            free = block.provider_id and block.provider_id not in taken
+            sent[block.id] = block.provider_id if free else block.id
+            taken.add(sent[block.id])
+            return replace(block, id=sent[block.id])
+        if isinstance(block, ToolResult) and block.tool_use_id in sent:
+            return replace(block, tool_use_id=sent[block.tool_use_id])
+        return block
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
-    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
-        with contextlib.suppress(KeyError, ValueError):
-            if 0 <= (seconds := float(headers[name]) * unit) < math.inf:
-                return seconds
-    with contextlib.suppress(KeyError, ValueError, OverflowError):
-        moment = email.utils.parsedate_to_datetime(headers["retry-after"])
-        return max(moment.timestamp() - time.time(), 0)
-    return None
+    for message in messages:
+        if not span_turns:
+            taken.clear()
+        yield Message(message.role, [renamed(block) for block in message.content])
 
 
 def _completed(request: ModelRequest) -> ModelRequest:

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.protocol.content import MAX_DEPTH, Message
-from loopl_actors.protocol.model import Model
+from loopl_actors.protocol.model import MAX_REPLY_CHARS, Model
 
 
 def require_positive(owner: object, *names: str, whole: bool = False, needed: bool = False) -> None:
@@ -69,7 +69,7 @@ class Limits(Settings, frozen=True):
 
     max_prompt_chars: int = 1_000_000
     max_result_chars: int = 100_000
-    max_reply_chars: int = 4_000_000
+    max_reply_chars: int = MAX_REPLY_CHARS
     max_argument_depth: int = 64
     max_calls_per_reply: int = 64
     max_queued_prompts: int = 1_000

@@ -24,6 +24,10 @@ def new_id() -> str:
     return os.urandom(12).hex()
 
 
+def new_call_id() -> str:
+    return f"call_{new_id()}"
+
+
 def clean(text: str) -> str:
     """Text that can be stored and sent: each lone surrogate becomes U+FFFD."""
     if not isinstance(text, str):
@@ -82,11 +86,17 @@ class ReasoningBlock(msgspec.Struct, frozen=True, tag="reasoning", omit_defaults
 
 
 class ToolUse(msgspec.Struct, frozen=True, tag="tool_use"):
-    """A call. `input` is the raw text when the model did not write a JSON object."""
+    """A call. `input` is the raw text when the model did not write a JSON object.
+
+    `id` is the loop's own, and unique. `provider_id` is what the model named the call, and
+    `signature` is whatever else its provider attached: both are kept only to be sent back.
+    """
 
     name: str
     input: dict[str, Any] | str = {}
-    id: str = msgspec.field(default_factory=lambda: f"call_{new_id()}")
+    id: str = msgspec.field(default_factory=new_call_id)
+    provider_id: str = ""
+    signature: str = ""
 
     @property
     def arguments(self) -> dict[str, Any]:

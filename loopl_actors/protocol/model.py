@@ -9,13 +9,16 @@ import msgspec
 from loopl_actors.protocol.content import Message, ToolSpec
 from loopl_actors.protocol.stream import Loading, StreamEvent
 
+MAX_REPLY_CHARS = 4_000_000
+
 
 class ModelRequest(msgspec.Struct, frozen=True):
     """Everything that one reply depends on.
 
     With `output_schema`, a reply that calls no tool must be JSON of that schema. `store` is the
     absolute path of the conversation's store file; without one, a model must keep nothing of the
-    conversation on disk.
+    conversation on disk. A reply is cut at `max_reply_chars`, so a model that holds part of one
+    back need not read past that.
     """
 
     conversation: str
@@ -24,6 +27,7 @@ class ModelRequest(msgspec.Struct, frozen=True):
     tools: tuple[ToolSpec, ...] = ()
     output_schema: dict[str, Any] | None = None
     store: str | None = None
+    max_reply_chars: int = MAX_REPLY_CHARS
 
 
 class Model(ABC):

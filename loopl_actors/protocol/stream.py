@@ -26,11 +26,15 @@ class MessageStart(msgspec.Struct, frozen=True, tag=True):
 
 
 class ContentBlockStart(msgspec.Struct, frozen=True, tag=True):
-    """Opens a block. A call has a `name`; the loop gives it an id if it has none."""
+    """Opens a block. A call has a `name`.
+
+    The loop gives each call a `tool_use_id` of its own, and moves the model's to `provider_id`.
+    """
 
     kind: Literal["text", "reasoning", "tool_use"] = "text"
     name: str = ""
     tool_use_id: str = ""
+    provider_id: str = ""
 
 
 class ContentBlockDelta(msgspec.Struct, frozen=True, tag=True):
@@ -40,7 +44,7 @@ class ContentBlockDelta(msgspec.Struct, frozen=True, tag=True):
 
 
 class ContentBlockStop(msgspec.Struct, frozen=True, tag=True, omit_defaults=True):
-    """Closes the open block. A `signature` is kept with a reasoning block."""
+    """Closes the open block. A `signature` is kept with reasoning or a call, to be sent back."""
 
     signature: str = ""
 

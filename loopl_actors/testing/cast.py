@@ -42,6 +42,9 @@ MAX_RERUNS = 100
 class Cast(Model):
     """It lasts through restarts. `faults` are where the script and the run did not agree."""
 
+    # Scenario files refer to calls as c1, c2 and so on, so the loop must keep those ids.
+    unique_call_ids = True
+
     def __init__(self, scenario: Scenario, director: Director, trace: Trace) -> None:
         self._path, self._story = scenario.path, scenario.story
         self._director, self._trace = director, trace

@@ -9,6 +9,9 @@ from loopl_actors.protocol import stream
 from loopl_actors.protocol.content import ReasoningBlock, TextBlock, ToolUse
 from loopl_actors.protocol.model import Model, ModelRequest
 
+# After this many, every call gets a new id, so that a long script does not fill the memory.
+MAX_KEPT_IDS = 1000
+
 
 class ScriptedModel(Model):
     """`script` is a list of turns, or a function from the request to a turn.
@@ -16,8 +19,10 @@ class ScriptedModel(Model):
     A turn is a string, a `ToolUse`, an exception to raise, or a list or an iterator of those. The
     strings of an iterator stream as they come. A turn may also hold a `ReasoningBlock`, a
     `MessageStop` to set the stop reason, and a `Usage` or `Metadata` to report. `requests` keeps
-    what a list script was asked.
+    what a list script was asked. A call keeps its id, unless an earlier call has had it.
     """
+
+    unique_call_ids = True
 
     def __init__(
         self, script: Iterable[Any] | Callable[[ModelRequest], Any], context_length: int = 8192
@@ -27,16 +32,27 @@ class ScriptedModel(Model):
         self.context_length = context_length
         self.requests: list[ModelRequest] = []
         self._script = script if callable(script) else iter(script)
+        self._ids: set[str] = set()
         self._lock = threading.Lock()
 
     def stream(self, request: ModelRequest) -> Iterator[stream.StreamEvent]:
         if callable(self._script):
-            return play(self._script(request))
+            return self._play(self._script(request))
         with self._lock:
             self.requests.append(request)
             for turn in self._script:
-                return play(turn)
+                return self._play(turn)
             raise IndexError(f"the script has no turn for model call {len(self.requests)}; add one")
+
+    def _play(self, turn: Any) -> Iterator[stream.StreamEvent]:
+        for event in play(turn):
+            if isinstance(event, stream.ContentBlockStart) and event.tool_use_id:
+                with self._lock:
+                    if event.tool_use_id in self._ids or len(self._ids) >= MAX_KEPT_IDS:
+                        event = stream.ContentBlockStart("tool_use", event.name)
+                    else:
+                        self._ids.add(event.tool_use_id)
+            yield event
 
 
 def play(turn: Any) -> Iterator[stream.StreamEvent]:

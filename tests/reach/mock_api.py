@@ -23,12 +23,12 @@ class Refusal:
 class MockAPI:
     """Answers with `replies` in turn, or with what the coroutine `answer` makes of a body.
 
-    A reply is a `Refusal` or a list of chunks.
+    A reply is a `Refusal` or an iterable of chunks. `pages` holds the JSON for a GET, by path.
     """
 
     def __init__(self):
         self.replies, self.bodies, self.headers, self.paths = [], [], [], []
-        self.connections, self.hung_up = 0, threading.Event()
+        self.connections, self.hung_up, self.pages = 0, threading.Event(), {}
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._server = self._runner.run(
             asyncio.start_server(self._serve, "127.0.0.1", 0, backlog=1024)
@@ -60,11 +60,15 @@ class MockAPI:
     async def _exchange(self, reader, writer):
         first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
         headers = {name.lower(): value for name, value in (ln.split(": ", 1) for ln in lines)}
-        body = json.loads(await reader.readexactly(int(headers["content-length"])))
-        self.paths.append(first.split()[1])
-        self.headers.append(headers)
-        self.bodies.append(body)
-        reply = await self.answer(body)
+        method, path, _ = first.split()
+        if method == "GET":
+            reply = Refusal(200, self.pages[path]) if path in self.pages else Refusal(404)
+        else:
+            body = json.loads(await reader.readexactly(int(headers["content-length"])))
+            self.paths.append(path)
+            self.headers.append(headers)
+            self.bodies.append(body)
+            reply = await self.answer(body)
         if isinstance(reply, Refusal):
             data = json.dumps(reply.body).encode()
             fields = {"content-type": "application/json", "content-length": len(data)}
@@ -78,6 +82,7 @@ class MockAPI:
             if chunk in (STALL, DROP):
                 return False
             writer.write(b"%x\r\n%b\r\n" % (len(data := _event(chunk)), data))
+            await writer.drain()
         writer.write(b"0\r\n\r\n")
         return True
 

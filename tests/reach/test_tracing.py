@@ -75,7 +75,7 @@ def test_a_run_is_a_child_of_the_callers_span_and_follows_the_conventions(spans,
         spans.agent(OpenAI.model(api), tools=[shout]) as agent,
         spans.tracer.start_as_current_span("request"),
     ):
-        agent("secret", conversation="ops")
+        (use,) = agent("secret", conversation="ops").messages[1].tool_uses
     assert spans.tree() == ["request", ["invoke_agent", ["chat m", "execute_tool shout", "chat m"]]]
     _, run, chat, call, _ = spans.started
     assert chat.kind is SpanKind.CLIENT
@@ -89,7 +89,7 @@ def test_a_run_is_a_child_of_the_callers_span_and_follows_the_conventions(spans,
         "gen_ai.usage.cache_read.input_tokens": 20,
         "gen_ai.usage.output_tokens": 5,
     }
-    assert call.attributes["gen_ai.tool.call.id"] == "call_1"
+    assert call.attributes["gen_ai.tool.call.id"] == use.id
     assert run.attributes["gen_ai.usage.input_tokens"] == 60
     assert "secret" not in "".join(span.to_json() for span in spans.ended).lower()
 
