@@ -35,15 +35,6 @@ class ScriptedModel(Model):
         self._ids: set[str] = set()
         self._lock = threading.Lock()
 
-    def stream(self, request: ModelRequest) -> Iterator[stream.StreamEvent]:
-        if callable(self._script):
-            return self._play(self._script(request))
-        with self._lock:
-            self.requests.append(request)
-            for turn in self._script:
-                return self._play(turn)
-            raise IndexError(f"the script has no turn for model call {len(self.requests)}; add one")
-
     def _play(self, turn: Any) -> Iterator[stream.StreamEvent]:
         for event in play(turn):
             if isinstance(event, stream.ContentBlockStart) and event.tool_use_id:
@@ -53,6 +44,15 @@ class ScriptedModel(Model):
                     else:
                         self._ids.add(event.tool_use_id)
             yield event
+
+    def stream(self, request: ModelRequest) -> Iterator[stream.StreamEvent]:
+        if callable(self._script):
+            return self._play(self._script(request))
+        with self._lock:
+            self.requests.append(request)
+            for turn in self._script:
+                return self._play(turn)
+            raise IndexError(f"the script has no turn for model call {len(self.requests)}; add one")
 
 
 def play(turn: Any) -> Iterator[stream.StreamEvent]:
