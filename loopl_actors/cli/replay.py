@@ -20,6 +20,9 @@ def replay(
         list[Path] | None,
         Option(metavar="FILE.py", help="Run this file's real tools and hooks. Repeatable."),
     ] = None,
+    system: Annotated[
+        str | None, Option(metavar="TEXT", help="Use this system prompt, and not each file's.")
+    ] = None,
     update: Annotated[
         bool, Option("--update", help="Rewrite each expected trace that differs.")
     ] = False,
@@ -38,7 +41,9 @@ def replay(
     verdicts: Counter[str] = Counter()
     for file in files:
         # Loaded afresh, so that no scenario finds what another left in a tool.
-        real = dict(zip(("tools", "hooks"), load(tools or []), strict=True))
+        real: dict[str, Any] = {"system_prompt": system}
+        if tools:
+            real["tools"], real["hooks"] = load(tools)
         try:
             verdicts[_replay(file, real, update, trace)] += 1
         except (ScenarioError, OSError) as error:
@@ -78,5 +83,6 @@ def _replay(file: Path, real: dict[str, Any], update: bool, trace: bool) -> str:
     if outcome.passed:
         return "passed"
     updated = update and outcome.update()
-    write(sys.stdout, f"{outcome}\n\n")
+    text = str(outcome) if updated else outcome.with_remedy("loopl replay --update")
+    write(sys.stdout, f"{text}\n\n")
     return "updated" if updated else "failed"

@@ -1,11 +1,13 @@
 """The model, tools and hooks that play a scenario's script."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import itertools
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
+from time import monotonic
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,13 +15,15 @@ from msgspec.structs import replace
 from loopl_actors.actors.job import within
 from loopl_actors.hooks import hook, register
 from loopl_actors.protocol import stream
-from loopl_actors.protocol.content import Message, ReasoningBlock, ToolResult, ToolUse
+from loopl_actors.protocol.config import AgentConfig
+from loopl_actors.protocol.content import ReasoningBlock, ToolResult, ToolSpec, ToolUse
 from loopl_actors.protocol.errors import ModelThrottledError
-from loopl_actors.protocol.hooks import Hook, ModelStopResponse
+from loopl_actors.protocol.hooks import Hook, HookEvent, ModelStopResponse
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.tool import SubAgent, Tool
 from loopl_actors.testing.clock import Director
 from loopl_actors.testing.reading import ScenarioError, unknown
+from loopl_actors.testing.required import Fault, hook_faults, tool_faults
 from loopl_actors.testing.scenario import Scenario
 from loopl_actors.testing.script import (
     ANY_ARGUMENTS,
@@ -30,7 +34,8 @@ from loopl_actors.testing.script import (
     messages_of,
 )
 from loopl_actors.testing.scripted import play
-from loopl_actors.testing.trace import Trace, fits, of_call, said
+from loopl_actors.testing.steps import AddHook
+from loopl_actors.testing.trace import Trace, fits, of_call
 from loopl_actors.tools import sub_agent
 from loopl_actors.tools.decorator import by_name
 from loopl_actors.tools.shape import Shape
@@ -40,19 +45,31 @@ MAX_RERUNS = 100
 
 
 class Cast(Model):
-    """It lasts through restarts. `faults` are where the script and the run did not agree."""
+    """It lasts through restarts.
+
+    `faults` are where the script and the run did not agree, so that the story cannot go on.
+    `real_faults` are where the real tools and hooks are not what the file needs.
+    """
 
     # Scenario files refer to calls as c1, c2 and so on, so the loop must keep those ids.
     unique_call_ids = True
 
-    def __init__(self, scenario: Scenario, director: Director, trace: Trace) -> None:
-        self._path, self._story = scenario.path, scenario.story
+    def __init__(
+        self, scenario: Scenario, config: AgentConfig, director: Director, trace: Trace
+    ) -> None:
+        self._path, self._story, self._config = scenario.path, scenario.story, config
         self._director, self._trace = director, trace
         self.context_length = self._story.context_length
-        self.faults: list[tuple[int, str]] = []
+        self.faults: list[Fault] = []
+        self.real_faults: list[Fault] = []
         self.unplayed = [turn for turn in reversed(self._story.model) if turn.times]
         self._call_ids = (f"c{number}" for number in itertools.count(1))
-        self._windows: dict[str, dict[int, tuple[Message, dict[str, Any]]]] = {}
+        self._real_names: set[str] = set()
+        self._later = [step.hook for step in self._story.steps if isinstance(step, AddHook)]
+        # These reply as a real hook does, so that ties fall alike with or without the real ones.
+        marked = () if scenario.migrated else [*self._story.hooks, *self._later]
+        self._instant = {script.name for script in marked if script.real}
+        self._added_later: dict[int, list[Hook]] = {}
         self._runs: Counter[str] = Counter()
         self._tools: dict[str, Tool] = {}
 
@@ -65,13 +82,7 @@ class Cast(Model):
     async def stream(self, request: ModelRequest) -> AsyncIterator[Any]:
         pause = self._director.pause_async
         await pause()
-        self._note(
-            "ModelCalled",
-            messages=self._window(request),
-            system_prompt=request.system_prompt,
-            tools=[spec.name for spec in request.tools],
-            output_schema=request.output_schema,
-        )
+        self._note("ModelCalled", **self._trace.of_request(request))
         turn = self._next_turn(self._trace.name(request.conversation))
         parts = self._parts(turn)
         if turn.loading is not None:
@@ -86,13 +97,6 @@ class Cast(Model):
             yield event
             if isinstance(event, stream.ContentBlockDelta):
                 await pause(0)
-
-    def _window(self, request: ModelRequest) -> list[dict[str, Any]]:
-        """Requests share their common messages, or a long run would hold each of them often."""
-        known = self._windows.get(request.conversation, {})
-        window = {id(m): known.get(id(m)) or (m, said(m)) for m in request.messages}
-        self._windows[request.conversation] = window
-        return [window[id(message)][1] for message in request.messages]
 
     def _next_turn(self, conversation: str) -> Turn:
         for index in reversed(range(len(self.unplayed))):
@@ -109,9 +113,12 @@ class Cast(Model):
         ending = [turn.usage, turn.stop_reason and stream.MessageStop(turn.stop_reason)]
         return [*map(ReasoningBlock, turn.think), *turn.say, *calls, *filter(None, ending)]
 
-    def tools(self, real: Iterable[Tool | Callable[..., Any]]) -> list[Tool]:
+    def tools(self, real: Iterable[Tool | Callable[..., Any]] | None) -> list[Tool]:
         """A real tool does the work of the scripted one of its name, which keeps its timing."""
-        self._tools = self._merged(self._story.tools, by_name(real))
+        named = by_name(real or ())
+        if real is not None:
+            self.real_faults += tool_faults(self._story.tools, named)
+        self._tools = self._merged(self._story.tools, named)
         return list(self._tools.values())
 
     def _merged(self, scripts: Mapping[str, ToolScript], real: dict[str, Tool]) -> dict[str, Tool]:
@@ -144,6 +151,7 @@ class Cast(Model):
 
     def _handler(self, script: ToolScript, real: Tool | None) -> Callable[..., Any]:
         director, unused = self._director, list(script.calls)
+        timeout = (real and real.timeout) or self._config.tool_timeout
 
         def begin() -> Outcome:
             order = within.get()[-1].order
@@ -159,24 +167,71 @@ class Cast(Model):
         def handler(**arguments: Any) -> Any:
             director.pause()
             director.pause((outcome := begin()).takes)
-            return real(**arguments) if real else _result(outcome)
+            if not real:
+                return _result(outcome)
+            with self._timed(real.name, timeout):
+                return real(**arguments)
 
         async def async_handler(**arguments: Any) -> Any:
             await director.pause_async()
             await director.pause_async((outcome := begin()).takes)
-            return await real(**arguments) if real else _result(outcome)
+            if not real:
+                return _result(outcome)
+            with self._timed(real.name, timeout):
+                return await real(**arguments)
 
         chosen = async_handler if (real or script).is_async else handler
         return functools.wraps(real.handler)(chosen) if real else chosen  # type: ignore[arg-type]
 
-    def hooks(self, real: Iterable[Any]) -> list[Any]:
-        """A real hook takes the place of the scripted ones of its name, and follows the others."""
-        real = list(real)
-        names = {hook_name(each) for found in register({}, real).values() for each in found}
-        return [self.hook(each) for each in self._story.hooks if each.name not in names] + real
+    @contextlib.contextmanager
+    def _timed(self, name: str, timeout: float | None) -> Iterator[None]:
+        """Real code takes no virtual time, so its timer would never notice that it is slow."""
+        began = monotonic()
+        try:
+            yield
+        finally:
+            if timeout and (took := monotonic() - began) > timeout:
+                why = f"the real {name!r} took {took:.3g} s, which is past its timeout of"
+                remedy = "make it quicker, or raise the timeout"
+                self.real_faults.append((self._story.line, f"{why} {timeout:g} s; {remedy}"))
 
-    def hook(self, script: HookScript) -> Hook:
+    def hooks(self, real: Iterable[Any] | None) -> list[Hook]:
+        """A real hook takes the place of the scripted ones of its name, and follows the others."""
+        registry = register({}, real or ())
+        found = [(event, each) for event, functions in registry.items() for each in functions]
+        keys = [(event, hook_name(each)) for event, each in found]
+        timed = dict(enumerate(itertools.starmap(self._timed_hook, found)))
+        self._real_names = {name for _, name in keys}
+        if real is not None:
+            self.real_faults += hook_faults([*self._story.hooks, *self._later], keys)
+        for script in reversed(self._later):
+            for event in script.events if script.real else ():
+                if own := [index for index in timed if keys[index] == (event, script.name)]:
+                    self._added_later.setdefault(id(script), []).append(timed.pop(own[-1]))
+        return [*itertools.chain(*map(self.hooks_for, self._story.hooks)), *timed.values()]
+
+    def hooks_for(self, script: HookScript) -> list[Hook]:
+        """The scripted hook, or else the real ones that have waited for its `add_hook` step."""
+        if script.name in self._real_names:
+            return self._added_later.get(id(script), [])
+        return [self._scripted_hook(script)]
+
+    def _timed_hook(self, kind: type[HookEvent], real: Hook) -> Hook:
+        timed = functools.partial(self._timed, hook_name(real), self._config.hook_timeout)
+
+        def plain(event: Any) -> Any:
+            with timed():
+                return real(event)
+
+        async def awaited(event: Any) -> Any:
+            with timed():
+                return await real(event)
+
+        return hook(kind)(awaited if inspect.iscoroutinefunction(real) else plain)
+
+    def _scripted_hook(self, script: HookScript) -> Hook:
         count = itertools.count(1)
+        instant = script.name in self._instant and not script.takes
 
         @hook(*script.events)
         def scripted(event: Any) -> None:
@@ -185,8 +240,11 @@ class Cast(Model):
             why = getattr(event, "cancel_message", None)
             kind = type(event).__name__
             self._note("HookRan", event=kind, name=script.name, tool=tool, cancel_message=why)
-            acts = script.tool in (None, tool) and (next(count) in script.nth or not script.nth)
-            self._director.pause(script.takes if acts else 0)
+            here = script.conversation in (None, self._trace.name(event.conversation))
+            acts = here and script.tool in (None, tool)
+            acts = acts and (next(count) in script.nth or not script.nth)
+            if not instant:
+                self._director.pause(script.takes if acts else 0)
             if acts and script.raises:
                 raise script.raises.build()
             for key, value in self._changes(script, event) if acts else ():
@@ -199,6 +257,8 @@ class Cast(Model):
             match key:
                 case "messages":
                     yield key, messages_of(value)
+                case "tools" if isinstance(value, dict):
+                    yield key, [ToolSpec(n, s.description, s.schema) for n, s in value.items()]
                 case "tools":
                     yield key, [spec for spec in event.tools if spec.name in value]
                 case "stop_response":

@@ -18,16 +18,32 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     return ScenarioFile.from_parent(parent, path=file_path) if is_scenario(file_path) else None
 
 
+class _Unset(list[Any]):
+    """Tells a project with no fixtures from one whose agent has no tools or hooks left."""
+
+
 @pytest.fixture
 def loopl_tools() -> list[Any]:
     """Override this in a conftest.py, to replay the scenarios below it against real tools."""
-    return []
+    return _Unset()
 
 
 @pytest.fixture
 def loopl_hooks() -> list[Any]:
     """Override this in a conftest.py, to replay the scenarios below it against real hooks."""
-    return []
+    return _Unset()
+
+
+@pytest.fixture
+def loopl_system_prompt() -> str | None:
+    """Override this in a conftest.py, to replace the system prompt of the scenarios below it."""
+    return None
+
+
+@pytest.fixture
+def loopl_config() -> Any:
+    """Override this in a conftest.py with an `AgentConfig`, for the scenarios below it."""
+    return None
 
 
 class ScenarioFile(pytest.File):
@@ -40,17 +56,27 @@ class ScenarioTest(pytest.Function):
         return self.path, 0, self.name
 
 
-def _replay(request: pytest.FixtureRequest, loopl_tools: list[Any], loopl_hooks: list[Any]) -> None:
+def _replay(
+    request: pytest.FixtureRequest,
+    loopl_tools: list[Any],
+    loopl_hooks: list[Any],
+    loopl_system_prompt: str | None,
+    loopl_config: Any,
+) -> None:
     from loopl_actors.testing import ScenarioError, replay
     from loopl_actors.testing.scenario import load
 
+    real = {"tools": loopl_tools, "hooks": loopl_hooks}
+    if all(isinstance(given, _Unset) and not given for given in real.values()):
+        real = {}
     try:
         scenario = load(request.path)
         if scenario.story.actors:
             pytest.skip("it is for a test that brings its own actors")
-        report = replay(scenario, tools=loopl_tools, hooks=loopl_hooks)
-        problem = "" if request.config.getoption("loopl_update") and report.update() else report
+        report = replay(scenario, **real, system_prompt=loopl_system_prompt, config=loopl_config)
+        if report.passed or (request.config.getoption("loopl_update") and report.update()):
+            return
+        problem = report.with_remedy("pytest --loopl-update")
     except ScenarioError as error:
         problem = str(error)
-    if str(problem):
-        pytest.fail(str(problem), pytrace=False)
+    pytest.fail(problem, pytrace=False)

@@ -31,6 +31,10 @@ class ScenarioError(LooplError):
     """A file that is no valid scenario. The message starts with its path and line."""
 
 
+class Exact(str):
+    """Expected text whose dots are only dots. A file writes it as `!exact "text..."`."""
+
+
 class Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A mapping in a scenario. A value that is no mapping stands for its `SHORT` key."""
 
@@ -44,6 +48,7 @@ class Reader:
 
     def __init__(self, path: object, text: str) -> None:
         self.path = path
+        self._in_pattern = False
         self._yaml = YAML(typ="safe", pure=True)
         self._values_left = len(text) + MAX_ALIASED_VALUES
         try:
@@ -89,10 +94,19 @@ class Reader:
             self.fail(where, f"{name} must be one `name: value`, not {keys}; indent its details")
         return pairs[0]
 
+    def expected(self, node: Node, kind: Any, name: str) -> Any:
+        """A value to compare with, which is the one place for `!exact`."""
+        self._in_pattern = True
+        value = self.read(node, kind, name)
+        self._in_pattern = False
+        return value
+
     def read(self, node: Node, kind: Any, name: str) -> Any:
         self._values_left -= 1
         if self._values_left < 0:
             self.fail(node, "the aliases expand to too many values; use fewer")
+        if self._in_pattern and node.tag == "!exact" and isinstance(node, ScalarNode):
+            return Exact(node.value)
         if str(node.tag).startswith("!"):
             self.fail(node, f"{name} starts with '!', which YAML takes for a tag; quote it")
         origin, arguments = typing.get_origin(kind), typing.get_args(kind)

@@ -10,15 +10,18 @@ import msgspec
 from loopl_actors.actors.job import Job
 from loopl_actors.actors.orders import Sent, admission
 from loopl_actors.actors.timers import Clock
+from loopl_actors.actors.tool_pool import BadArgumentsError
 from loopl_actors.cycle import assembler, effects, inputs
+from loopl_actors.hooks import register
 from loopl_actors.protocol import commands, events
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import Message, ReasoningBlock, clip
 from loopl_actors.protocol.errors import describe
+from loopl_actors.protocol.hooks import BeforeModelCallEvent, BeforeToolCallEvent
 from loopl_actors.protocol.stream import Loading
 from loopl_actors.protocol.tool import SubAgent, Tool
 from loopl_actors.testing.cast import hook_name
-from loopl_actors.testing.script import ERRORS
+from loopl_actors.testing.script import ERRORS, script_of, specs_of
 from loopl_actors.testing.trace import Trace
 
 Data = dict[str, Any]
@@ -29,11 +32,13 @@ UNTIL_STOPPED = 1_000_000
 class Recorder:
     """Moments are a millisecond apart at least, so that a replay keeps their order."""
 
-    def __init__(self, clock: Clock, config: AgentConfig, tools: Iterable[Tool]) -> None:
+    def __init__(
+        self, clock: Clock, config: AgentConfig, tools: Iterable[Tool], hooks: Iterable[Any]
+    ) -> None:
         self._clock, self._limits = clock, config.limits
         self.trace, self.tools = Trace(), _described(tools)
         self.turns: list[Data] = []
-        self.hooks: list[Data] = []
+        self.hooks = _declared(hooks)
         self.steps: list[Data] = []
         self._began: float | None = None
         self._latest = -1.0
@@ -45,7 +50,9 @@ class Recorder:
         self._called: set[str] = set()
         self._open: dict[tuple[str, str], Data] = {}
         self._approvals: dict[str, events.ApprovalNeeded] = {}
-        self._hook_counts: Counter[type] = Counter()
+        self._hook_counts: Counter[tuple[str, type]] = Counter()
+        # By event: the step that gave it its first hook, from which a replay counts `nth`.
+        self._first_added: dict[str, Data] = {}
         self._running: set[tuple[str, str]] = set()
         self._accepted: set[tuple[str, str]] = set()
 
@@ -68,18 +75,30 @@ class Recorder:
                 step, conversation = "decide", asked.conversation
                 fields = {"allow": allow, "reason": reason or None, "call": asked.tool_use.id}
             case commands.ReplaceMessages(_, messages):
-                step, fields = "replace_messages", {"messages": _said(messages)}
+                step, fields = "replace_messages", {"messages": [*map(script_of, messages)]}
                 self._called.add(conversation)
             case commands.Forget():
                 step, fields = "forget", {}
             case commands.Shutdown(drain) if self._running:
                 step, fields = "shutdown", {"drain": drain or None}
+            case commands.AddHook(hook):
+                self._add_hook(hook)
+                return
             case _:
                 return
         if conversation not in ("", "default") and step != "decide":
             fields["conversation"] = name(conversation)
         fields["at"] = self.stamp(conversation) or None
         self.steps.append({step: _given(fields)})
+
+    def _add_hook(self, hook: Any) -> None:
+        if not self.steps:
+            self.hooks += _declared([hook])
+            return
+        for script in _declared([hook]):
+            self.steps.append({"add_hook": {"hook": script, "at": self.stamp("")}})
+            if all(script["on"] != other["on"] for other in self.hooks):
+                self._first_added.setdefault(script["on"], self.steps[-1])
 
     def _is_repeat(self, prompt: commands.Prompt) -> bool:
         key = (prompt.conversation, prompt.run_id)
@@ -118,8 +137,8 @@ class Recorder:
                 self._open[name, use.id] = outcome
             case events.ApprovalNeeded(approval_id, use):
                 self._approvals[approval_id] = event
-                cases = self._tool(name, use.name).setdefault("needs_approval", [])
-                if cases is not True and use.input not in cases:
+                cases = self._tool(name, use.name).get("needs_approval")
+                if isinstance(cases, list) and use.input not in cases:
                     cases.append(use.input)
             case events.MessageAdded():
                 self._added[name] += 1
@@ -136,14 +155,18 @@ class Recorder:
         order, name, on_reply = job.order, job.owner.conversation, job.on_reply
         began = self._moved.get(self._roots.get(name, name), 0)
         if isinstance(order, effects.CallModel):
-            self._note_history(name, order)
+            self._note_history(name, order.request.messages)
+            request = self.trace.of_request(order.request)
+            self.trace.add("ModelCalled", 0, name, order.task.run_id, changes=request["changes"])
             hear = partial(self._hear_model, name, self._open.pop((name, ""), {}), began)
         elif isinstance(order, effects.RunTool):
             outcome = self._open.pop((name, order.use.id), {})
             hear = partial(self._hear_tool, name, outcome, began)
         elif isinstance(order, effects.RunHooks) and order.hooks:
-            self._hook_counts[kind := type(order.event)] += 1
-            hear = partial(self._hear_hooks, order, self._hook_counts[kind])
+            if isinstance(order.event, BeforeModelCallEvent):
+                self._note_history(name, order.event.messages)
+            self._hook_counts[key := (name, type(order.event))] += 1
+            hear = partial(self._hear_hooks, order, self._hook_counts[key])
         else:
             return
 
@@ -153,12 +176,11 @@ class Recorder:
 
         job.on_reply = replied
 
-    def _note_history(self, name: str, order: effects.CallModel) -> None:
+    def _note_history(self, name: str, messages: Sequence[Message]) -> None:
         """What a conversation held before the recording is put back before its first prompt."""
-        messages = order.request.messages
         earlier = messages[: max(len(messages) - self._added[name], 0)]
         if earlier and name not in self._called:
-            fields = {"conversation": name, "messages": _said(earlier)}
+            fields = {"conversation": name, "messages": [*map(script_of, earlier)]}
             self.steps.insert(0, {"replace_messages": fields})
         self._called.add(name)
 
@@ -178,13 +200,23 @@ class Recorder:
         if isinstance(reply, inputs.ToolDone):
             content = clip(reply.content, self._limits.max_result_chars)
             outcome["error" if reply.failed else "returns"] = content
+            if isinstance(reply.error, BadArgumentsError):
+                outcome["takes"] = 0  # A real tool refuses them before a replay can make it wait.
 
     def _hear_hooks(self, order: effects.RunHooks, nth: int, reply: Any) -> None:
-        script = {"name": hook_name(order.hooks[0]), "on": type(order.event).__name__, "nth": nth}
+        script: Data = {"name": hook_name(order.hooks[0]), "on": type(order.event).__name__}
+        script |= {"conversation": self.trace.name(order.event.conversation), "nth": nth}
         if reply.error:
-            self.hooks.append(script | {"raise": _raised(reply.error)})
-        elif changes := dict(_changes(order.event, reply.event)):
-            self.hooks.append(script | {"set": changes})
+            script["raise"] = _raised(reply.error)
+        elif changes := dict(_changes(order, reply.event)):
+            script["set"] = changes
+        else:
+            return
+        if step := self._first_added.get(type(order.event).__name__):
+            added = {"add_hook": step["add_hook"] | {"hook": script}}
+            self.steps.insert(self.steps.index(step) + 1, added)
+        else:
+            self.hooks.append(script)
 
     def finish(self) -> None:
         """Put each streamed reply into words, and give its calls the ids that a replay will."""
@@ -202,7 +234,7 @@ class Recorder:
                 "conversation": None if alone else conversation,
                 "think": thought or None,
                 "say": reply.text or None,
-                "call": _calls(reply),
+                "call": script_of(reply).get("call"),
                 "stop_reason": None if draft.stop_reason == usual else draft.stop_reason,
                 "usage": msgspec.to_builtins(draft.metadata.usage),
             }
@@ -214,8 +246,9 @@ class Recorder:
 def _described(tools: Iterable[Tool]) -> Data:
     described = {}
     for tool in tools:
-        fields: Data = {"description": tool.spec.description or None, "timeout": tool.timeout}
-        fields["needs_approval"] = tool.needs_approval is True or None
+        fields: Data = {"real": True, "description": tool.spec.description or None}
+        fields |= {"timeout": tool.timeout, "exclusive": tool.exclusive or None}
+        fields["needs_approval"] = [] if callable(tool.needs_approval) else tool.needs_approval
         if isinstance(agent := tool.handler, SubAgent):
             budget = _given(msgspec.to_builtins(agent.budget))
             fields["agent"] = {"system_prompt": agent.system_prompt, "budget": budget}
@@ -226,8 +259,22 @@ def _described(tools: Iterable[Tool]) -> Data:
     return described
 
 
-def _changes(sent: Any, event: Any) -> Iterator[tuple[str, Any]]:
-    """Approvals and the choice of a tool are left out: they are recorded with the tool."""
+def _declared(hooks: Iterable[Any]) -> list[Data]:
+    return [
+        {"name": hook_name(hook), "on": event.__name__, "real": True}
+        for event, found in register({}, hooks).items()
+        for hook in found
+    ]
+
+
+def _changes(order: effects.RunHooks, event: Any) -> Iterator[tuple[str, Any]]:
+    """A tool's own approvals, and the choice of a tool, are recorded with the tool."""
+    sent = order.event
+    if isinstance(event, BeforeToolCallEvent) and (chosen := event.selected_tool):
+        named = order.tools.get(event.tool_use.name)
+        asks = event.needs_approval or chosen.needs_approval is True
+        if asks and not (named and named.needs_approval):
+            yield "needs_approval", True
     for key in sent.WRITABLE:
         value = getattr(event, key)
         if value == getattr(sent, key) or key in ("needs_approval", "selected_tool"):
@@ -237,24 +284,12 @@ def _changes(sent: Any, event: Any) -> Iterator[tuple[str, Any]]:
         elif key == "tool_use":
             yield key, {value.name: value.input}
         elif key == "stop_response":
-            yield key, value and _said([value.message])[0]
+            yield key, value and script_of(value.message)
         elif key == "tools":
-            yield key, [spec.name for spec in value]
+            kept = [spec for spec in getattr(sent, key) if spec in value]
+            yield key, [spec.name for spec in value] if kept == value else specs_of(value)
         else:
-            yield key, _said(value) if key == "messages" else value
-
-
-def _said(messages: Sequence[Message]) -> list[Data]:
-    said = []
-    for message in messages:
-        results = [result.content for result in message.tool_results] or None
-        fields = {"call": _calls(message), "results": results}
-        said.append(_given({message.role: message.text or None} | fields) or {message.role: ""})
-    return said
-
-
-def _calls(message: Message) -> list[Data] | None:
-    return [{use.name: use.input} for use in message.tool_uses] or None
+            yield key, [*map(script_of, value)] if key == "messages" else value
 
 
 def _raised(error: BaseException) -> Data:

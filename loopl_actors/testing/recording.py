@@ -28,7 +28,7 @@ from loopl_actors.testing.trace import Entry, Pattern
 from loopl_actors.testing.writing import flow, save
 from loopl_actors.tools.decorator import by_name
 
-KEPT = ("ApprovalNeeded", "ToolStarted", "ToolFinished", "Throttle", "Finished", "ForceStop")
+WATCHED = ("ModelCalled", "ApprovalNeeded", "ToolStarted", "ToolFinished", "Throttle")
 UNFAITHFUL = (
     "# This is the real run's trace. A replay of the script alone differs, as it does if the run\n"
     "# relied on a conversation manager or on suspended runs, which a file cannot hold.\n"
@@ -71,6 +71,7 @@ class RecordingAgent(Agent):
         *,
         tools: Iterable[Tool | Callable[..., Any]] = (),
         system_prompt: str = "",
+        hooks: Iterable[Any] = (),
         config: AgentConfig = AgentConfig(),  # noqa: B008
         clock: Clock | None = None,
         **options: Any,
@@ -78,12 +79,13 @@ class RecordingAgent(Agent):
         self._path = Path(path).resolve()
         _check_writable(self._path)
         named, inner = list(by_name(tools).values()), clock or SystemClock()
-        self._recorder: Recorder | None = Recorder(inner, config, named)
+        hooks = list(hooks)
+        self._recorder: Recorder | None = Recorder(inner, config, named, hooks)
         self._model, self._saving = model, threading.Lock()
         self._head = {"config": _settings(config), "system_prompt": system_prompt}
         options |= {"system_prompt": system_prompt, "clock": _Clock(inner, self._recorder)}
         try:
-            super().__init__(model, tools=named, config=config, **options)
+            super().__init__(model, tools=named, hooks=hooks, config=config, **options)
         except BaseException:
             inner.close()
             raise
@@ -101,7 +103,7 @@ class RecordingAgent(Agent):
         length = getattr(self._model, "context_length", Model.context_length)
         script = {"loopl": VERSION, **self._head, "context_length": length}
         script |= {"tools": recorder.tools, "hooks": recorder.hooks}
-        script |= {"model": recorder.turns, "steps": recorder.steps}
+        script |= {"model": recorder.turns, "steps": recorder.steps, "watch": WATCHED}
         text = "".join(f"{line}\n" for line in _block(script, ""))
         real = _expected(recorder.trace.entries)
         self._write(text, real)
@@ -110,7 +112,7 @@ class RecordingAgent(Agent):
             replayed = _expected(replay(parse(self._path, text)).trace)
         except ScenarioError:
             replayed = []
-        if Counter(map(show, real)) == Counter(map(show, replayed)):
+        if _outward(real) == _outward(replayed):
             self._write(text, replayed)
         else:
             self._write(text + UNFAITHFUL, real)
@@ -130,7 +132,13 @@ def _check_writable(path: Path) -> None:
 
 
 def _expected(entries: list[Entry]) -> list[Pattern]:
-    return brief([entry for entry in entries if entry.kind in KEPT], times=False)
+    kept = {*WATCHED, "Finished", "ForceStop"}
+    return brief([entry for entry in entries if entry.kind in kept], times=False)
+
+
+def _outward(expect: list[Pattern]) -> Counter[str]:
+    """All but the requests. Those of a replay are kept, since it may cut the window elsewhere."""
+    return Counter(show(pattern) for pattern in expect if pattern.kind != "ModelCalled")
 
 
 def _settings(config: msgspec.Struct) -> Data:
@@ -156,5 +164,5 @@ def _block(data: Data, indent: str) -> Iterator[str]:
             yield f"{indent}{key}:"
             items = (flow(item)[1:-1] if key == "steps" else flow(item) for item in value)
             yield from (f"{indent}  - {item}" for item in items)
-        elif value or key == "budget":
+        elif value or key == "budget" or (key, value) == ("needs_approval", []):
             yield f"{indent}{key}: {flow(value)}"

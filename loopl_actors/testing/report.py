@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 from loopl_actors.protocol.content import clip
 from loopl_actors.testing.rewrite import rewrite
 from loopl_actors.testing.scenario import Scenario
-from loopl_actors.testing.trace import BRIEF, FIELDS, Entry, Pattern, fits
+from loopl_actors.testing.trace import BRIEF, FIELDS, Entry, Pattern, exactly, fits
 from loopl_actors.testing.writing import flow
 
 # How far a comparison looks for the place where the two sides agree again.
 LOOKAHEAD = 60
 # A diff shows this many entries around each change, and no more than so many in all.
 CONTEXT, MAX_ROWS, MAX_ROW_CHARS = 2, 80, 600
+MAX_FAULTS, MAX_DIFFERENCES, EXCERPT_CHARS = 10, 5, 200
 
 
 class Row(NamedTuple):
@@ -32,7 +33,8 @@ class Row(NamedTuple):
 class Report:
     """What a replay gave. As text it is a diff with file and line, and empty if it `passed`.
 
-    `trace` has every entry, watched or not. `faults` are where the script did not fit the run.
+    `trace` has every entry, watched or not. `faults` are where the script did not fit the run,
+    or the real agent. A report is true if it passed.
     """
 
     scenario: Scenario
@@ -42,6 +44,9 @@ class Report:
     @property
     def passed(self) -> bool:
         return not self.faults and all(row.same for row in self._rows)
+
+    def __bool__(self) -> bool:
+        return self.passed
 
     def check(self) -> None:
         """Raise `AssertionError`, with the diff, unless it passed."""
@@ -57,9 +62,14 @@ class Report:
         rewrite(self.scenario, list(rows), [row.same for row in self._rows])
         return True
 
+    def with_remedy(self, update: str) -> str:
+        """The diff, and what to do about it. A fault names its own remedy."""
+        remedy = f"\nCorrect the agent or, if the change is intended, accept it with `{update}`."
+        return f"{self}{'' if self.faults else remedy}"
+
     def __str__(self) -> str:
         path, rows = self.scenario.path, self._rows
-        lines = [f"{path}:{line}: {why}" for line, why in self.faults[:1]]
+        lines = [f"{path}:{line}: {why}" for line, why in self.faults[:MAX_FAULTS]]
         if changed := [index for index, row in enumerate(rows) if not row.same]:
             # An entry that is missing at the end belongs after the last one that is there.
             nearest = (row.old for row in [*rows[changed[0] :], *rows[::-1]] if row.old)
@@ -109,11 +119,18 @@ def _next_agreement(
 
 def _corrected(pattern: Pattern, entry: Entry) -> Pattern:
     """The same fields as its author chose, with new values for those that are wrong."""
-    fields = {
-        key: wanted if fits(wanted, entry.fields.get(key)) else entry.fields.get(key)
-        for key, wanted in pattern.fields.items()
-    }
-    return Pattern(pattern.kind, fields)
+    values = {key: entry.fields.get(key) for key in pattern.fields}
+    return Pattern(pattern.kind, _corrected_value(pattern.fields, values))
+
+
+def _corrected_value(wanted: Any, value: Any) -> Any:
+    if fits(wanted, value):
+        return wanted
+    if isinstance(wanted, dict) and isinstance(value, dict):
+        return {key: _corrected_value(wanted.get(key, ...), each) for key, each in value.items()}
+    if isinstance(wanted, list) and isinstance(value, list) and len(wanted) == len(value):
+        return list(map(_corrected_value, wanted, value))
+    return exactly(value)
 
 
 def brief(entries: list[Entry], times: bool = True) -> list[Pattern]:
@@ -123,8 +140,8 @@ def brief(entries: list[Entry], times: bool = True) -> list[Pattern]:
     for kind, values in entries:
         keys = BRIEF[kind] + ["run"] * several + ["at"] * (times and values["at"] != now)
         keys += ["conversation"] * (values["conversation"] != "default")
-        fields = {key: values[key] for key in keys if values.get(key) not in (None, "", {})}
-        patterns.append(Pattern(kind, fields))
+        fields = {key: values[key] for key in keys if values.get(key) is not None}
+        patterns.append(Pattern(kind, exactly(fields)))
         now = values["at"]
     return patterns
 
@@ -141,6 +158,25 @@ def _diff(row: Row) -> Iterator[str]:
         yield f"{row.old.line:>5} {' ' if row.same else '-'} {_short(row.old)}"
     if row.new and not row.same:
         yield f"{'':>5} + {_short(row.new)}"
+        if row.old and max(len(show(row.old)), len(show(row.new))) > EXCERPT_CHARS:
+            found = list(_differences("", row.old.fields, row.new.fields))
+            yield from (f"{'':>5} ? {line}" for line in found[:MAX_DIFFERENCES])
+
+
+def _differences(place: str, old: Any, new: Any) -> Iterator[str]:
+    """Where two long entries differ, which their shortened lines may not show."""
+    if isinstance(old, list) and isinstance(new, list):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            inner = f"{place}.{flow(key)}" if place else key
+            yield from _differences(inner, old.get(key, ...), new.get(key, ...))
+    elif old != new:
+        texts = ["nothing" if value is ... else flow(value) for value in (old, new)]
+        unlike = (i for i, (a, b) in enumerate(zip(*texts, strict=False)) if a != b)
+        start = max(next(unlike, 0) - EXCERPT_CHARS // 2, 0)
+        was, now = (text[start : start + EXCERPT_CHARS] for text in texts)
+        yield f"{place}{f', from character {start}' * bool(start)}: expected {was} but got {now}"
 
 
 def _short(pattern: Pattern) -> str:

@@ -3,49 +3,16 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from ruamel.yaml.nodes import Node
 
-from loopl_actors.protocol.config import AgentConfig
-from loopl_actors.testing.reading import Part, Reader, ScenarioError
-from loopl_actors.testing.script import HookScript, ToolScript, Turn
-from loopl_actors.testing.steps import Step
-from loopl_actors.testing.trace import KINDS, Entry, Pattern
+from loopl_actors.testing.migration import is_early_recording, migrate
+from loopl_actors.testing.reading import Reader, ScenarioError
+from loopl_actors.testing.story import Story
 
 VERSION = 1
 MAX_BYTES = 10_000_000
-# What an empty `expect` is filled with: the kinds that a user of the agent sees and relies on.
-USUAL = frozenset(
-    {"ApprovalNeeded", "ToolStarted", "ToolFinished", "Throttle", "LoopWarning", "ContextReduced"}
-    | {"Refused", "Decided", "Messages", "Runs", "Approvals", "Conversations", "Status"}
-)
-
-
-class Story(Part, frozen=True):
-    loopl: int
-    config: Literal["guarded"] | AgentConfig = AgentConfig()
-    system_prompt: str = ""
-    context_length: int = 8192
-    tools: dict[str, ToolScript] = {}
-    hooks: list[HookScript] = []
-    model: list[Turn] = []
-    actors: bool = False
-    steps: list[Step] = []
-    watch: list[Literal[("all", *KINDS)]] = []  # type: ignore[valid-type]
-    expect: list[Pattern] = []
-
-    def __post_init__(self) -> None:
-        if not (self.steps or self.actors):
-            raise ValueError("nothing happens here; add `steps: [prompt: Hello]`")
-        if not self.context_length:
-            raise ValueError("context_length must be above 0")
-
-    def watched(self, entries: list[Entry]) -> list[Entry]:
-        """The entries to compare: endings, and the kinds that `expect` or `watch` name."""
-        kinds = {pattern.kind for pattern in self.expect} or USUAL
-        kinds = {"Finished", "ForceStop", *kinds, *self.watch}
-        return [entry for entry in entries if entry.kind in kinds or "all" in kinds]
 
 
 @dataclass(frozen=True)
@@ -56,6 +23,7 @@ class Scenario:
     text: str
     root: Node
     story: Story
+    migrated: bool = False
 
 
 def load(path: str | os.PathLike[str]) -> Scenario:
@@ -76,7 +44,9 @@ def parse(path: Path, text: str) -> Scenario:
         if reader.root is None:
             reader.fail(1, f"the file is empty; a scenario starts with `loopl: {VERSION}`")
         _check_version(reader, reader.root)
-        return Scenario(path, text, reader.root, reader.struct(reader.root, Story, "a scenario"))
+        story = reader.struct(reader.root, Story, "a scenario")
+        early = is_early_recording(story, [key.value for key, _ in reader.root.value])
+        return Scenario(path, text, reader.root, migrate(story) if early else story, early)
     except RecursionError:
         raise ScenarioError(f"{path}:1: values nest too deeply, or hold themselves") from None
 

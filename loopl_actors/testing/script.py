@@ -1,6 +1,7 @@
 """What a scenario says that the model, the tools and the hooks do. Times are in seconds."""
 
 import builtins
+from collections.abc import Iterable
 from typing import Any, Literal, Self
 
 import msgspec
@@ -8,7 +9,7 @@ from ruamel.yaml.nodes import Node
 
 from loopl_actors.protocol import errors
 from loopl_actors.protocol.config import Budget
-from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolUse
+from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolSpec, ToolUse
 from loopl_actors.protocol.hooks import HookEvent
 from loopl_actors.protocol.stream import StopReason, Usage
 from loopl_actors.testing.reading import AsTyped, Part, Reader
@@ -96,6 +97,7 @@ class AgentScript(Part, frozen=True):
 class ToolScript(Outcome, frozen=True):
     """Each of `calls` is used once, and then the tool's own outcome."""
 
+    real: bool | None = None
     calls: list[Outcome] = []
     description: str = ""
     schema: dict[str, Any] = msgspec.field(default_factory=ANY_ARGUMENTS.copy)
@@ -141,12 +143,34 @@ def messages_of(script: list[Said]) -> list[Message]:
     return messages
 
 
+def script_of(message: Message) -> dict[str, Any]:
+    """A message as the keys of a `Said`."""
+    fields: dict[str, Any] = {
+        message.role: message.text,
+        "call": [{use.name: use.input} for use in message.tool_uses],
+        "results": [result.content for result in message.tool_results],
+    }
+    return {key: value for key, value in fields.items() if value} or {message.role: ""}
+
+
+class Spec(Part, frozen=True):
+    """A tool as the model sees it."""
+
+    description: str = ""
+    schema: dict[str, Any] = msgspec.field(default_factory=ANY_ARGUMENTS.copy)
+
+
+def specs_of(specs: Iterable[ToolSpec]) -> dict[str, dict[str, Any]]:
+    """By name, as the keys of a `Spec`."""
+    return {s.name: {"description": s.description, "schema": s.input_schema} for s in specs}
+
+
 class Changes(Part, frozen=True):
     """What a hook assigns. A key that is left out leaves its field as it is."""
 
     messages: list[Said] | None = None
     system_prompt: str | None = None
-    tools: list[str] | None = None
+    tools: list[str] | dict[str, Spec] | None = None
     stop_response: Said | None = None
     tool_use: Call | None = None
     selected_tool: str | None = None
@@ -170,12 +194,14 @@ class Changes(Part, frozen=True):
 
 
 class HookScript(Part, frozen=True):
-    """It acts on the events that fit `tool` and `nth`, and only shows itself on the others."""
+    """It acts on the events that fit `conversation`, `tool` and `nth`, and only shows on others."""
 
     SHORT = "on"
 
     on: list[Literal[("all", *HOOK_EVENTS)]]  # type: ignore[valid-type]
     name: str = "hook"
+    real: bool | None = None
+    conversation: str | None = None
     tool: str | None = None
     nth: list[int] = []
     takes: float = 0

@@ -22,7 +22,9 @@ from loopl_actors.protocol.tool import Tool
 from loopl_actors.testing import steps
 from loopl_actors.testing.cast import Cast
 from loopl_actors.testing.clock import Director
+from loopl_actors.testing.migration import system_prompt_faults
 from loopl_actors.testing.report import Report
+from loopl_actors.testing.required import hides_real_values
 from loopl_actors.testing.scenario import Scenario, load
 from loopl_actors.testing.script import messages_of
 from loopl_actors.testing.supervisor import (
@@ -58,7 +60,8 @@ def _fail_to_write(store: object) -> None:
 class Stage:
     """A running supervisor whose model, tools and clock follow a scenario. Use it from one thread.
 
-    Real `tools` and `hooks` replace the scripted ones of their names, and `config` the file's.
+    Real `tools` and `hooks` replace the scripted ones of their names, and must include those that
+    the file marks `real`. `system_prompt` and `config` replace the file's.
     Nothing moves until `play`, or until this thread waits on an `ask` of `supervisor`.
     """
 
@@ -66,17 +69,22 @@ class Stage:
         self,
         scenario: str | os.PathLike[str] | Scenario,
         *,
-        tools: Iterable[Tool | Callable[..., Any]] = (),
-        hooks: Iterable[Any] = (),
+        tools: Iterable[Tool | Callable[..., Any]] | None = None,
+        hooks: Iterable[Any] | None = None,
+        system_prompt: str | None = None,
         config: AgentConfig | None = None,
     ) -> None:
         self._scenario = scenario if isinstance(scenario, Scenario) else load(scenario)
         story = self._scenario.story
         self._director, self._trace = _Director(), Trace()
-        self._cast = cast = Cast(self._scenario, self._director, self._trace)
         own = story.config if isinstance(story.config, AgentConfig) else AgentConfig.guarded()
+        config = config or own
+        if hooks is None and hides_real_values(story.hooks, tools, system_prompt):
+            hooks = ()
+        system_prompt = story.system_prompt if system_prompt is None else system_prompt
+        self._cast = cast = Cast(self._scenario, config, self._director, self._trace)
         self._setup: dict[str, Any] = {"tools": cast.tools(tools), "hooks": cast.hooks(hooks)}
-        self._setup |= {"system_prompt": story.system_prompt, "config": config or own}
+        self._setup |= {"system_prompt": system_prompt, "config": config}
         self._steps = story.steps[::-1]
         # Where the next step's cue is looked for, and when the wait of its `after` began.
         self._cursor, self._since, self._cued = 0, 0.0, False
@@ -116,7 +124,10 @@ class Stage:
             *((turn.line, "this turn was never played") for turn in self._cast.unplayed[-1:]),
             *((step.line, "the cue of this step never came") for step in self._steps[-1:]),
         ]
-        return Report(self._scenario, list(self._trace.entries), faults)
+        entries, real_faults = list(self._trace.entries), list(self._cast.real_faults)
+        if self._scenario.migrated:
+            real_faults += system_prompt_faults(self._scenario.story, entries)
+        return Report(self._scenario, entries, real_faults + faults[:1])
 
     def _start(self) -> None:
         self._inbox = DirectedInbox(self._director, self._serve)
@@ -220,6 +231,9 @@ class Stage:
                 refs[child].stop()
             case steps.Disk(state):
                 self._director.disk_full = state == "full"
+            case steps.AddHook(script):
+                for hook in self._cast.hooks_for(script):
+                    self.supervisor.tell(commands.AddHook(hook))
             case _:
                 self.supervisor.tell(self._command(step))
 
@@ -234,8 +248,6 @@ class Stage:
                 given["approval_id"] = step.approval_id or self._approval(step.call)
             case steps.Subscribe(name) | steps.Unsubscribe(name):
                 given["reply_to"] = self._subscribers.setdefault(name, self._subscriber(name))
-            case steps.AddHook(hook):
-                given["hook"] = self._cast.hook(hook)
             case steps.ReplaceMessages(messages):
                 given["messages"] = messages_of(messages)
         return kind(**{key: given[key] for key in kind.__struct_fields__ if key in given})
@@ -264,10 +276,13 @@ def _received(ref: pykka.ActorRef[Any]) -> int:
 def replay(
     scenario: str | os.PathLike[str] | Scenario,
     *,
-    tools: Iterable[Tool | Callable[..., Any]] = (),
-    hooks: Iterable[Any] = (),
+    tools: Iterable[Tool | Callable[..., Any]] | None = None,
+    hooks: Iterable[Any] | None = None,
+    system_prompt: str | None = None,
     config: AgentConfig | None = None,
 ) -> Report:
     """Play a scenario to its end. Raises `ScenarioError` for a file that is not valid."""
-    with Stage(scenario, tools=tools, hooks=hooks, config=config) as stage:
+    with Stage(
+        scenario, tools=tools, hooks=hooks, system_prompt=system_prompt, config=config
+    ) as stage:
         return stage.play()

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import count
 from typing import Any, NamedTuple, Self
@@ -11,8 +12,10 @@ from ruamel.yaml.nodes import MappingNode, Node
 
 from loopl_actors.protocol import answers, events
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse
+from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.result import Metrics
-from loopl_actors.testing.reading import AsTyped, Part, Reader, is_null, line_of
+from loopl_actors.testing.reading import AsTyped, Exact, Part, Reader, is_null, line_of
+from loopl_actors.testing.requests import changes
 from loopl_actors.tools.encoding import to_json
 
 METRICS = " ".join(Metrics.__struct_fields__)
@@ -23,7 +26,7 @@ KINDS = {
     "State": "state hook |",
     "CycleStarted": "cycle |",
     "ModelLoading": "| stage",
-    "ModelCalled": "| messages system_prompt tools output_schema",
+    "ModelCalled": "| messages system_prompt tools output_schema changes",
     "Text": "delta |",
     "Reasoning": "delta |",
     "ToolUseStream": "delta | name call",
@@ -54,6 +57,7 @@ KINDS = {
 COMMON = ("conversation", "run", "parent", "at")
 FIELDS = {kind: (*own.replace("|", " ").split(), *COMMON) for kind, own in KINDS.items()}
 BRIEF = {kind: own.split("|")[0].split() for kind, own in KINDS.items()}
+BRIEF["ModelCalled"] = ["changes"]
 TEXTS = ("delta", "text", "result", "user", "assistant", "system_prompt", "run", "conversation")
 RANDOM_ID = re.compile(r"[0-9a-f]{17,}$")
 
@@ -74,10 +78,14 @@ class Pattern(Part, frozen=True):
         name, value = reader.named(node, "an entry")
         kind = reader.choose(name, KINDS, "kind of entry")
         given = {FIELDS[kind][0]: value}
+        if value.tag == "!exact" and isinstance(value, MappingNode):
+            reader.fail(value, "the tag !exact is for one text; put it before that text")
         if isinstance(value, MappingNode) or is_null(value):
             pairs = reader.pairs(value, kind)
             given = {reader.choose(key, FIELDS[kind], f"key of {kind}"): v for key, v in pairs}
-        fields = {k: reader.read(v, AsTyped if k in TEXTS else Any, k) for k, v in given.items()}
+        fields = {
+            k: reader.expected(v, AsTyped if k in TEXTS else Any, k) for k, v in given.items()
+        }
         return cls(kind, fields, line=line_of(node))
 
     def matches(self, entry: Entry) -> bool:
@@ -88,6 +96,8 @@ class Pattern(Part, frozen=True):
 
 def fits(wanted: Any, value: Any) -> bool:
     """Equality, where `...` in text is anything, and text that is JSON equals what it holds."""
+    if isinstance(wanted, Exact):
+        return bool(wanted == value)
     if isinstance(wanted, str):
         return wanted == "..." or (isinstance(value, str) and _fits_text(wanted, value))
     if isinstance(value, str):
@@ -101,6 +111,15 @@ def fits(wanted: Any, value: Any) -> bool:
     if isinstance(wanted, dict) and isinstance(value, dict):
         return wanted.keys() == value.keys() and all(fits(wanted[k], value[k]) for k in wanted)
     return bool(wanted == value) and isinstance(wanted, bool) == isinstance(value, bool)
+
+
+def exactly(value: Any) -> Any:
+    """What to expect so that this value fits, and its dots stand for nothing else."""
+    if isinstance(value, dict):
+        return {key: exactly(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [exactly(each) for each in value]
+    return Exact(value) if isinstance(value, str) and "..." in value else value
 
 
 def _fits_text(wanted: str, text: str) -> bool:
@@ -133,6 +152,10 @@ class Trace:
         self._names: dict[str, str] = {}
         self._ids: dict[str, str] = {}
         self._unused: dict[str, Iterator[str]] = {}
+        # By conversation: its latest request, the entries of its messages, and its results.
+        self._requests: dict[str, ModelRequest] = {}
+        self._windows: dict[str, dict[int, dict[str, Any]]] = {}
+        self._results: defaultdict[str, set[str]] = defaultdict(set)
 
     def name(self, given: str) -> str:
         """`r1` for the first run, and `research/1` for the first sub-agent called `research`."""
@@ -151,10 +174,26 @@ class Trace:
         whose = {"conversation": self.name(conversation) or None, "run": self.name(run) or None}
         self.entries.append(Entry(kind, own | whose | {"at": round(at, 6)}))
 
+    def of_request(self, request: ModelRequest) -> dict[str, Any]:
+        """Requests share their common messages, or a long run would hold each of them often."""
+        name, known = request.conversation, self._windows.get(request.conversation, {})
+        window = {id(m): known.get(id(m)) or said(m) for m in request.messages}
+        before, self._requests[name] = self._requests.get(name), request
+        self._windows[name] = window
+        return {
+            "messages": [window[id(message)] for message in request.messages],
+            "system_prompt": request.system_prompt,
+            "tools": [spec.name for spec in request.tools],
+            "output_schema": request.output_schema,
+            "changes": msgspec.to_builtins(changes(before, request, self._results[name])),
+        }
+
     def add_message(self, message: Any, at: float) -> None:
         """Add an event or an answer."""
         kind = type(message).__name__
         own = msgspec.json.decode(to_json(self._fields(message)))
+        if isinstance(message, events.ToolFinished):
+            self._results[message.conversation].add(own["result"])
         if isinstance(message, events.Event):
             own |= {"conversation": message.conversation, "run": message.run_id}
             own["parent"] = message.parent and self.name(message.parent.conversation)

@@ -8,11 +8,15 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from loopl_actors.testing.reading import Exact
+
 PLAIN = re.compile(r"(?!(?:true|false|null)$)[A-Za-z_][\w./-]*(?: [\w./-]+)*", re.I | re.A)
 
 
 def flow(value: Any) -> str:
     """JSON data. Text that a terminal or YAML would not take as it is gets escapes."""
+    if isinstance(value, Exact):
+        return f"!exact {flow(str(value))}"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{_key(key)}: {flow(v)}" for key, v in value.items()) + "}"
     if isinstance(value, list | tuple):

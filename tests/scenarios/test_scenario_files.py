@@ -8,8 +8,9 @@ import pytest
 
 from loopl_actors import Metrics
 from loopl_actors.testing import ScenarioError, replay, script
-from loopl_actors.testing.scenario import MAX_BYTES, Story, load
+from loopl_actors.testing.scenario import MAX_BYTES, load
 from loopl_actors.testing.steps import STEPS
+from loopl_actors.testing.story import Story
 from loopl_actors.testing.trace import FIELDS
 
 STORY = """\
