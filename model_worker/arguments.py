@@ -7,26 +7,32 @@ from collections.abc import Callable
 
 import msgspec
 
-from model_worker.dialects.notation import TAGS, Notation, has_escapes
+from model_worker.dialects.dialect import MARKER
+from model_worker.dialects.notation import Notation, has_escapes
 from model_worker.scanner import Reading, Scanner, Sink
-from model_worker.schema import Schema, parameter_types, type_of
+from model_worker.schema import TYPES, Schema, parameter_types, type_of
 
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _WORD = re.compile(r"[\w.+-]*")
 _KEY = re.compile(r"[^:=<>(){}\[\],\n]*")
-_TAG_KEY = re.compile(r"[^<>\n]*")
 _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
 
 
 def read_arguments(
-    scanner: Scanner, notation: Notation, schema: Schema, emit: Sink, strayed: Callable[[], None]
+    scanner: Scanner,
+    notation: Notation,
+    schema: Schema,
+    tail: str,
+    emit: Sink,
+    strayed: Callable[[], None],
 ) -> Reading[None]:
     """Arguments that are malformed or cut off are emitted as far as they go, and not closed.
 
-    `strayed` is called when we put up with something that the grammar reads differently.
+    `tail` is the markup that follows them. `strayed` is called when we put up with something that
+    the grammar reads differently.
     """
-    if notation is TAGS:
-        return _read_tags(scanner, schema, emit, strayed)
+    if notation.tagged:
+        return _read_tags(scanner, notation, schema, tail, emit, strayed)
     return _read_literal(scanner, notation, emit)
 
 
@@ -99,19 +105,35 @@ def _read_escape(scanner: Scanner) -> Reading[str]:
 
 
 def _read_tags(
-    scanner: Scanner, schema: Schema, emit: Sink, strayed: Callable[[], None]
+    scanner: Scanner,
+    notation: Notation,
+    schema: Schema,
+    tail: str,
+    emit: Sink,
+    strayed: Callable[[], None],
 ) -> Reading[None]:
+    before, colon, after = notation.member
+    closers: tuple[str, ...] = (after.rstrip(), after.strip())
+    colons = dict.fromkeys(notation.colon(kind).rstrip() for kind in TYPES)
+    line = colon.removeprefix(colon.rstrip())
     emit("{")
     comma = ""
-    while (yield from scanner.accept("<parameter=", loose=True)):
-        key = (yield from scanner.take(_TAG_KEY)).strip()
-        yield from scanner.accept(">")
+    while (yield from scanner.accept(before, loose=True)):
+        parts: list[str] = []
+        yield from scanner.until((colon[0], "<", ">", "\n"), parts.append)
+        key, types = "".join(parts).strip(), set(TYPES)
+        if written := (yield from scanner.accept_any(colons, loose=True)):
+            types = {kind for kind in TYPES if notation.colon(kind).rstrip() == written}
         emit(f'{comma}"{_escaped(key)}": ')
-        comma = ", "
-        end = yield from _read_tag_value(scanner, parameter_types(schema, key), emit)
+        comma, ends = ", ", closers
+        if line:  # Where tags have lines of their own, the next one shows a closer to be missing.
+            lead = line if (yield from scanner.accept(line)) else ""
+            ends += tuple(lead + tag for tag in (before, *MARKER.findall(tail)[:1]))
+        types = parameter_types(schema, key) & types or types
+        end = yield from _read_tag_value(scanner, notation, types, ends, emit)
         if not end:
             return
-        if end.endswith("</parameter>"):
+        if end in closers:
             scanner.at += len(end)
         else:
             strayed()
@@ -119,27 +141,26 @@ def _read_tags(
         emit("}")
 
 
-def _read_tag_value(scanner: Scanner, types: set[str], emit: Sink) -> Reading[str]:
-    """Returns the tag that ended the value, which need not be the one that closes it."""
-    line = "\n" if (yield from scanner.accept("\n")) else ""
-    ends = ("\n</parameter>", "</parameter>", f"{line}<parameter=", f"{line}</function>")
-    if types == {"string"}:
+def _read_tag_value(
+    scanner: Scanner, notation: Notation, types: set[str], ends: tuple[str, ...], emit: Sink
+) -> Reading[str]:
+    """Returns the one of `ends` that ended the value."""
+    enclosed = notation.verbatim and (yield from scanner.accept(notation.verbatim[0]))
+    if enclosed or types == {"string"}:
+        closing = notation.verbatim[1] if notation.verbatim and enclosed else ""
         emit('"')
-        end = yield from scanner.until(ends, lambda text: emit(_escaped(text)))
-        emit('"' if end else "")
-        return end
+        ends = tuple(closing + end for end in ends)
+        if end := (yield from scanner.until(ends, lambda text: emit(_escaped(text)))):
+            emit('"')
+            scanner.at += len(closing)
+        return end.removeprefix(closing)
     parts: list[str] = []
-    if "string" not in types:
-        yield from _skip_literal(scanner, parts)
+    # The strings of an array or object may hold closing tags.
+    if "string" not in types and (yield from scanner.sees("[{")):
+        yield from _read_literal(scanner, notation.inner.inner, parts.append)
     end = yield from scanner.until(ends, parts.append)
     emit(_typed("".join(parts), types) if end else "".join(parts))
     return end
-
-
-def _skip_literal(scanner: Scanner, parts: list[str]) -> Reading[None]:
-    """Pass over an array or object, whose strings may hold closing tags."""
-    if (yield from scanner.peek()) in ("[", "{"):
-        yield from _read_literal(scanner, TAGS.inner.inner, parts.append)
 
 
 def _typed(text: str, types: set[str]) -> str:

@@ -13,8 +13,9 @@ from loopl_actors.protocol.content import CUT_CALL_NOTE, Message, TextBlock, Too
 from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.model import ModelRequest
 from model_worker import dialects, instructions
-from model_worker.abilities import call_entry, probe, tool_entry, turn
+from model_worker.abilities import probe, tool_entry, turn
 from model_worker.cache import common
+from model_worker.dialects.choice import choose, written_dialect
 from model_worker.encoder import SEAM, Encoder
 from model_worker.grammar import Grammar
 from model_worker.history import History, reasoning_of
@@ -34,6 +35,7 @@ class Chat:
 
     `reasoning` is on, off, a budget of tokens, or `None` for this model's default. Raises
     `ModelUnavailableError` for an unknown dialect, or a template that is missing or broken.
+    `fallback_reason` says why the dialect is `generic`, unless it is not or that was asked for.
     """
 
     def __init__(
@@ -46,13 +48,9 @@ class Chat:
         stop: Sequence[str] = (),
     ) -> None:
         source = template or _own_template(vocabulary)
-        self.dialect = dialects.named(dialect) if dialect else dialects.detect(source)
-        self.fallback_reason: str | None = None
-        """Why the model gets the generic prompt for tools, if it does and nobody asked for it."""
-        if self.dialect.own_prompt and not dialect:
-            self.fallback_reason = "the chat template writes calls in no format that we know"
-        if self.dialect.template and not template:
-            source = (files(dialects) / self.dialect.template).read_text(encoding="utf-8")
+        entry = written_dialect(source, dialect)
+        if entry and entry.template and not template:
+            source = (files(dialects) / entry.template).read_text(encoding="utf-8")
         self._vocabulary = vocabulary
         self._stop = stop
         if reasoning is None:
@@ -60,13 +58,11 @@ class Chat:
         self.reasoning = reasoning
         self._budget = None if reasoning is True else int(reasoning)
         self._template = Template(source, _variables(vocabulary, bool(reasoning)))
+        self.dialect, self.fallback_reason = choose(self._template, vocabulary, entry, dialect)
         self._encoder = Encoder(vocabulary, self.dialect.markup)
         self._can = probe(self._template, self.dialect.own_prompt)
-        if self._can.results and not _marks_results(self._template):
-            self._can = msgspec.structs.replace(self._can, results=False)
         opener, closer = self.dialect.think
         ending = self._template.render([turn("user", "u")]).rstrip()
-        self._opens_thinking = ending.endswith(opener)
         # A prompt that ends with an empty think block keeps it in the next cycle's history.
         blank = "\n" if ending.endswith(f"{opener}\n\n{closer}") else ""
         self._history = History(self.dialect, self._can, self._encoder.guard, blank)
@@ -93,9 +89,10 @@ class Chat:
     def reply(self, request: ModelRequest) -> Reply:
         dialect, structured = self.dialect, request.output_schema is not None
         _, unfinished = self._split(request)
-        opening = (
-            Opening(not unfinished.text, True) if unfinished else Opening(self._opens_thinking)
-        )
+        if unfinished:
+            opening = Opening(not unfinished.text, True)
+        else:
+            opening = Opening(self._opens_thinking(self._render(request)))
         tools = {tool.name: tool.input_schema for tool in request.tools}
         parser = Parser(dialect, tools, self._stop, opening, structured)
         grammar = self._grammar(msgspec.json.encode((tools, request.output_schema)))
@@ -115,7 +112,11 @@ class Chat:
             filter(None, (self._encoder.guard(request.system_prompt), tool_prompt))
         )
         text = self._template.render(self._history.turns(system, messages), tools)
-        return text + self._resume(unfinished) if unfinished else text
+        return text + self._resume(unfinished, self._opens_thinking(text)) if unfinished else text
+
+    def _opens_thinking(self, prompt: str) -> bool:
+        """Some templates open a think block after a user's text, and none after a result."""
+        return prompt.rstrip().endswith(self.dialect.think[0])
 
     def _split(self, request: ModelRequest) -> tuple[Sequence[Message], Message | None]:
         """The window, apart from a last reply that the model should take up where it stopped.
@@ -131,12 +132,12 @@ class Chat:
             return messages, None
         return messages[: -len(replies)], joined
 
-    def _resume(self, reply: Message) -> str:
+    def _resume(self, reply: Message, opened: bool) -> str:
         """An unfinished reply as the model wrote it, to follow the template's prompt."""
         dialect, guard = self.dialect, self._encoder.guard
         reasoning, text = reasoning_of(reply), ""
-        if reasoning or self._opens_thinking:
-            text = ("" if self._opens_thinking else dialect.think[0] + "\n") + guard(reasoning)
+        if reasoning or opened:
+            text = ("" if opened else dialect.think[0] + "\n") + guard(reasoning)
             if reply.text:
                 text += "\n" + dialect.think[1] + dialect.after_think
         return text + dialect.before_answer + guard(reply.text) if reply.text else text
@@ -148,8 +149,10 @@ class Chat:
             parameters = outline(spec.input_schema, dialect.plain_schemas)
             _reveal(parameters, dialect.hidden_names)
             tools.append(self._encoder.guard(tool_entry(spec.name, spec.description, parameters)))
-        if self._can.tools or not tools:
-            return list(map(_Tool, tools)), ""
+        shown: list[Turn] = list(map(_Tool, tools))
+        # A template that rewrites schemas can fail on one that it did not expect.
+        if not tools or (self._can.tools and self._template.attempt([turn("user", "u")], shown)):
+            return shown, ""
         listed = "\n".join(str(_Tool(tool)) for tool in tools)
         example = dialect.write([("tool_name", {"parameter_name": "value"}, "a1b2c3d4e")])
         return [], instructions.TOOL_PROMPT.format(tools=listed, example=example)
@@ -164,14 +167,6 @@ class _Tool(dict[str, Any]):
 
     def __str__(self) -> str:
         return json.dumps(self["function"], ensure_ascii=False)
-
-
-def _marks_results(template: Template) -> bool:
-    """Whether a result looks any different from the same words typed by the user."""
-    call = call_entry("f", {"a": "v"}, "0" * 9)
-    asked = [turn("user", "u"), turn("assistant", "", tool_calls=[call])]
-    result = turn("tool", "r", name="f", tool_call_id=call["id"])
-    return not template.shows(template.render([*asked, result]), [*asked, turn("user", "r")])
 
 
 def _own_template(vocabulary: Vocabulary) -> str:

@@ -1,11 +1,12 @@
 """The one grammar builder: a dialect's forms, filled in with the tools' schemas."""
 
 import json
+import re
 from collections.abc import Mapping
 
 from llguidance import LLMatcher, LLParserLimits
 
-from model_worker.dialects.dialect import ARGS, ID, MARKER, NAME, Dialect
+from model_worker.dialects.dialect import ARGS, ID, INDEX, NAME, Dialect
 from model_worker.dialects.notation import JSON
 from model_worker.llama import Vocabulary
 from model_worker.parser import Goal
@@ -50,17 +51,18 @@ class Grammar:
     def spell(self, markup: str) -> list[int]:
         """Some tokens that spell `markup`, with markers as single tokens."""
         greedy = self._vocabulary.guidance.greedy_tokenize
-        tokens, start = [], 0
-        for found in MARKER.finditer(markup):
-            if (token := self._special(found[0])) is not None:
-                tokens += [*greedy(markup[start : found.start()]), token]
-                start = found.end()
-        return tokens + greedy(markup[start:])
+        pieces = self._split(markup)
+        return [
+            t for piece in pieces for t in ([piece] if isinstance(piece, int) else greedy(piece))
+        ]
 
-    def _special(self, spelling: str) -> int | None:
-        token = self._vocabulary.markers.get(spelling)
-        is_special = token is not None and self._vocabulary.guidance.is_special_token(token)
-        return token if is_special else None
+    def _split(self, markup: str) -> list[str | int]:
+        """Text, and the ids of the markers in it that llguidance matches only as tokens."""
+        markers, is_special = self._vocabulary.markers, self._vocabulary.guidance.is_special_token
+        found = [s for s, token in markers.items() if s and s in markup and is_special(token)]
+        pattern = "|".join(map(re.escape, sorted(found, key=len, reverse=True))) or "(?!)"
+        pieces = filter(None, re.split(f"({pattern})", markup))
+        return [markers[piece] if piece in found else piece for piece in pieces]
 
     def _compile(self, goal: Goal) -> LLMatcher:
         """A schema that llguidance refuses gives way to any object, and spoils no other."""
@@ -75,13 +77,16 @@ class Grammar:
         return self._build(goal, tools, {}) if matcher.is_error() else matcher
 
     def _build(self, goal: Goal, tools: Mapping[str, Schema], output: Schema | None) -> LLMatcher:
-        rules, dialect = Rules(self._special), self._dialect
+        rules, dialect = Rules(self._split), self._dialect
         options = [self._calls(rules, tools)] if tools else []
         if goal != "calls":
+            options = [_optional(rules, dialect.lead) + calls for calls in options]
             answer = rules.value(output, output or {}, JSON)
-            options.append(f"{rules.markup(dialect.before_answer)} {answer}")
-        if goal == "reply" and dialect.think[0].startswith(tuple(self._vocabulary.markers)):
-            options.append(rf"{rules.markup(dialect.think[0])} /(?s:.+)/")
+            options.append(f"{_optional(rules, dialect.before_answer)} {answer}")
+        opener = dialect.think[0]
+        if goal == "reply" and any(marker in opener for marker in self._vocabulary.markers):
+            space = dialect.lead if dialect.lead.isspace() else ""
+            options.append(rf"{_optional(rules, space)}{rules.markup(opener)} /(?s:.+)/")
         lead = either([rules.markup(dialect.after_think), ""]) if goal == "answer" else ""
         source = rules.source(f"{lead} {either(options)}")
         return LLMatcher(self._vocabulary.guidance, source, log_level=0, limits=_LIMITS)
@@ -91,18 +96,23 @@ class Grammar:
         arguments = {name: rules.arguments(tools[name], dialect.notation) for name in tools}
         call = rules.define(either(_form(rules, form, arguments) for form in dialect.forms))
         more = "" if dialect.between is None else f"({rules.markup(dialect.between)} {call})*"
-        return f"{rules.markup(dialect.before)} {call} {more} {rules.markup(dialect.after)}"
+        after = rules.markup(dialect.after) + "".join(_optional(rules, c) for c in dialect.trail)
+        return f"{rules.markup(dialect.before)} {call} {more} {after}"
+
+
+def _optional(rules: Rules, markup: str) -> str:
+    return markup and f"({rules.markup(markup)})? "
 
 
 def _form(rules: Rules, form: str, arguments: Mapping[str, str]) -> str:
     """One form of call, for any tool. Only the part from the name to the arguments is repeated."""
     call_id = rules.define("/[a-zA-Z0-9]{9}/", "T")
-    atoms = [call_id if atom == json.dumps(ID) else atom for atom in rules.atoms(form)]
+    holes = {json.dumps(ID): call_id, json.dumps(INDEX): "/[0-9]{1,5}/"}
+    atoms = [holes.get(atom, atom) for atom in rules.atoms(form)]
     first = next(index for index, atom in enumerate(atoms) if NAME in atom)
     last = atoms.index(json.dumps(ARGS))
-    middle = " ".join(atoms[first + 1 : last])
+    named = " ".join(atoms[first:last])
     tools = either(
-        f"{atoms[first].replace(NAME, json.dumps(name)[1:-1])} {middle} {rule}"
-        for name, rule in arguments.items()
+        f"{named.replace(NAME, json.dumps(name)[1:-1])} {rule}" for name, rule in arguments.items()
     )
     return " ".join([*atoms[:first], rules.define(tools), *atoms[last + 1 :]])

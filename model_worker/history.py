@@ -44,9 +44,9 @@ class History:
             turns.insert(0, turn("system", system))
         elif system:
             turns[0]["content"] = f"{system}\n\n{turns[0]['content']}"
-        # Some templates insist on the reasoning field. Mistral's list the tools before every turn
-        # that equals the last user turn, so no two turns may be equal.
-        return [{"reasoning_content": "", "position": n} | entry for n, entry in enumerate(turns)]
+        # Mistral's templates list the tools before every turn that equals the last user turn, so
+        # no two turns may be equal.
+        return [{"position": n} | entry for n, entry in enumerate(turns)]
 
     def _await_reply(self, turns: list[Turn]) -> None:
         if not turns or turns[-1]["role"] == "assistant":
@@ -81,7 +81,8 @@ class History:
         calls = [(self._guard(u.name), self._guard(u.arguments), _short_id(u)) for u in uses]
         if not self._can.calls:
             return turn("assistant", "\n".join(filter(None, (text, self._dialect.write(calls)))))
-        entry = turn("assistant", text, tool_calls=[call_entry(*call) for call in calls])
+        content = text if text and self._can.text_with_calls else self._can.no_text
+        entry = turn("assistant", content, tool_calls=[call_entry(*call) for call in calls])
         if self._can.reasoning_key and (reasoning := reasoning or self._blank_reasoning):
             entry[self._can.reasoning_key] = reasoning
         return entry

@@ -1,19 +1,22 @@
 """The one streaming parser: a reply's text in, blocks of reasoning, text and calls out."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
 from loopl_actors.protocol.stream import StreamEvent
 from model_worker.arguments import read_arguments
 from model_worker.blocks import Blocks, Kind
-from model_worker.dialects.dialect import ARGS, HOLES, ID, MARKER, NAME, Dialect
+from model_worker.dialects.dialect import ARGS, HOLES, ID, INDEX, MARKER, NAME, Dialect
 from model_worker.scanner import Reading, Scanner
 from model_worker.schema import Schema
 
 _NAME = re.compile(r"""[^\s"'<>(){}\[\],]*""")
-_TAIL_PARTS = re.compile(rf"{MARKER.pattern}|\$ID|\w+|\S")
+_NAME_TO_COLON = re.compile(r"""[^\s"'<>(){}\[\],:]*""")
+_HEADER_WORDS = re.compile(r"[\w .=/-]*")
+_TAIL_PARTS = re.compile(rf"{MARKER.pattern}|\$[A-Z]+|\w+|\S")
+_FENCE = re.compile(r"^ *```", re.MULTILINE)
 
 Goal = Literal["calls", "reply", "answer"]
 """What a grammar describes: calls; a whole structured reply; the part of one after reasoning."""
@@ -37,6 +40,7 @@ class Parser:
     """Accepts more than the grammar does, since not every call is written under one.
 
     Without `tools`, nothing is a call. When `structured`, an answer is JSON and holds no markup.
+    Otherwise a marker that is out of place is dropped, unless the answer quotes it as code.
     """
 
     def __init__(
@@ -55,7 +59,11 @@ class Parser:
         self._dialect = dialect
         self._tools = tools
         self._openers = dialect.openers if tools else ()
-        self._stop = tuple(filter(None, stop))
+        self._stop = tuple(sorted(filter(None, stop), key=len))
+        self._silent = _longest_first(dialect.silent)
+        self._strays = _longest_first({*dialect.markers, *filter(MARKER.search, dialect.think)})
+        self._needles = (*self._openers, *self._stop, *self._silent, *self._strays)
+        self._answer_start = 0
         self._structured = structured
         self._cut = False
         self._reading = self._reply(opening.continuing)
@@ -70,7 +78,8 @@ class Parser:
         """Flush what was held back. `cut` says that the model had not ended its turn."""
         self.scanner.ended, self._cut = True, cut
         next(self._reading, None)
-        self.blocks.end(keep_space=True)
+        after_markup = self.scanner.text.rstrip().endswith((*self._silent, *self._strays))
+        self.blocks.end(keep_space=not after_markup)
         return self.blocks.drain()
 
     def _reply(self, continuing: bool) -> Reading[None]:
@@ -87,52 +96,95 @@ class Parser:
     def _markup(self) -> Reading[bool]:
         """Read what has a meaning only where an answer would begin, if that comes next."""
         scanner, dialect = self.scanner, self._dialect
-        start = scanner.at
-        if self._tools and (yield from scanner.accept_any(dialect.first_openers)):
-            scanner.at = start
+        if self._tools and (yield from scanner.sees(dialect.first_openers)):
             return (yield from self._calls(committed=True))
+        if dialect.before_answer and (yield from scanner.accept(dialect.before_answer)):
+            return True
         if (yield from scanner.peek()).isspace():
             scanner.at += 1
             return True
-        if (yield from scanner.accept(dialect.think[0])):
+        if (yield from scanner.accept(dialect.think[0], loose=True)):
             yield from self._reasoning()
             return True
-        if (yield from scanner.accept_any(dialect.silent)):
+        committed = bool((yield from scanner.sees(self._openers, loose=True)))
+        if (committed or (dialect.bare and self._tools)) and (yield from self._calls(committed)):
             return True
-        if self._tools and (yield from scanner.accept_any(self._openers)):
-            scanner.at = start
-            return (yield from self._calls(committed=True))
-        return bool(self._tools) and dialect.bare and (yield from self._calls(committed=False))
+        return bool(
+            (yield from scanner.accept_any(self._silent, loose=True))
+            or (yield from self._header())
+            or (yield from scanner.accept_any(self._strays))
+        )
+
+    def _header(self) -> Reading[bool]:
+        """Consume a header, whatever words and markers it holds, if a whole one comes next."""
+        scanner, dialect = self.scanner, self._dialect
+        start = scanner.at
+        if dialect.header is None:
+            return False
+        opening, closing = dialect.header
+        if (yield from scanner.accept_any((opening, *map(str.strip, dialect.first_openers)))):
+            while True:
+                yield from scanner.take(_HEADER_WORDS)
+                # A model may begin to reason before it has ended the header.
+                if (yield from scanner.sees(dialect.think[:1])) or (
+                    yield from scanner.accept(closing)
+                ):
+                    return True
+                if not (yield from scanner.accept_any(self._strays)):
+                    break
+        scanner.at = start
+        return False
 
     def _prose(self, kind: Kind) -> Reading[None]:
-        """Read text, and calls within it, up to the end, a stop sequence or silent markup."""
+        """Read text, and calls within it, up to the end, a stop sequence or another part."""
         scanner, sink = self.scanner, partial(self.blocks.prose, kind)
-        plain = self._structured and kind == "text"
-        needles = () if plain else (*self._openers, *self._dialect.silent, *self._stop)
-        while (found := (yield from scanner.until(needles, sink))) in self._openers:
-            if not (yield from self._calls(committed=True)):
-                sink(found)
-                scanner.at += len(found)
-        self.stopped = found in self._stop
+        needles = () if self._structured and kind == "text" else self._needles
+        while (yield from scanner.until(needles, sink)):
+            if (yield from scanner.sees(self._openers)) and (yield from self._calls(True)):
+                continue
+            if (yield from scanner.sees(self._stop)):
+                self.stopped = True
+                return
+            silent = yield from scanner.sees(self._silent)
+            if MARKER.search(silent):
+                return
+            if not self._in_code():
+                # After a space, the opener is a word of the sentence and opens nothing.
+                spaced = scanner.text.endswith(" ", 0, scanner.at)
+                if silent or (not spaced and (yield from scanner.sees(self._dialect.think[:1]))):
+                    return
+                if (yield from self._header()) or (yield from scanner.accept_any(self._strays)):
+                    continue
+            sink(scanner.text[scanner.at])
+            scanner.at += 1
+
+    def _in_code(self) -> bool:
+        """Whether the answer so far leaves a Markdown fence or code span open."""
+        text = self.scanner.text[self._answer_start : self.scanner.at]
+        line = text.rpartition("\n")[2].replace("```", "")
+        return len(_FENCE.findall(text)) % 2 == 1 or line.count("`") % 2 == 1
 
     def _reasoning(self) -> Reading[None]:
         """A call in here is a draft, unless the turn ends with the block still open."""
         scanner, sink = self.scanner, partial(self.blocks.prose, "reasoning")
         opener, closer = self._dialect.think
+        # A model that goes straight to the markup of its answer has stopped reasoning too.
+        ends = (closer, *filter(MARKER.search, [self._dialect.before_answer]))
         self.thinking, self.hold = True, None
         yield from scanner.accept(opener, loose=True)
-        while (found := (yield from scanner.until((closer, *self._openers), sink))) != closer:
+        while (found := (yield from scanner.until((*ends, *self._openers), sink))) not in ends:
             if not found:
                 return
             start = scanner.at
             if (yield from self._head(self._dialect.before)):
-                if not (yield from scanner.until((closer,), len)) and not self._cut:
+                if not (yield from scanner.until(ends, len)) and not self._cut:
                     scanner.at, scanner.starved = start, False
                     return (yield from self._prose("reasoning"))
             else:
                 scanner.at = start + len(found)
             sink(scanner.text[start : scanner.at])
-        scanner.at += len(closer)
+        yield from scanner.accept(closer)
+        self._answer_start = scanner.at
         self.blocks.end()
         self.thinking = False
         if self._structured:
@@ -175,33 +227,44 @@ class Parser:
             head, tail = form.split(ARGS)
             name = ""
             for part in HOLES.split(lead + head):
-                if part in (NAME, ID):
+                if part in (NAME, ID, INDEX):
                     yield from scanner.skip_space()
-                    word = yield from scanner.take(_NAME)
+                    word = yield from scanner.take(_NAME_TO_COLON if f"{part}:" in head else _NAME)
                     name = word if part == NAME else name
                     if not word:
                         break
                 elif not (yield from scanner.accept(part, loose=True)):
                     break
             else:
-                return name, tail
+                # With no markup at all, only a tool's name and a brace tell a call from words.
+                if head.strip() != NAME or lead or (yield from self._opens_arguments(name)):
+                    return name, tail
             scanner.at = start
         return None
+
+    def _opens_arguments(self, name: str) -> Reading[bool]:
+        brace = self._dialect.notation.braces[:1]
+        return name in self._tools and bool((yield from self.scanner.sees(brace, loose=True)))
 
     def _call(self, name: str, tail: str) -> Reading[None]:
         self.blocks.call(name)
         schema, notation = self._tools.get(name, {}), self._dialect.notation
-        yield from read_arguments(self.scanner, notation, schema, self.blocks.delta, self._release)
+        emit = self.blocks.delta
+        yield from read_arguments(self.scanner, notation, schema, tail, emit, self._release)
         self.blocks.end()
         yield from self._tail(tail)
 
     def _tail(self, markup: str) -> Reading[None]:
         """Consume as much of some closing markup as the model wrote."""
         for part in _TAIL_PARTS.findall(markup):
-            if part == ID:
+            if part in (ID, INDEX):
                 yield from self.scanner.take(_NAME)
             else:
                 yield from self.scanner.accept(part, loose=True)
 
     def _release(self) -> None:
         self.hold = None
+
+
+def _longest_first(markup: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(markup, key=len, reverse=True))

@@ -10,12 +10,13 @@ character, and a quoted string always one lexeme.
 import json
 import re
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
 from llguidance import LLMatcher
 
 from model_worker.dialects.dialect import MARKER
-from model_worker.dialects.notation import TAGS, Notation, has_escapes, quoted
+from model_worker.dialects.notation import Notation, has_escapes, quoted
 from model_worker.schema import Schema, variants
 
 _ATOMS = re.compile(rf'{MARKER.pattern}|"(?:\w+|\$NAME)"|\$[A-Z]+|\w+|.', re.DOTALL)
@@ -39,6 +40,10 @@ _CONSTRAINTS = {
 _TRACKED_KEYS = 64  # the bits in a rule's parameter
 
 
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
 def either(options: Iterable[str]) -> str:
     return "(" + " | ".join(dict.fromkeys(option or '""' for option in options)) + ")"
 
@@ -46,13 +51,13 @@ def either(options: Iterable[str]) -> str:
 class Rules:
     """A grammar under construction. Methods return expressions and define what those need.
 
-    `special` gives the id of a marker that llguidance matches only as one token.
+    `split` cuts markup into text and the ids of markers that llguidance matches only as tokens.
     """
 
-    def __init__(self, special: Callable[[str], int | None]) -> None:
+    def __init__(self, split: Callable[[str], list[str | int]]) -> None:
         self._lines: list[str] = []
         self._pending: list[tuple[str, object, Schema, Notation]] = []
-        self._special = special
+        self._split = cache(split)
         self._names: dict[object, str] = {}
 
     def source(self, start: str) -> str:
@@ -74,13 +79,13 @@ class Rules:
     def atoms(self, markup: str) -> list[str]:
         """Markup as lexemes and marker tokens."""
         atoms = []
-        for atom in _ATOMS.findall(markup):
-            if (token := self._special(atom)) is not None:
-                atoms.append(f"<[{token}]>")
-            elif MARKER.fullmatch(atom):
-                atoms += map(json.dumps, re.findall(r"\$[A-Z]+|\w+|.", atom))
-            else:
-                atoms.append(json.dumps(atom))
+        for piece in self._split(markup):
+            if isinstance(piece, int):
+                atoms.append(f"<[{piece}]>")
+                continue
+            for atom in _ATOMS.findall(piece):
+                inside = re.findall(r"\$[A-Z]+|\w+|.", atom) if MARKER.fullmatch(atom) else [atom]
+                atoms += map(_literal, inside)
         return atoms
 
     def markup(self, markup: str) -> str:
@@ -142,10 +147,15 @@ class Rules:
 
     def _through(self, end: str) -> str:
         """Any text, up to and including `end`."""
-        ended = f"{_ANYTHING} {json.dumps(end)}"
-        if self._special(end) is None:
+        ended = f"{_ANYTHING} {_literal(end)}"
+        first, *rest = self._split(end)
+        if isinstance(first, int):
+            text = self.define(f"/(?s:.+)/ & ~({ended} {_ANYTHING})", "T")
+            return f"{text}? {self.markup(end)}"
+        if not rest:
             return self.define(ended, options="[lazy]")
-        return f"{self.define(f'/(?s:.+)/ & ~({ended} {_ANYTHING})', 'T')}? {self.markup(end)}"
+        text = self.define(f"{_ANYTHING} {_literal(first)}", "T")
+        return f"{text} {self.markup(end.removeprefix(first))}"
 
     def _array(self, schema: Schema, root: Schema, notation: Notation) -> str:
         first, rest = schema.get("prefixItems", []), schema.get("items")
@@ -220,13 +230,29 @@ class Rules:
         return either(options)
 
     def _member(self, key: str, schema: object, root: Schema, notation: Notation) -> str:
+        if notation.tagged:
+            return self._tagged_member(key, schema, root, notation)
         before, colon, after = map(self.markup, notation.member)
-        if notation is TAGS and any(
-            option["type"] == "string" and "enum" not in option for option in variants(schema, root)
-        ):
-            return self.define(rf'{before} {key} {colon} {self._through("</parameter>")} "\n"')
         value = self.value(schema, root, notation.inner)
         return self.define(f"{before} {key} {colon} {value} {after}")
+
+    def _tagged_member(self, key: str, schema: object, root: Schema, notation: Notation) -> str:
+        """A free string is any text up to its closing tag, which covers every other value too."""
+        before, _, after = notation.member
+        groups: dict[str, list[Schema]] = {}
+        for option in variants(schema, root):
+            groups.setdefault(notation.colon(option["type"]), []).append(option)
+        values = []
+        for colon, options in groups.items():
+            if any(option["type"] == "string" and "enum" not in option for option in options):
+                closer = after.strip()
+                value = f"{self._through(closer)} {self.markup(after.partition(closer)[2])}"
+            else:
+                value = (
+                    f"{self.value({'anyOf': options}, root, notation.inner)} {self.markup(after)}"
+                )
+            values.append(f"{self.markup(colon)} {value}")
+        return self.define(f"{self.markup(before)} {key} {either(values)}")
 
 
 def _constrained(schema: Schema) -> str | None:

@@ -65,12 +65,19 @@ class Scanner:
             self.at += 1
         return True
 
-    def accept_any(self, literals: Iterable[str]) -> Reading[str]:
+    def accept_any(self, literals: Iterable[str], loose: bool = False) -> Reading[str]:
         """Consume and return the first of `literals` that comes next, or nothing."""
         for literal in literals:
-            if (yield from self.accept(literal)):
+            if (yield from self.accept(literal, loose)):
                 return literal
         return ""
+
+    def sees(self, literals: Iterable[str], loose: bool = False) -> Reading[str]:
+        """The first of `literals` that comes next, or nothing. Consumes nothing."""
+        start = self.at
+        found = yield from self.accept_any(literals, loose)
+        self.at = start
+        return found
 
     def until(self, needles: tuple[str, ...], sink: Sink) -> Reading[str]:
         """Pass text on as it comes. Stop before the first needle and return it, or at the end."""

@@ -1,6 +1,7 @@
 """A model's chat template, run in Jinja's sandbox under the conventions it was written for."""
 
 import json
+import re
 from datetime import date
 from typing import Any, NoReturn
 
@@ -25,9 +26,26 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Some templates keep a queue in a list of their own."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        queueing = isinstance(obj, list) and attr in ("append", "pop")
+        return queueing or super().is_safe_attribute(obj, attr, value)
+
+
+class _Blank(jinja2.Undefined):
+    """A missing value adds nothing to a string, such as a parameter's missing description."""
+
+    def __add__(self, other: Any) -> Any:
+        return other
+
+    __radd__ = __add__
+
+
 def _tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, default=list, **options)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -45,11 +63,14 @@ class Template:
     def __init__(self, source: str, variables: dict[str, object]) -> None:
         if source.strip().endswith((".jinja", ".j2", ".txt")) and "{" not in source:
             raise _broken(f"{source!r} is a file's name, not its text")
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Sandbox(
+            undefined=_Blank,
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=[_Generation, "jinja2.ext.loopcontrols"],
         )
+        self.source = source
+        self._takes_functions = not re.search(r"\btools\b", source)
         environment.filters["tojson"] = _tojson
         helpers = {"raise_exception": _raise_exception, "strftime_now": _strftime_now}
         try:
@@ -57,20 +78,25 @@ class Template:
         except jinja2.TemplateSyntaxError as error:
             raise _broken(f"line {error.lineno}: {error.message}") from error
 
-    def render(self, turns: list[Turn], tools: list[Turn] | None = None) -> str:
+    def render(self, turns: list[Turn], tools: list[Turn] | None = None, **variables: Any) -> str:
         """The prompt for the reply that follows `turns`."""
-        offered = {"tools": tools} if tools else {}
+        given: dict[str, Any] = {"messages": turns, "add_generation_prompt": True}
+        if self._takes_functions:  # FireFunction's names for the tools and the date.
+            functions = [tool["function"] for tool in tools or ()]
+            given |= {"functions": _tojson(functions), "datetime": _strftime_now("%b %d %Y")}
+        elif tools:
+            given["tools"] = list(tools)
         try:
-            return self._template.render(messages=turns, add_generation_prompt=True, **offered)
+            return self._template.render(given | variables)
         except Exception as error:  # a template is a program, and can raise anything
             raise _broken(f"{type(error).__name__}: {error}") from error
 
-    def shows(self, text: str, turns: list[Turn], tools: list[Turn] | None = None) -> bool:
-        """Whether the template accepts a conversation and puts `text` in the prompt."""
+    def attempt(self, turns: list[Turn], tools: list[Turn] | None = None, **variables: Any) -> str:
+        """The prompt, or nothing if the template refuses the conversation."""
         try:
-            return text in self.render(turns, tools)
+            return self.render(turns, tools, **variables)
         except ModelUnavailableError:
-            return False
+            return ""
 
 
 def _broken(cause: str) -> ModelUnavailableError:

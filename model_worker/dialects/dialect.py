@@ -8,10 +8,11 @@ import msgspec
 
 from model_worker.dialects.notation import JSON, Notation
 
-NAME, ARGS, ID = "$NAME", "$ARGS", "$ID"
+NAME, ARGS, ID, INDEX = "$NAME", "$ARGS", "$ID", "$INDEX"
 RESULT = "<tool_response>\n{}\n</tool_response>"  # For a template that has no place for one.
-HOLES = re.compile(r"(\$NAME|\$ARGS|\$ID)")
-MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+HOLES = re.compile(r"(\$NAME|\$ARGS|\$ID|\$INDEX)")
+MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z][A-Z_ ]+\]")
+_TAG_START = re.compile(r"<[^<>\s=]+(?: \w+)?=")
 
 
 class Dialect(msgspec.Struct, frozen=True, kw_only=True):
@@ -26,6 +27,12 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     between: str | None = ""
     """`None` when a reply holds one call at most."""
     after: str = ""
+    first_index: int = 0
+    """The number of a reply's first call."""
+    lead: str = ""
+    """What may come first when a reply has calls and no text, such as an empty answer."""
+    trail: str = ""
+    """White space that may come between the calls and the end of the turn."""
 
     openers: tuple[str, ...] = ()
     """Text that commits the model to a call. Each is how `before` and some form begin."""
@@ -38,7 +45,9 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     after_think: str = "\n\n"
     before_answer: str = ""
     silent: tuple[str, ...] = ()
-    """Markup that is left out of the answer."""
+    """Markup that ends or begins a part of the reply, and is left out of it."""
+    header: tuple[str, str] | None = None
+    """What encloses the words that say whom the next part of the reply is for."""
 
     template: str | None = None
     """A file beside this one, used instead of the model's own template."""
@@ -57,8 +66,8 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
         """Calls, each a name, arguments and an id, as the model would write them."""
         parts = HOLES.split(self.forms[0])
         fillings = (
-            {NAME: name, ARGS: self.notation.write(arguments), ID: call_id}
-            for name, arguments, call_id in calls
+            {NAME: name, ARGS: self.notation.write(arguments), ID: call_id, INDEX: str(index)}
+            for index, (name, arguments, call_id) in enumerate(calls, self.first_index)
         )
         written = ("".join(holes.get(part, part) for part in parts) for holes in fillings)
         return self.before + (self.between or "").join(written) + self.after
@@ -66,6 +75,15 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def markup(self) -> set[str]:
         """The tags that carry meaning, whether or not a vocabulary has tokens for them."""
-        syntax = (self.before, self.after, RESULT, *self.think, *self.notation.member)
-        text = " ".join((*syntax, *HOLES.split(" ".join(self.forms)), "<tools></tools>"))
-        return {*MARKER.findall(text), *re.findall(r"<\w+=", text)}
+        return {*self.markers, *_TAG_START.findall(self._syntax), "<tools>", "</tools>"}
+
+    @property
+    def markers(self) -> set[str]:
+        """The whole tags that a reply or a result is written with."""
+        return set(MARKER.findall(self._syntax))
+
+    @property
+    def _syntax(self) -> str:
+        calls = (self.before, self.between or "", self.after, *self.notation.member, RESULT)
+        prose = (*self.think, self.before_answer, *self.silent)
+        return "\n".join((*calls, *prose, *HOLES.split("\n".join(self.forms))))

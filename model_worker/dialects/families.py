@@ -1,9 +1,9 @@
-"""The model families. `DIALECTS` is in the order in which templates are matched."""
+"""The dialects that are written down, because their templates do not show all of them."""
 
 from msgspec.structs import replace
 
 from model_worker.dialects.dialect import Dialect
-from model_worker.dialects.notation import GEMMA, PYTHON, TAGS
+from model_worker.dialects.notation import GEMMA, PYTHON
 
 HERMES = Dialect(
     name="hermes",
@@ -16,6 +16,18 @@ HERMES = Dialect(
 
 GENERIC = replace(HERMES, name="generic", signs=(), own_prompt=True)
 
+LFM = Dialect(
+    name="lfm",
+    signs=("List of tools: ", "<|im_start|>"),
+    forms=("$NAME$ARGS",),
+    notation=PYTHON,
+    before="<|tool_call_start|>[",
+    between=", ",
+    after="]<|tool_call_end|>",
+    openers=("<|tool_call_start|>",),
+)
+
+# Neither SmolLM template writes calls, and some have no place for tools either.
 SMOLLM3 = replace(HERMES, name="smollm3", signs=("named SmolLM", "/no_think"))
 
 SMOLLM2 = Dialect(
@@ -30,18 +42,7 @@ SMOLLM2 = Dialect(
     template="smollm2.jinja",
 )
 
-QWEN_XML = Dialect(
-    name="qwen-xml",
-    signs=("<tool_call>", "<function=", "<parameter="),
-    forms=(
-        "<tool_call>\n<function=$NAME>\n$ARGS</function>\n</tool_call>",
-        "<function=$NAME>\n$ARGS</function>\n</tool_call>",
-    ),
-    notation=TAGS,
-    between="\n",
-    openers=("<tool_call", "<function="),
-)
-
+# The template drops some parameters, and leaves the model's turn open after results.
 GEMMA4 = Dialect(
     name="gemma4",
     signs=("<|tool_call>call:",),
@@ -56,6 +57,7 @@ GEMMA4 = Dialect(
     bridge="",
 )
 
+# These two models write calls in more ways than their templates do.
 LLAMA3 = Dialect(
     name="llama3",
     signs=("<|start_header_id|>ipython", '"parameters": '),
@@ -70,49 +72,8 @@ LLAMA3 = Dialect(
     silent=("<|python_tag|>",),
 )
 
-MINISTRAL = Dialect(
-    name="ministral",
-    signs=("[TOOL_CALLS]", "[ARGS]"),
-    forms=("[TOOL_CALLS]$NAME[ARGS]$ARGS",),
-    openers=("[TOOL_CALLS]",),
-    think=("[THINK]", "[/THINK]"),
-    after_think="",
-    bridge="(interrupted)",
-)
-
-MISTRAL_SMALL = replace(
-    MINISTRAL,
-    name="mistral-small",
-    signs=("[TOOL_CALLS]", "[CALL_ID]"),
-    forms=("[TOOL_CALLS]$NAME[CALL_ID]$ID[ARGS]$ARGS", *MINISTRAL.forms),
-)
-
-MISTRAL = replace(
-    MINISTRAL,
-    name="mistral",
-    signs=("[TOOL_CALLS]",),
-    forms=(
-        '{"name": "$NAME", "arguments": $ARGS, "id": "$ID"}',
-        '{"name": "$NAME", "arguments": $ARGS}',
-    ),
-    before="[TOOL_CALLS][",
-    between=", ",
-    after="]",
-)
-
-LFM = Dialect(
-    name="lfm",
-    signs=("List of tools: ", "<|im_start|>"),
-    forms=("$NAME$ARGS",),
-    notation=PYTHON,
-    before="<|tool_call_start|>[",
-    between=", ",
-    after="]<|tool_call_end|>",
-    openers=("<|tool_call_start|>",),
-)
-
 _CHANNELS = ("<|channel|>commentary", "<|channel|>analysis")
-_TYPES = (" json", " <|constrain|>json", "<|constrain|>json", "")
+_TYPES = (" json", " <|constrain|>json", " <|constrain|> json", "<|constrain|>json", "")
 GPT_OSS = Dialect(
     name="gpt-oss",
     signs=("<|channel|>", "<|message|>", "functions."),
@@ -128,17 +89,33 @@ GPT_OSS = Dialect(
     think=("<|channel|>analysis<|message|>", "<|end|>"),
     after_think="<|start|>assistant",
     before_answer="<|channel|>final<|message|>",
-    silent=(
-        "<|start|>assistant",
-        "<|channel|>final<|message|>",
-        "<|channel|>commentary<|message|>",
-        "<|end|>",
-    ),
+    silent=("<|start|>assistant", "<|end|>"),
+    header=("<|channel|>", "<|message|>"),
     plain_schemas=True,
     preamble_is_reasoning=True,
 )
 
-DIALECTS = (
-    *(GEMMA4, GPT_OSS, QWEN_XML, LFM, MISTRAL_SMALL, MINISTRAL, MISTRAL, LLAMA3),
-    *(SMOLLM3, SMOLLM2, HERMES, GENERIC),
+COMPLETE = (GEMMA4, GPT_OSS, LLAMA3, SMOLLM3, SMOLLM2)
+"""Tried in this order, before a dialect is derived from the template."""
+
+CALLS_ONLY = (LFM, HERMES)
+"""For a template that describes its calls but never writes one. It still shows the rest."""
+
+DIALECTS = (*COMPLETE, *CALLS_ONLY, GENERIC)
+
+FAMILIAR = {
+    "hermes": '<tool_call>{"name":"$NAME","arguments":$ARGS}</tool_call>',
+    "lfm": "<|tool_call_start|>[$NAME$ARGS",
+    "qwen-xml": "<tool_call><function=$NAME>$ARGS",
+    "mistral": '[TOOL_CALLS][{"name":"$NAME"',
+    "mistral-small": "[TOOL_CALLS]$NAME[CALL_ID]",
+    "ministral": "[TOOL_CALLS]$NAME[ARGS]",
+}
+"""The name of a derived dialect whose calls begin like this, white space aside."""
+
+UNRENDERED_REASONING = (
+    ("[THINK]", "[/THINK]"),
+    ("<|inner_prefix|>", "<|inner_suffix|>"),
+    ("Here are my reasoning steps:", "[BEGIN FINAL RESPONSE]", "[END FINAL RESPONSE]"),
 )
+"""Opener, closer and silent markup, for templates that mention the closer but do not write it."""

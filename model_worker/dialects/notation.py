@@ -6,6 +6,9 @@ import json
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
+
+from model_worker.schema import type_of
 
 
 class Notation(msgspec.Struct, frozen=True):
@@ -21,6 +24,16 @@ class Notation(msgspec.Struct, frozen=True):
     null: tuple[str, ...] = ("null",)
     nested: Notation | None = None
 
+    tagged: bool = False
+    """A member's value has no quotes, and runs to the markup that follows it."""
+    typed_colons: tuple[tuple[str, str], ...] = ()
+    """What stands between key and value, for each type, where that names the type."""
+    verbatim: tuple[str, str] | None = None
+    """What may enclose a tagged string without being part of it, as CDATA does."""
+
+    def colon(self, kind: str) -> str:
+        return dict(self.typed_colons).get(kind, self.member[1])
+
     @property
     def inner(self) -> Notation:
         """The notation of the values inside an object or array."""
@@ -31,9 +44,10 @@ class Notation(msgspec.Struct, frozen=True):
 
     def write(self, value: Any) -> str:
         if isinstance(value, dict):
-            before, colon, after = self.member
+            before, _, after = self.member
             members = (
-                before + quoted(key, self.key_quotes[0]) + colon + self.inner.write(item) + after
+                f"{before}{quoted(key, self.key_quotes[0])}{self.colon(type_of(item))}"
+                f"{self.inner.write(item)}{after}"
                 for key, item in value.items()
             )
             return self.braces[0] + self.comma.join(members) + self.braces[1]
@@ -59,24 +73,25 @@ def quoted(text: str, quote: str) -> str:
 
 
 JSON = Notation()
+COMPACT_JSON = Notation(comma=",", member=("", ":", ""))
 
-_PYTHON_VALUES = Notation(
+PYTHON_VALUES = Notation(
     key_quotes=('"', "'"),
     quotes=("'", '"'),
     true=("True", "true"),
     false=("False", "false"),
     null=("None", "null"),
 )
-PYTHON = Notation(braces=("(", ")"), member=("", "=", ""), key_quotes=("",), nested=_PYTHON_VALUES)
+PYTHON = Notation(braces=("(", ")"), member=("", "=", ""), key_quotes=("",), nested=PYTHON_VALUES)
 
 GEMMA = Notation(
     comma=",", member=("", ":", ""), key_quotes=("",), quotes=('<|"|>',), null=("null", "None")
 )
 
-TAGS = Notation(
-    braces=("", ""),
-    comma="",
-    member=("<parameter=", ">\n", "\n</parameter>\n"),
-    key_quotes=("",),
-    nested=msgspec.structs.replace(_PYTHON_VALUES, key_quotes=('"',), quotes=("",), nested=JSON),
-)
+
+def tags(member: tuple[str, str, str], comma: str, inner: Notation) -> Notation:
+    """Arguments that each stand in `member`'s markup, with arrays and objects as in `inner`."""
+    values = replace(PYTHON_VALUES, key_quotes=inner.key_quotes, quotes=("",), nested=inner)
+    return Notation(
+        braces=("", ""), comma=comma, member=member, key_quotes=("",), nested=values, tagged=True
+    )

@@ -16,6 +16,7 @@ from loopl_actors.protocol.stream import (
 )
 from model_worker.chat import Chat
 from model_worker.llama import Vocabulary
+from tests.dialects.stand_ins import stand_in
 from tests.support.llama_source import llama_source
 
 # These vocabulary files predate the markers, so spare slots are renamed. Llama 3's also stands in
@@ -81,9 +82,10 @@ def template(name):
 
 class Family:
     def __init__(self, name, **options):
-        source, tokens, _ = FAMILIES[name]
+        """`name` is one of `FAMILIES`, or any template's, which gets a stand-in vocabulary."""
+        source, tokens, _ = FAMILIES.get(name, (name, None, None))
         self.name = name
-        self.vocabulary = vocabulary(tokens)
+        self.vocabulary = vocabulary(tokens) if tokens else stand_in(template(source))
         self.chat = Chat(self.vocabulary, **{"template": source and template(source), **options})
 
     def spelled(self, tokens):

@@ -6,8 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loopl_actors.protocol.content import ReasoningBlock, TextBlock
-from model_worker.dialects import named
-from model_worker.dialects.families import DIALECTS
 from model_worker.parser import Parser
 from tests.dialects.families import FAMILIES, assemble, blocks_of, family, request, tool, use
 
@@ -33,10 +31,17 @@ CASES = [
         [use("now", {"t": "</tool_call>"})],
     ),
     ("hermes", NOW_JSON.replace("now", "gone"), [use("gone", {})]),
-    ("hermes", "A <tool_call> tag, a < b, <tool", [TextBlock("A <tool_call> tag, a < b, <tool")]),
+    ("hermes", "A `<tool_call>`, a < b, <tool", [TextBlock("A `<tool_call>`, a < b, <tool")]),
+    ("hermes", "Done.</tool_call><tool_call>", [TextBlock("Done.")]),
     ("hermes", "<think>\nhm\n</think>\n\nHi ", [ReasoningBlock("hm"), TextBlock("Hi ")]),
     ("hermes", "<think>\n\n</think>\n\nHi", [TextBlock("Hi")]),
-    ("hermes", "Write <think> first.", [TextBlock("Write <think> first.")]),
+    ("hermes", "Write `<think>` first.", [TextBlock("Write `<think>` first.")]),
+    ("hermes", "```\n<think>\n</think>\n```", [TextBlock("```\n<think>\n</think>\n```")]),
+    ("hermes", "```\na\n```\n</think>`b`</think>", [TextBlock("```\na\n```\n`b`")]),
+    ("hermes", "I <think>know.", [TextBlock("I know.")]),
+    ("hermes", "</think>\n\nHi", [TextBlock("Hi")]),
+    ("hermes", "<think>`a</think>So\n</think>Hi", [ReasoningBlock("`a"), TextBlock("So\nHi")]),
+    ("hermes", "A\n<think>hm</think>B", [TextBlock("A"), ReasoningBlock("hm"), TextBlock("B")]),
     ("hermes", f"<think>{NOW_JSON}</think>No.", [ReasoningBlock(NOW_JSON), TextBlock("No.")]),
     ("hermes", "<think>a <tool_call> b", [ReasoningBlock("a <tool_call> b")]),
     ("qwen-xml", "Ok.<function=now></function></tool_call>", [TextBlock("Ok."), NOW]),
@@ -84,27 +89,59 @@ CASES = [
         f"{GPT_THOUGHT}<|channel|>final<|message|>Set x to=1",
         [ReasoningBlock("hm"), TextBlock("Set x to=1")],
     ),
+    ("gpt-oss", '<|channel|>final <|constrain|>json<|message|>{"a": 1}', [TextBlock('{"a": 1}')]),
+    ("gpt-oss", "<|channel|>final code<|message|>Hi", [TextBlock("Hi")]),
+    ("gpt-oss", "<|channel|>commentary<|message|>Hi<|end|>", [TextBlock("Hi")]),
+    ("gpt-oss", f"<|channel|>commentary to=assistant{GPT_THOUGHT}", [ReasoningBlock("hm")]),
+    ("Cohere2MoE", "<|START_THINKING|>hm<|START_TEXT|>Hi", [ReasoningBlock("hm"), TextBlock("Hi")]),
+    ("muse-spark", " to=commentary<|message|>Go to=5", [TextBlock("Go to=5")]),
+    ("meetkai-functionary-medium-v3.2", "all\nnow\nor never", [TextBlock("now\nor never")]),
+    ("meetkai-functionary-medium-v3.2", "all\n`>>>`>>>now\n{}", [TextBlock("`>>>`"), NOW]),
+    (
+        "openbmb-MiniCPM5-1B",
+        '<function name="say"><param name="t"><![CDATA[<a></param>]]></param></function>',
+        [use("say", {"t": "<a></param>"})],
+    ),
+    (
+        "Kimi-K3",
+        '<|open|>tools<|sep|><|open|>call tool="f" index="1"<|sep|>'
+        '<|open|>argument key="o" type="string"<|sep|>null<|close|>argument<|sep|>'
+        "<|close|>call<|sep|>",
+        [use("f", {"o": "null"})],
+    ),
+    (
+        "unsloth-Apriel-1.5",
+        "Here are my reasoning steps:\nhm\n[BEGIN FINAL RESPONSE]\nHi\n[END FINAL RESPONSE]",
+        [ReasoningBlock("hm"), TextBlock("Hi")],
+    ),
     ("smollm2", "<toolbar>", [TextBlock("<toolbar>")]),
 ]
 
 
-@pytest.mark.parametrize(("dialect", "text", "expected"), CASES)
-def test_any_cut_parses_alike(dialect, text, expected):
+def dialect_of(name):
+    """The dialect of this name, or of the template of this name."""
+    named = (key for key, (*_, dialect) in FAMILIES.items() if dialect == name)
+    return family(next(named, name)).chat.dialect
+
+
+@pytest.mark.parametrize(("name", "text", "expected"), CASES)
+def test_any_cut_parses_alike(name, text, expected):
     schemas = {spec.name: spec.input_schema for spec in TOOLS}
     for chunks in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
-        parser = Parser(named(dialect), schemas)
+        parser = Parser(dialect_of(name), schemas)
         events = [event for chunk in chunks for event in parser.feed(chunk)]
         assert blocks_of(events + parser.close(cut=False)) == expected
 
 
-@pytest.mark.parametrize("dialect", DIALECTS, ids=lambda dialect: dialect.name)
+@pytest.mark.parametrize("name", sorted({name for name, *_ in CASES}))
 @settings(max_examples=60)
 @given(data=st.data(), cut=st.booleans(), structured=st.booleans())
-def test_scraps_of_markup_parse_alike_however_they_arrive(dialect, data, cut, structured):
+def test_scraps_of_markup_parse_alike_however_they_arrive(name, data, cut, structured):
+    dialect = dialect_of(name)
     call = dialect.write([("f", {"s": "a\\é", "n": [1, {"k": None}]}, "a1b2c3d4e")])
     sizes = st.integers(0, len(call))
     scraps = sizes.map(lambda n: call[:n]) | sizes.map(lambda n: call[n:])
-    scraps |= st.sampled_from([*dialect.think, *dialect.silent, " ", "\n", "END", "\\", "x"])
+    scraps |= st.sampled_from([*dialect.think, *dialect.silent, "`", " ", "\n", "END", "\\", "x"])
     text = "".join(data.draw(st.lists(scraps, max_size=5)))
     readings = []
     for chunks in ([text], text):
@@ -138,7 +175,10 @@ def test_a_call_with_its_markers_spelled_out_is_still_a_call():
 
 
 def test_without_tools_nothing_is_a_call():
-    assert family("qwen3").generate(NOW_JSON) == ([TextBlock(NOW_JSON)], "end_turn")
+    assert family("qwen3").generate(NOW_JSON) == (
+        [TextBlock('{"name": "now", "arguments": {}}')],
+        "end_turn",
+    )
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -188,8 +228,8 @@ def test_endless_reasoning_is_closed_at_its_budget(name, budget):
     reply.mask(logits)
     assert not reply.allows(wait)
     assert list(np.flatnonzero(logits == 0)) == reply.forced()[:1]
-    for token in reply.forced() + model.tokens(dialect.before_answer + "Hi"):
+    for token in reply.forced() + model.tokens(f"{dialect.before_answer}Hi{dialect.think[1]}!"):
         assert reply.allows(token)
         events += reply.push(token)
     thought = [ReasoningBlock(" ".join(["wait"] * budget))] if budget else []
-    assert assemble(events + reply.close("end_turn"))[0] == [*thought, TextBlock("Hi")]
+    assert assemble(events + reply.close("end_turn"))[0] == [*thought, TextBlock("Hi!")]

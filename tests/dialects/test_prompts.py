@@ -162,6 +162,7 @@ def test_a_template_gets_the_date_but_no_time_of_day(monkeypatch):
         ({"template": "{{ raise_exception('no') }}"}, "chat template failed .*no"),
         ({"template": "{{ ''.__class__.__mro__ }}"}, "SecurityError"),
         ({"template": "hi", "dialect": "klingon"}, "unknown dialect 'klingon'.*hermes"),
+        ({"template": "hi", "dialect": "Qwen-XML"}, "does not write qwen-xml calls; leave"),
         ({"template": "chat.jinja"}, "a file's name"),
         ({}, "no chat template"),
     ],
@@ -171,7 +172,7 @@ def test_a_bad_template_or_dialect_is_refused(options, message):
         Chat(vocabulary("llama-bpe"), **options)
 
 
-@pytest.mark.parametrize("source", ["google-gemma-2-2b-it", "deepseek-ai-DeepSeek-V3.1"])
+@pytest.mark.parametrize("source", ["google-gemma-2-2b-it", "MiniMax-M3"])
 def test_a_template_without_tools_or_in_an_unknown_format_gets_our_prompt(source):
     model = Family("llama3.2", template=template(source))
     prompt = model.prompt(TASK, *exchange({"text": "a"}), tools=TOOLS)
@@ -181,8 +182,14 @@ def test_a_template_without_tools_or_in_an_unknown_format_gets_our_prompt(source
 
 
 def test_a_dialect_can_be_chosen_by_name():
-    model = Family("phi3.5", dialect="Qwen-XML")
-    assert "<function=tool_name>\n<parameter=parameter_name>" in model.prompt(tools=TOOLS)
+    model = Family("phi3.5", dialect="LFM")
+    assert "[tool_name(parameter_name='value')]" in model.prompt(tools=TOOLS)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_naming_the_dialect_that_a_model_has_anyway_is_allowed(name):
+    chat = Family(name, dialect=FAMILIES[name][2]).chat
+    assert (chat.dialect.name, chat.fallback_reason) == (FAMILIES[name][2], None)
 
 
 @pytest.mark.parametrize("system", ["", "Be brief."])
