@@ -92,7 +92,7 @@ class Chat:
         if unfinished:
             opening = Opening(not unfinished.text, True)
         else:
-            opening = Opening(self._opens_thinking(self._render(request)))
+            opening = Opening(self._ends_in_reasoning(self._render(request)))
         tools = {tool.name: tool.input_schema for tool in request.tools}
         parser = Parser(dialect, tools, self._stop, opening, structured)
         grammar = self._grammar(msgspec.json.encode((tools, request.output_schema)))
@@ -112,9 +112,11 @@ class Chat:
             filter(None, (self._encoder.guard(request.system_prompt), tool_prompt))
         )
         text = self._template.render(self._history.turns(system, messages), tools)
-        return text + self._resume(unfinished, self._opens_thinking(text)) if unfinished else text
+        return (
+            text + self._resume(unfinished, self._ends_in_reasoning(text)) if unfinished else text
+        )
 
-    def _opens_thinking(self, prompt: str) -> bool:
+    def _ends_in_reasoning(self, prompt: str) -> bool:
         """Some templates open a think block after a user's text, and none after a result."""
         return prompt.rstrip().endswith(self.dialect.think[0])
 
