@@ -26,6 +26,7 @@ from loopl_actors.protocol.hooks import (
 )
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.tool import Tool
+from loopl_actors.tools.coercion import coerce
 from loopl_actors.tools.shape import Shape
 
 
@@ -70,6 +71,11 @@ class _Chain:
         if not isinstance(event, BeforeToolCallEvent):
             yield from self._order.hooks[:: -1 if event.UNWINDS else 1]
             return
+        if self._order.hooks and (tool := event.selected_tool):
+            # A guard must judge what the tool will get, and not another spelling of it.
+            if isinstance(given := event.tool_use.input, dict):
+                given = coerce(given, tool.spec.input_schema, defaults=not tool.bind)
+            event.tool_use = msgspec.structs.replace(event.tool_use, input=given)
         for hook in self._order.hooks:
             name, tool = event.tool_use.name, event.selected_tool
             yield hook

@@ -16,7 +16,8 @@ from loopl_actors.cycle.inputs import ToolDone
 from loopl_actors.protocol.content import ToolResult, clean, clip
 from loopl_actors.protocol.errors import LooplError, describe
 from loopl_actors.protocol.tool import Tool, ToolContext
-from loopl_actors.tools.encoding import to_json
+from loopl_actors.tools.credentials import masked
+from loopl_actors.tools.encoding import to_text
 from loopl_actors.tools.shape import Shape
 
 _shapes: WeakKeyDictionary[Tool, Shape] = WeakKeyDictionary()
@@ -99,7 +100,7 @@ def _result(order: RunTool, value: Any) -> ToolDone:
     if isinstance(value, ToolResult):
         return ToolDone(order.job, value.content, failed=value.status == "error")
     try:
-        return ToolDone(order.job, str(clean(value if isinstance(value, str) else to_json(value))))
+        return ToolDone(order.job, str(clean(to_text(value))))
     except (TypeError, ValueError, RecursionError) as error:
         why = f"The tool ran, but what it returned cannot be shown as JSON ({describe(error)})."
         return ToolDone(order.job, why, failed=True, error=error)
@@ -107,7 +108,7 @@ def _result(order: RunTool, value: Any) -> ToolDone:
 
 def _failure(order: RunTool, error: BaseException | None) -> ToolDone:
     assert error is not None
-    why = describe(error)
+    why = masked(describe(error))
     if isinstance(error, TimedOutError):
         fate = "was cancelled" if order.tool.is_async else "may still be running"
         why = f"No result: {why}, and {fate}."

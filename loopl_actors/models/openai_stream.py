@@ -164,8 +164,8 @@ def _pieces(source: str, content: Any) -> Iterator[tuple[str, str]]:
                 yield from _pieces(source, part)
         case {"type": "thinking", "thinking": thought}:
             yield from _pieces(THINKING_PART, thought)
-        case {"type": "reasoning", **part}:
-            yield from _pieces("", part.get("summary") or part.get("text"))
+        case {"type": "reasoning", "summary": thought} | {"type": "reasoning", "text": thought}:
+            yield from _pieces("", thought)
         case {"text": text} | {"refusal": text}:
             yield from _pieces(source, text)
 

@@ -92,7 +92,7 @@ class Tool:
     def is_async(self) -> bool:
         return any(map(inspect.iscoroutinefunction, (self.handler, type(self.handler).__call__)))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the handler directly, as the plain function that it was."""
         if isinstance(self.handler, SubAgent):
             raise TypeError(f"{self.name} is a sub-agent, which only a supervisor can run")

@@ -8,7 +8,7 @@ import re
 import sys
 import types
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, TypedDict, Unpack, overload
 
 import docstring_parser
@@ -16,6 +16,7 @@ import msgspec
 
 from loopl_actors.protocol.tool import Tool, ToolContext, is_context
 from loopl_actors.tools.encoding import to_json
+from loopl_actors.tools.pydantic_notes import Factory, declared_default, is_field
 from loopl_actors.tools.shape import Shape, supported
 
 # The part of a docstring that goes into the schema: Google's, NumPy's, or Sphinx's and Epydoc's.
@@ -82,17 +83,18 @@ def _make(
         hints = _hints(source, parameters[unbound:], local_names)
         context = next((key for key, hint in hints.items() if is_context(hint)), None)
         parameters = [p for p in parameters[unbound:] if p.name != context]
-        shape = _shape(parameters, hints)
+        defaults = {p.name: make for p in parameters if (make := _default(p, hints.get(p.name)))}
+        shape = _shape(parameters, hints, defaults)
     except (TypeError, NameError) as error:
         raise TypeError(f"{name} cannot be a tool: {error}") from error
     docstring = inspect.getdoc(source) or ""
     notes = {p.arg_name: p.description for p in docstring_parser.parse(docstring).params}
-    _annotate(shape.schema, parameters, notes)
-    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+    fixed_defaults = {k: make for k, make in defaults.items() if not isinstance(make, Factory)}
+    _annotate(shape.schema, notes, fixed_defaults)
 
     def bind(arguments: dict[str, Any]) -> dict[str, Any]:
         given = msgspec.structs.asdict(shape.convert(arguments))
-        return defaults | {key: value for key, value in given.items() if key in arguments}
+        return {k: defaults[k]() if v is msgspec.UNSET else v for k, v in given.items()}
 
     parsed = any(notes.get(p.name) for p in parameters)
     description = (_PARAMETERS.sub("", f"{docstring}\n") if parsed else docstring).strip()
@@ -135,30 +137,37 @@ def _hints(
     return typing.get_type_hints(holder, names, local_names, include_extras=True)
 
 
-def _shape(parameters: list[inspect.Parameter], hints: dict[str, Any]) -> Shape:
+def _default(parameter: inspect.Parameter, hint: Any) -> Callable[[], Any] | None:
+    if parameter.default is parameter.empty:
+        return declared_default(hint)
+    return lambda: parameter.default
+
+
+def _shape(
+    parameters: list[inspect.Parameter], hints: dict[str, Any], optional: Container[str]
+) -> Shape:
     fields: list[Any] = []
     for p in parameters:
         if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
             raise TypeError(f"{p.name} is {p.kind.description}; give each argument its own name")
-        if type(p.default).__name__ == "FieldInfo":
+        if is_field(p.default):
             raise TypeError(f"write {p.name} as Annotated[type, Field(...)], with a plain default")
         kind = hints.get(p.name, Any)
         kind = supported(kind | None if p.default is None and kind is not Any else kind)
-        fields.append((p.name, kind) if p.default is p.empty else (p.name, kind, msgspec.UNSET))
+        fields.append((p.name, kind, msgspec.UNSET) if p.name in optional else (p.name, kind))
     return Shape(msgspec.defstruct("_Arguments", fields, kw_only=True, forbid_unknown_fields=True))
 
 
 def _annotate(
-    schema: dict[str, Any], parameters: list[inspect.Parameter], notes: dict[str, str | None]
+    schema: dict[str, Any], notes: dict[str, str | None], defaults: dict[str, Callable[[], Any]]
 ) -> None:
-    for parameter in parameters:
-        described = schema["properties"][parameter.name]
-        if note := notes.get(parameter.name):
+    for name, described in schema["properties"].items():
+        if note := notes.get(name):
             described["description"] = note
-        if parameter.default is not parameter.empty:
+        if name in defaults:
             # A sentinel has no JSON form, and the model need not know it.
             with contextlib.suppress(TypeError, ValueError):
-                described["default"] = msgspec.json.decode(to_json(parameter.default))
+                described["default"] = msgspec.json.decode(to_json(defaults[name]()))
 
 
 def by_name(tools: Iterable[Tool | Callable[..., Any]]) -> dict[str, Tool]:

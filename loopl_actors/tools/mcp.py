@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loopl_actors.extras import require
 from loopl_actors.protocol.config import require_positive
-from loopl_actors.protocol.content import ToolResult
 from loopl_actors.protocol.errors import LooplError
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.tools.mcp_config import Config, load
@@ -27,6 +26,8 @@ if TYPE_CHECKING:
 
 # The longest name that every model's API takes.
 MAX_NAME_CHARS = 64
+# The keyword for a `ToolContext`. No tool has a parameter of this name.
+CONTEXT = "<tool context>"
 
 
 class MCPServerError(LooplError):
@@ -126,7 +127,7 @@ class MCPTools:
         self._check_patterns(offers)
         offers = [offer for offer in offers if self._wanted(offer)]
         return [
-            self._tool(name, offer, _handler(loop, servers[offer.server], offer.tool.name))
+            self._tool(name, offer, _Caller(loop, servers[offer.server], offer.tool.name))
             for name, offer in zip(_names(offers, self._taken), offers, strict=True)
         ]
 
@@ -143,13 +144,13 @@ class MCPTools:
         excluded = offer.matches([*self._exclude, *config.exclude_tools])
         return not excluded and all(map(offer.matches, includes))
 
-    def _tool(self, name: str, offer: _Offer, handler: Callable[..., Any]) -> Tool:
+    def _tool(self, name: str, offer: _Offer, caller: _Caller) -> Tool:
         gate, schema = self._needs_approval, offer.tool.input_schema
-        return Tool(
+        return _MCPTool(
             name,
-            offer.tool.description or offer.tool.title or "",
+            offer.tool.description or "",
             {key: value for key, value in schema.items() if key != "$schema"},
-            handler,
+            caller.call,
             timeout=self.timeout,
             exclusive=self._exclusive,
             needs_approval=offer.matches(gate) if isinstance(gate, Collection) else gate,
@@ -174,7 +175,7 @@ def _binder(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]
         except ValueError:
             raise
         except Exception:
-            # The schema is at fault, as with a pattern in another language's syntax. The user
+            # The schema is at fault, as with a pattern that does not compile. The user
             # cannot mend that, and the server checks its arguments too.
             return dict(arguments)
 
@@ -199,12 +200,32 @@ def _names(offers: list[_Offer], taken: Collection[str]) -> list[str]:
     return names
 
 
-def _handler(loop: _Loop, server: Server, name: str) -> Callable[..., Any]:
-    async def call(**arguments: Any) -> ToolResult:
-        result: ToolResult = await asyncio.wrap_future(loop.submit(server.call, name, arguments))
-        return result
+class _Caller(NamedTuple):
+    """The two handlers that a server's tool may have."""
 
-    return call
+    loop: _Loop
+    server: Server
+    name: str
+
+    async def call(self, /, **arguments: Any) -> Any:
+        return await asyncio.wrap_future(self.loop.submit(self.server.call, self.name, arguments))
+
+    def call_alone(self, /, **arguments: Any) -> Any:
+        """Sync, so that the loop abandons it on a timeout and keeps its lock until it returns."""
+        context = arguments.pop(CONTEXT, None)
+        abandoned = context.cancelled if context else threading.Event()
+        return self.loop.submit(self.server.call_alone, self.name, arguments, abandoned).result()
+
+
+class _MCPTool(Tool):
+    """Has the handler that suits `exclusive`, also after `dataclasses.replace` has changed that."""
+
+    def __post_init__(self) -> None:
+        if isinstance(caller := getattr(self.handler, "__self__", None), _Caller):
+            alone = self.exclusive
+            object.__setattr__(self, "handler", caller.call_alone if alone else caller.call)
+            object.__setattr__(self, "context_parameter", CONTEXT if alone else None)
+        super().__post_init__()
 
 
 class _Loop:

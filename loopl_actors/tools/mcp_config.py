@@ -9,7 +9,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import jsonc
 import msgspec
+
+from loopl_actors.tools.mcp_variables import Variables
 
 Config = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -17,12 +20,20 @@ Config = str | os.PathLike[str] | Mapping[str, Any]
 ALIASES = {
     "serverurl": "url",
     "httpurl": "url",
+    "environment": "env",
+    "envfile": "envFile",
+    "workingdirectory": "cwd",
+    "isactive": "enabled",
+    "tools": "includeTools",
     "allowedtools": "includeTools",
     "enabledtools": "includeTools",
     "disabledtools": "excludeTools",
+    "blockedtools": "excludeTools",
+    "deniedtools": "excludeTools",
 }
-TYPES = {"stdio": "command", "http": "url", "streamablehttp": "url"}
-VARIABLE = re.compile(r"\$\{(?:env:)?([^{}]+?)(?::-([^{}]*))?\}")
+TYPES = dict.fromkeys(("stdio", "local"), "command") | dict.fromkeys(
+    ("http", "streamablehttp", "remote"), "url"
+)
 
 
 class ServerConfig(msgspec.Struct, frozen=True, rename="camel"):
@@ -73,8 +84,9 @@ def load(configs: Iterable[Config]) -> dict[str, ServerConfig]:
     for config in configs:
         label = "the MCP configuration" if isinstance(config, Mapping) else os.fspath(config)
         try:
-            for name, entry in _entries(config).items():
-                if server := _server(name, entry):
+            entries, variables = _open(config)
+            for name, entry in entries.items():
+                if server := _server(name, entry, variables):
                     if name in servers:
                         raise ValueError(f"the server {name!r} is defined twice; rename one")
                     servers[name] = server
@@ -83,24 +95,47 @@ def load(configs: Iterable[Config]) -> dict[str, ServerConfig]:
     return servers
 
 
-def _entries(config: Config) -> Mapping[str, Any]:
-    document = config if isinstance(config, Mapping) else _read(Path(config).expanduser())
-    members = document.items() if isinstance(document, Mapping) else ()
-    found = [value for key, value in members if key.lower() in ("mcpservers", "servers")]
+def _open(config: Config) -> tuple[Mapping[str, Any], Variables]:
+    if isinstance(config, Mapping):
+        document, workspace = config, Path.cwd()
+    else:
+        path = Path(os.path.abspath(os.path.expanduser(config)))
+        # Editors keep the file in a hidden folder of the workspace, such as .vscode.
+        hidden = path.parent.name.startswith(".")
+        document, workspace = _read(path), path.parent.parent if hidden else path.parent
+    members = _members(document)
+    # In an editor's general settings, the same things are under "mcp".
+    members = _members(members.get("mcp")) | members
+    found = [members[key] for key in ("mcpservers", "servers") if key in members]
     if len(found) != 1 or not isinstance(found[0], Mapping):
         raise ValueError('expected {"mcpServers": {"NAME": {"command": "...", "args": [...]}}}')
-    return found[0]
+    inputs = map(_members, members["inputs"] if isinstance(members.get("inputs"), list) else ())
+    return found[0], Variables(workspace, {str(i.get("id")): i.get("default") for i in inputs})
+
+
+def _members(value: Any) -> dict[str, Any]:
+    items = value.items() if isinstance(value, Mapping) else ()
+    return _unique((_plain(key), member) for key, member in items)
+
+
+def _plain(key: str) -> str:
+    return re.sub(r"[\s_-]", "", key.lower())
 
 
 def _read(path: Path) -> Any:
+    data = path.read_bytes()
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=_unique)
+        text = data.decode(json.detect_encoding(data))
+        if not text.strip():
+            raise ValueError('it is empty; list the servers under "mcpServers"')
+        # jsonc drops one character of a comment's line end. With two, the lines keep their numbers.
+        return jsonc.loads(re.sub(r"\r\n?|\n", "\r\n", text), object_pairs_hook=_unique)
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8; save it as that") from None
     except json.JSONDecodeError as error:
         raise ValueError(
-            f"it is not JSON at line {error.lineno}, column {error.colno} ({error.msg}); JSON "
-            "has straight double quotes, doubled backslashes, and no comments or trailing commas"
+            f"it is not JSON near line {error.lineno} ({error.msg}); JSON has straight double "
+            "quotes and doubled backslashes"
         ) from None
 
 
@@ -113,7 +148,7 @@ def _unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-def _server(name: str, entry: Any) -> ServerConfig | None:
+def _server(name: str, entry: Any, variables: Variables) -> ServerConfig | None:
     try:
         if not isinstance(entry, Mapping):
             raise ValueError('expected an object with a "command" or a "url"')
@@ -121,36 +156,31 @@ def _server(name: str, entry: Any) -> ServerConfig | None:
         switches = msgspec.convert(fields, _Switches, strict=False)
         if switches.disabled or not switches.enabled:
             return None
-        known = {key: _text(value) for key, value in fields.items() if key in KEYS.values()}
-        return msgspec.convert(known, ServerConfig)
+        return msgspec.convert(_settings(fields, variables), ServerConfig)
     except ValueError as error:
         raise ValueError(f"the server {name!r}: {error}") from None
 
 
+def _settings(fields: dict[str, Any], variables: Variables) -> dict[str, Any]:
+    env, env_file = fields.pop("env", {}), fields.pop("envFile", None)
+    if not isinstance(env, Mapping):
+        raise ValueError('"env" must be an object of names and values')
+    if not isinstance(env_file, str | os.PathLike | None):
+        raise ValueError('"envFile" must be the path of one file')
+    variables = variables.of_server(env_file, env)
+    known = {key: variables.fill(value) for key, value in fields.items() if key in KEYS.values()}
+    match known:
+        case {"command": [command, *args]} if isinstance(known.get("args", []), list):
+            known |= {"command": command, "args": args + known.get("args", [])}
+    for key in ("includeTools", "excludeTools"):
+        if isinstance(names := known.get(key), str):
+            known[key] = [name.strip() for name in names.split(",")]
+    return known | {"env": variables.env}
+
+
 def _key(key: str) -> str:
     """Other clients add keys of their own, so only a near miss is taken for a mistake."""
-    plain = re.sub(r"[\s_-]", "", key.lower())
+    plain = _plain(key)
     if plain not in KEYS and (near := difflib.get_close_matches(plain, KEYS, 1, 0.8)):
         raise ValueError(f"{key!r} is not a setting; did you mean {KEYS[near[0]]!r}?")
     return KEYS.get(plain, key)
-
-
-def _text(value: Any) -> Any:
-    """A setting with its variables filled in, and with a port or a flag spelled as text."""
-    if isinstance(value, Mapping):
-        return {key: _text(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return [_text(member) for member in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, int):
-        return json.dumps(value)
-    return VARIABLE.sub(_variable, value) if isinstance(value, str) else value
-
-
-def _variable(match: re.Match[str]) -> str:
-    name, default = match.groups()
-    value = os.environ.get(name) if default is None else os.environ.get(name) or default
-    if value is None:
-        raise ValueError(f"the environment variable {name} is not set; set it, or give a value")
-    return value

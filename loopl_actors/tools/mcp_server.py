@@ -1,31 +1,32 @@
 """One MCP server, reconnected when it has died or hangs. All of this runs on one event loop."""
 
 import asyncio
-import contextlib
 import logging
 import math
 import os
 import sys
 import tempfile
-from collections.abc import AsyncIterator
+import threading
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, TextIO
 
 import anyio
-import httpx2
-import msgspec
 from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client, types
-from mcp.client.streamable_http import streamable_http_client
 
 from loopl_actors.log import log
 from loopl_actors.protocol.content import ToolResult
 from loopl_actors.protocol.errors import describe
+from loopl_actors.tools import mcp_http
+from loopl_actors.tools.credentials import masked
 from loopl_actors.tools.mcp_config import ServerConfig
+from loopl_actors.tools.mcp_messages import lenient
 
 GUARD = Path(__file__).with_name("mcp_guard.py")
 # How long a server has to show that it is alive: after lying idle, and after a cancelled call.
 IDLE_PROBE_S, CANCELLED_PROBE_S = 10, 2
-MAX_EVENT_BYTES = 64 << 20
+# How often an exclusive call looks whether it has been abandoned.
+POLL_S = 0.2
 
 # With no handler, the SDK prints a traceback for each banner that a server writes to stdout.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -36,6 +37,7 @@ class Server:
         self._name, self._config, self._timeout = name, config, timeout
         self._link = _Link(config, timeout)
         self._former: list[_Link] = []
+        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._closed = False
 
     async def close(self) -> None:
@@ -47,7 +49,19 @@ class Server:
         await self._link.session()
         return self._link.tools
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> ToolResult:
+    async def call_alone(
+        self, name: str, arguments: dict[str, Any], abandoned: threading.Event
+    ) -> ToolResult:
+        """A call that no other of its tool overlaps. It returns only when the server is done.
+
+        It is never cancelled, since a server does not say when a cancelled call has stopped.
+        """
+        async with self._turns[name]:
+            return await self.call(name, arguments, abandoned)
+
+    async def call(
+        self, name: str, arguments: dict[str, Any], abandoned: threading.Event | None = None
+    ) -> ToolResult:
         """Send a call at most once. Every failure is an error result."""
         await self._link.check()
         if self._link.retired and not self._closed:
@@ -55,23 +69,35 @@ class Server:
             self._former = [link for link in (*self._former, self._link) if not link.task.done()]
             self._link = _Link(self._config, self._timeout)
         try:
-            result = await self._link.call(name, arguments)
-        except ConnectionError as error:
-            # What a server wrote to stderr may hold its secrets, so the model is not shown it.
-            log.warning("mcp_unreachable", server=self._name, cause=str(error))
-            why = f"Not run: the MCP server {self._name} cannot be reached."
-        except MCPError as error:
-            why = f"The MCP server {self._name} answered with an error: {error.message}"
-            if error.code == types.CONNECTION_CLOSED:
-                why = (
-                    f"No result: the MCP server {self._name} was lost ({error.message}). "
-                    "The call may or may not have run."
-                )
+            result = await self._link.call(name, arguments, abandoned)
+        except (ConnectionError, MCPError) as error:
+            why = self._explain(error)
         except (RuntimeError, ValueError) as error:
             why = f"The call may have run, but its result cannot be used ({describe(error)})."
         else:
-            return ToolResult("", _text(result), "error" if result.is_error else "success")
-        return ToolResult("", why, "error")
+            text = "".join(b.text for b in result.content if isinstance(b, types.TextContent))
+            return ToolResult("", text, "error" if result.is_error else "success")
+        return ToolResult("", masked(why), "error")
+
+    def _explain(self, error: ConnectionError | MCPError) -> str:
+        """Above all, whether the call ran."""
+        server = f"the MCP server {self._name}"
+        status = mcp_http.status_of(error if isinstance(error, MCPError) else error.__cause__)
+        if status in mcp_http.UNAUTHORISED:
+            log.warning("mcp_not_authorised", server=self._name, status=status)
+            return f"Not run: not authorised by {server} (HTTP {status})."
+        if isinstance(error, ConnectionError) or status == 0:
+            # What a server wrote to stderr may hold its secrets, so the model is not shown it.
+            log.warning("mcp_unreachable", server=self._name, cause=str(error))
+            return f"Not run: {server} cannot be reached."
+        if status and status < 500:
+            return f"Not run: {server} refused the request (HTTP {status})."
+        if status or error.code == types.CONNECTION_CLOSED:
+            fate = "failed" if status else "was lost"
+            return (
+                f"No result: {server} {fate} ({error.message}). The call may or may not have run."
+            )
+        return f"The MCP server {self._name} answered with an error: {error.message}"
 
 
 class _Link:
@@ -82,6 +108,8 @@ class _Link:
         self.retired = False
         self._session: ClientSession | None = None
         self._fault = "it was closed"
+        self._error: BaseException | None = None
+        self._is_process = not config.url
         self._calls = 0
         self._settled, self._unused = asyncio.Event(), asyncio.Event()
         self._probe: asyncio.Task[None] | None = None
@@ -103,15 +131,16 @@ class _Link:
                     await self._connect(config, timeout, stderr)
                 except Exception as error:
                     stderr.seek(0)
-                    self._fault = _cause(error, timeout, " ".join(stderr.read().split()))
+                    self._error = _first(error)
+                    self._fault = _cause(self._error, timeout, " ".join(stderr.read().split()))
         finally:
             self.retired, self._session = True, None
             self._settled.set()
 
     async def _connect(self, config: ServerConfig, timeout: float, stderr: TextIO) -> None:
-        transport = _http(config, timeout) if config.url else _stdio(config, stderr)
+        transport = mcp_http.connect(config, timeout) if config.url else _stdio(config, stderr)
         with self._connecting:
-            async with Client(transport, cache=None) as client:
+            async with Client(lenient(transport), cache=None) as client:
                 self.tools = await _list_tools(client)
                 self._connecting.deadline = math.inf
                 self._session = client.session
@@ -123,20 +152,39 @@ class _Link:
     async def session(self) -> ClientSession:
         await self._settled.wait()
         if self._session is None:
-            raise ConnectionError(self._fault)
+            raise ConnectionError(self._fault) from self._error
         return self._session
 
-    async def call(self, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def call(
+        self, name: str, arguments: dict[str, Any], abandoned: threading.Event | None
+    ) -> types.CallToolResult:
         self._calls += 1
         try:
+            session = await self.session()
+            if abandoned and abandoned.is_set():
+                raise ConnectionError("the call was given up before it could be sent")
             # `Client.call_tool` would send the call again after some answers.
-            return await (await self.session()).call_tool(name, arguments)
+            request = session.call_tool(name, arguments)
+            if not (abandoned and self._is_process):
+                return await request
+            answer = asyncio.ensure_future(request)
+            while not (answer.done() or abandoned.is_set()):
+                await asyncio.wait([answer], timeout=POLL_S)
         except asyncio.CancelledError:
             self._start_probe(CANCELLED_PROBE_S)
             raise
         finally:
             self._calls -= 1
             self._close_if_unused()
+        # An abandoned call is no longer counted, so a process that hangs in it can be ended.
+        if not answer.done():
+            self._start_probe(CANCELLED_PROBE_S)
+        try:
+            return await answer
+        except MCPError:
+            if self._unused.is_set():
+                await asyncio.shield(self.task)
+            raise
 
     async def check(self) -> None:
         """Retire a dead connection before a call is sent, as afterwards it cannot be sent again.
@@ -179,28 +227,6 @@ def _stdio(config: ServerConfig, stderr: TextIO) -> Any:
     return stdio_client(parameters, stderr)
 
 
-@contextlib.asynccontextmanager
-async def _http(config: ServerConfig, timeout: float) -> AsyncIterator[Any]:
-    async def refuse_strangers(response: httpx2.Response) -> None:
-        # The SDK would report these as an error with no status.
-        if response.status_code in (401, 403) and response.request.method == "POST":
-            raise PermissionError(f'HTTP {response.status_code}; check its "headers"')
-
-    # A call is bounded by its tool's timeout, so reading is not.
-    limits = httpx2.Timeout(timeout, read=None)
-    hooks = {"response": [refuse_strangers]}
-    async with (
-        httpx2.AsyncClient(headers=config.headers, timeout=limits, event_hooks=hooks) as http,
-        streamable_http_client(
-            config.url, http_client=http, max_sse_event_size=MAX_EVENT_BYTES
-        ) as streams,
-    ):
-        try:
-            yield streams
-        finally:
-            http.timeout = httpx2.Timeout(CANCELLED_PROBE_S)  # For the goodbye to a hung server.
-
-
 async def _list_tools(client: Client) -> list[types.Tool]:
     tools: dict[str, types.Tool] = {}
     seen: set[str | None] = set()
@@ -213,38 +239,14 @@ async def _list_tools(client: Client) -> list[types.Tool]:
     return list(tools.values())
 
 
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def _cause(error: BaseException, timeout: float, last_words: str) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
     if isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED and last_words:
         return last_words
     cause = describe(error)
     if isinstance(error, TimeoutError):
         cause = f"it did not answer within {timeout:g} s"
     return f"{cause}; {last_words}" if last_words else cause
-
-
-def _text(result: types.CallToolResult) -> str:
-    parts = [_block_text(block) for block in result.content]
-    # Servers should repeat structured content as text, and most do.
-    has_text = any(isinstance(block, types.TextContent) for block in result.content)
-    if result.structured_content is not None and not has_text:
-        parts.append(msgspec.json.encode(result.structured_content).decode())
-    return "\n".join(parts)
-
-
-def _block_text(block: types.ContentBlock) -> str:
-    if isinstance(block, types.TextContent):
-        return block.text
-    if isinstance(block, types.ResourceLink):
-        return " ".join(filter(None, [f"[{block.name}: {block.uri}]", block.description]))
-    if not isinstance(block, types.EmbeddedResource):
-        return _unshown(block.mime_type, block.data)
-    resource = block.resource
-    if isinstance(resource, types.TextResourceContents):
-        return f"[{resource.uri}]\n{resource.text}"
-    return _unshown(f"{resource.uri}, {resource.mime_type or 'binary'}", resource.blob)
-
-
-def _unshown(label: str, base64: str) -> str:
-    return f"[{label}, {len(base64.rstrip('=')) * 3 // 4} bytes: only text can be shown]"

@@ -12,20 +12,11 @@ from typing import Any
 import msgspec
 
 from loopl_actors.protocol.content import checked
+from loopl_actors.tools.coercion import coerce
 from loopl_actors.tools.encoding import to_json
+from loopl_actors.tools.pydantic_notes import LIMITS, as_meta, has_constrained_fields, validated
 from loopl_actors.tools.schema import tidy
 
-CONSTRAINTS = (
-    "description",
-    "gt",
-    "ge",
-    "lt",
-    "le",
-    "multiple_of",
-    "min_length",
-    "max_length",
-    "pattern",
-)
 _DATE = re.compile(r'"\d{4}-\d\d-\d\d')
 
 
@@ -39,13 +30,10 @@ class Shape:
 
     def convert(self, data: Any) -> Any:
         """A value of this shape that shares nothing with `data`. Raises `ValueError`."""
-        data = checked(data, Any, "the value")
+        data = coerce(checked(data, Any, "the value"), self.schema, defaults=self._type is None)
         if self._type is not None:
             return _convert(data, self._type)
-        from jsonschema.exceptions import best_match
-
-        if fault := best_match(self._validator.iter_errors(data)):
-            raise ValueError(f"{fault.message:.500} - at `{fault.json_path}`")
+        self._validator.check(data)
         return data
 
     def parse(self, text: str) -> Any:
@@ -53,12 +41,9 @@ class Shape:
 
     @functools.cached_property
     def _validator(self) -> Any:
-        import jsonschema.validators
-        import referencing
+        from loopl_actors.tools.validator import Validator
 
-        kind = jsonschema.validators.validator_for(self.schema, jsonschema.Draft202012Validator)
-        # An empty registry keeps a `$ref` from being fetched over the network.
-        return kind(self.schema, registry=referencing.Registry())
+        return Validator(self.schema)
 
 
 class _Either(type):
@@ -71,7 +56,7 @@ class _Either(type):
 
 
 def supported(kind: Any) -> Any:
-    """The same type, with each union that msgspec refuses replaced by an `_Either`."""
+    """The same type, with a stand-in for each part that msgspec would refuse or misread."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (typing.Union, types.UnionType):
         try:
@@ -80,7 +65,13 @@ def supported(kind: Any) -> Any:
             return _Either("Either", (), {"members": tuple(map(supported, arguments))})
         return typing.Union[tuple(map(supported, arguments))]  # noqa: UP007
     if origin is typing.Annotated:
-        return _annotated(supported(arguments[0]), [*map(_constraint, arguments[1:])])
+        notes = [meta for note in arguments[1:] if (meta := as_meta(note)) is not None]
+        if len(notes) == len(arguments[1:]):
+            return _annotated(supported(arguments[0]), notes)
+        own = [as_meta(note) for note in arguments[1:] if isinstance(note, str | msgspec.Meta)]
+        return typing.Annotated[(validated(kind), *own)] if own else validated(kind)
+    if has_constrained_fields(kind):
+        return validated(kind)
     if kind is datetime.datetime or kind is datetime.time:
         example = "2030-01-31T09:30:00" if kind is datetime.datetime else "09:30:00"
         return typing.Annotated[kind, msgspec.Meta(examples=[example])]
@@ -91,25 +82,11 @@ def supported(kind: Any) -> Any:
 
 def _annotated(kind: Any, notes: list[msgspec.Meta]) -> Any:
     """msgspec takes limits only on the members of a union, and not on its `None`."""
-    limited = any(getattr(note, key) is not None for note in notes for key in CONSTRAINTS[1:])
+    limited = any(getattr(note, key) is not None for note in notes for key in LIMITS)
     if not limited or typing.get_origin(kind) is not typing.Union:
         return typing.Annotated[(kind, *notes)]
     members = (m if m is types.NoneType else _annotated(m, notes) for m in typing.get_args(kind))
     return typing.Union[tuple(members)]  # noqa: UP007
-
-
-def _constraint(note: Any) -> Any:
-    """An `Annotated` note as msgspec's: a description, or Pydantic's `Field` and its limits."""
-    if isinstance(note, str):
-        return msgspec.Meta(description=note)
-    if isinstance(note, msgspec.Meta):
-        return note
-    found: dict[str, Any] = {}
-    for part in (note, *getattr(note, "metadata", ())):
-        if hasattr(part, "__get_pydantic_core_schema__"):
-            raise TypeError(f"{part!r} would not be applied; put that field in a Pydantic model")
-        found |= {key: v for key in CONSTRAINTS if (v := getattr(part, key, None)) is not None}
-    return msgspec.Meta(**found)
 
 
 def _schema_of(kind: Any) -> dict[str, Any]:
@@ -138,8 +115,8 @@ def _convert(data: Any, kind: Any) -> Any:
     try:
         return _as(kind, data, strict=True)
     except msgspec.ValidationError as strict_fault:
-        # Models often quote numbers. Lax mode takes those, but it also takes "nan", and reads
-        # 20300131 as seconds since 1970.
+        # Lax mode takes keys that stand for numbers, but it also takes "nan", and reads 20300131
+        # as seconds since 1970.
         value = _as(kind, data, strict=False)
         json.loads(text := to_json(value), parse_constant=functools.partial(_refuse, strict_fault))
         if len(_DATE.findall(text)) > len(_DATE.findall(to_json(data))):

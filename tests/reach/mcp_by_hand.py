@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 JOURNAL, *MODES = sys.argv[1:]
@@ -16,6 +17,15 @@ ECHO = {"type": "object", "properties": {"text": {"type": "string"}}, "required"
 SCHEMAS = {
     "echo": {"$schema": "http://json-schema.org/draft-07/schema#", **ECHO},
     "letters": {"type": "object", "properties": {"text": {"pattern": r"^\p{L}+$"}}},
+    "lisp": {"type": "object", "properties": {"text": {"pattern": "(("}}},
+    "either": {"anyOf": [{"required": ["text"]}, {"required": ["id"]}]},
+    "anything": {},
+    "sloppy": {"type": "object", "properties": {"a": "string"}, "required": True},
+    "absent": None,
+    "page": {
+        "type": "object",
+        "properties": {"limit": {"type": "integer"}, "text": {"type": "string"}},
+    },
 }
 MEDIA = [
     {"type": "image", "mimeType": "image/png", "data": "AAAAAA=="},
@@ -43,6 +53,10 @@ def call(name, arguments):
             time.sleep(600)
         case "ignore":
             return None
+        case "page":
+            return {"result": text(json.dumps(arguments))}
+        case "reply":
+            return {"result": json.loads(arguments["result"])}
         case "refuse":
             return {"error": {"code": -32602, "message": "no such thing"}}
     results = {
@@ -61,6 +75,10 @@ def answer(method, params):
     if method == "tools/list":
         start = int(params.get("cursor", 0))
         tools = [{"name": n, "inputSchema": SCHEMAS.get(n, {"type": "object"})} for n in NAMES]
+        if "odd" in MODES:
+            odd = {"description": 5, "annotations": "none", "outputSchema": {"required": ["x"]}}
+            tools = [tool | odd for tool in tools]
+            return {"result": {"tools": [*tools, {"description": "No name."}, None]}}
         more = {"nextCursor": str(start + 2)} if start + 2 < len(tools) else {}
         if "circular" in MODES:
             more = {"nextCursor": "0"}
@@ -79,12 +97,28 @@ if "noisy" in MODES:
     sys.stderr.write("chatter\n" * 100_000)
 if "broken" in MODES or os.path.exists(f"{JOURNAL}.broken"):
     sys.exit("TOKEN is not set")
+
+
+def respond(message):
+    asked = "id" in message and "mute" not in MODES
+    if asked and (reply := answer(message["method"], message.get("params") or {})):
+        print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}), flush=True)
+
+
+def work(message):
+    """A call that goes on beside others, heedless of cancellation, until a file appears."""
+    while not os.path.exists(f"{JOURNAL}.finish"):
+        time.sleep(0.01)
+    respond(message)
+
+
 note()
 for line in sys.stdin:
     message = json.loads(line)
     note(**message)
-    asked = "id" in message and "mute" not in MODES
-    if asked and (reply := answer(message["method"], message.get("params") or {})):
-        print(json.dumps({"jsonrpc": "2.0", "id": message["id"], **reply}), flush=True)
+    if message.get("params", {}).get("name") == "work":
+        threading.Thread(target=work, args=[message], daemon=True).start()
+    else:
+        respond(message)
 if "stubborn" in MODES:
     time.sleep(600)

@@ -1,6 +1,7 @@
 """MCP tools against real server processes."""
 
 import asyncio
+import dataclasses
 import json
 import os
 import signal
@@ -119,10 +120,12 @@ def test_a_list_that_never_ends_is_read_once(journal):
 
 
 def test_bad_arguments_are_not_sent_but_a_bad_schema_is_the_servers_affair(journal):
-    with MCPTools(journal.config(env={"TOOLS": "echo,letters"})) as tools:
+    with MCPTools(journal.config(env={"TOOLS": "echo,letters,lisp"})) as tools:
         assert use(tools, "echo")[1].startswith("Bad arguments: 'text' is a required property")
+        assert use(tools, "letters", text="1")[1].startswith("Bad arguments: '1' does not match")
         assert journal.count("tools/call") == 0
-        assert use(tools, "letters", text="abc", name="x", self=1) == ("success", "abc")
+        assert use(tools, "letters", text="Åse", name="x", self=1) == ("success", "Åse")
+        assert use(tools, "lisp", text="abc") == ("success", "abc")
 
 
 def test_a_server_gets_its_settings_as_text_and_none_of_our_secrets(journal, tmp_path, monkeypatch):
@@ -219,6 +222,69 @@ def test_stop_cancels_the_request_and_keeps_a_healthy_server(journal):
         stop_during(tools, "ignore", journal)
         assert use(tools, "echo", text="still") == ("success", "still")
     assert len(journal.pids()) == 1
+
+
+def test_an_exclusive_call_that_timed_out_holds_its_tool_until_the_server_is_done(journal):
+    with MCPTools(journal.config(env={"TOOLS": "work"}), timeout=0.3) as (work,):
+        tools = [dataclasses.replace(work, exclusive=True)]
+        model = ScriptedModel([ToolUse("work"), ToolUse("work"), "done"])
+        with Agent(model, tools=tools) as agent:
+            first, second = (r.content for m in agent("go").messages for r in m.tool_results)
+        assert first == "No result: it timed out after 0.3 s, and may still be running."
+        assert second == "Not run: an abandoned call of this tool is still running."
+        assert use(tools, "work")[0] == "error"  # Another agent waits too.
+        Path(f"{journal.path}.finish").touch()
+        assert use([dataclasses.replace(tools[0], timeout=30)], "work") == ("success", "work")
+    assert journal.count("tools/call") <= 2
+
+
+def test_an_exclusive_call_that_hangs_its_server_ends_with_that_server(journal):
+    with MCPTools(journal.config(env={"TOOLS": "hang,echo"}), exclusive=True) as (hang, echo):
+        with Agent(ScriptedModel([ToolUse("hang")]), tools=[hang]) as agent:
+            for event in agent.stream("go"):
+                if isinstance(event, events.ToolStarted):
+                    until(lambda: journal.count("tools/call"))
+                    agent.stop()
+        until(lambda: not journal.survivors())
+        assert use([echo], "echo", text="back") == ("success", "back")
+
+
+def test_arguments_with_one_plain_reading_are_sent_in_it(journal):
+    with MCPTools(journal.config(env={"TOOLS": "page"})) as tools:
+        assert use(tools, "page", limit="25", text="25")[1] == '{"limit": 25, "text": "25"}'
+        assert use(tools, "page", limit=None)[1] == "{}"
+
+
+def test_a_tool_that_is_described_badly_spoils_no_other(journal):
+    offered = ["either", "anything", "sloppy", "absent", "echo"]
+    with MCPTools(journal.config("odd", env={"TOOLS": ",".join(offered)})) as tools:
+        assert [tool.name for tool in tools] == offered
+        assert {use(tools, name, text="hi") for name in offered} == {("success", "hi")}
+        assert use(tools, "either")[1].startswith("Bad arguments")
+
+
+def said(*texts, **fields):
+    return {"content": [{"type": "text", "text": text} for text in texts], **fields}
+
+
+def test_a_result_loses_nothing_and_says_nothing_twice(journal):
+    rooms = {"rooms": ["Åse", 2]}
+    odd = [{"type": "video"}, {"type": "text", "text": "a", "annotations": 1}, {"text": None}, "b"]
+    unread = "[a part that cannot be read]"
+    cases = [
+        (said("Found 2 rooms.", structuredContent=rooms), 'Found 2 rooms.\n{"rooms":["Åse",2]}'),
+        (said(text := json.dumps(rooms, indent=2), structuredContent=rooms), text),
+        (said('Found {"n": 1}', structuredContent={"n": 1}), 'Found {"n": 1}'),
+        (said("hi", structuredContent={"result": "hi"}), "hi"),
+        (said("1", "b", structuredContent={"result": [1, "b"]}), "1\nb"),
+        (said("2", structuredContent={"free": 2}), '2\n{"free":2}'),
+        ({"structuredContent": [1]}, "[1]"),
+        (said("cut \ud83d, whole \U0001f600, \\ud83d"), "cut \ufffd, whole \U0001f600, \\ud83d"),
+        ({"content": odd}, f"{unread}\na\n{unread}\nb"),
+    ]
+    with MCPTools(journal.config(env={"TOOLS": "reply"}), timeout=30) as tools:
+        for result, expected in cases:
+            assert use(tools, "reply", result=json.dumps(result)) == ("success", expected)
 
 
 def test_closing_answers_a_call_under_way(journal):

@@ -24,6 +24,10 @@ def one(**settings):
         TEXT.replace("mcpServers", "servers").encode(),
         TEXT.replace("mcpServers", "MCPServers").replace("args", "Args").encode(),
         TEXT.replace('"1"', "1").encode(),
+        TEXT.replace('"1"', '"1",').encode(),
+        TEXT.replace('"env"', '// "a", \n/* b */ "env"').encode() + b" // c",
+        json.dumps({"editor.tabSize": 2, "mcp": {"servers": {"files": SERVER}}}).encode(),
+        TEXT.replace('"env"', '"environment"').encode(),
         TEXT.replace('"env"', '"autoApprove": [], "timeout": 60, "cwd": null, "env"').encode(),
     ],
 )
@@ -35,8 +39,8 @@ def test_files_that_mean_the_same(tmp_path, data):
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (b"", "not JSON at line 1"),
-        (TEXT.replace('"1"', '"1",').encode(), "not JSON at line .*trailing commas"),
+        (b"", "it is empty"),
+        (b'// a\n{"mcpServers":\n{"a": {"command": "C:\\Users"}}}', "not JSON near line 3"),
         (TEXT.encode("cp1252"), "not UTF-8"),
         (b"[]", 'expected {"mcpServers"'),
         (json.dumps({"files": SERVER}).encode(), 'expected {"mcpServers"'),
@@ -61,6 +65,9 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, data, cause):
         ({"url": "127.0.0.1:80"}, "must start with http"),
         ({"url": "http://127.0.0.1", "type": "sse"}, "streamable HTTP"),
         ({"url": "http://127.0.0.1", "headers": {"Key": "secret\n"}}, "'Key' must be one line"),
+        ({"command": "${input:api-key}"}, "set MCP_INPUT_API_KEY"),
+        ({"command": "x", "envFile": "/no/such.env"}, "/no/such.env"),
+        ({"command": "x", "tools": {"rm": False}}, "includeTools"),
         ({"command": "${LOOPL_UNSET}"}, "LOOPL_UNSET is not set"),
     ],
 )
@@ -72,6 +79,7 @@ def test_a_bad_server_is_named_with_its_fault(settings, cause):
 
 def test_other_clients_spellings():
     assert one(serverUrl="http://127.0.0.1", type="streamable-http").url == "http://127.0.0.1"
+    assert one(command="x", type="local").command == "x"
     assert one(command="x", disabledTools=["rm"]).exclude_tools == ("rm",)
     for key in ("enabled_tools", "allowedTools"):
         assert one(command="x", **{key: ["ls"]}).include_tools == ("ls",)
@@ -85,6 +93,48 @@ def test_variables_are_filled_in_once(monkeypatch):
     monkeypatch.setenv("A", "${B}")
     args = ["${A}", "x${env:A}", "${LOOPL_UNSET:-y}", "$A"]
     assert one(command="x", args=args).args == ("${B}", "x${B}", "y", "$A")
+
+
+def test_a_list_of_tools_is_a_filter():
+    assert [one(command="x", tools=given).include_tools for given in (["ls"], [], "*")] == [
+        ("ls",),
+        (),
+        ("*",),
+    ]
+
+
+def test_a_command_may_hold_its_arguments():
+    assert one(command=["npx", "-y"], args=[0.5]) == ServerConfig("npx", ("-y", "0.5"))
+
+
+def test_an_editors_file_with_its_variables_inputs_and_env_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/zoë")
+    monkeypatch.setenv("AUTH_HEADER", "the host's")
+    monkeypatch.setenv("MCP_INPUT_API_KEY", "typed")
+    (tmp_path / ".env").write_text('# A\r\nexport TOKEN="t $x"\r\n\r\nPORT=1\r\n', "utf-8-sig")
+    server = {
+        "command": "${workspaceFolder}${/}run",
+        "args": ["${userHome}", "${workspaceFolderBasename}", "${AUTH_HEADER}", "http://a//b,]"],
+        "env": {"AUTH_HEADER": "Bearer ${TOKEN}", "PORT": "${input:port}", "GONE": None},
+        "headers": {"Key": "${input:api-key}", "Gone": None},
+        "envFile": ".env",
+    }
+    inputs = [{"id": "port", "default": "2"}, {"id": "api-key", "password": True}]
+    (path := tmp_path / ".vscode" / "mcp.json").parent.mkdir()
+    path.write_text(json.dumps({"inputs": inputs, "servers": {"s": server}}))
+    assert load([path])["s"] == ServerConfig(
+        f"{tmp_path}/run",
+        ("/home/zoë", tmp_path.name, "Bearer t $x", "http://a//b,]"),
+        {"TOKEN": "t $x", "PORT": "2", "AUTH_HEADER": "Bearer t $x"},
+        headers={"Key": "typed"},
+    )
+
+
+def test_a_bad_line_of_an_env_file_is_named_but_not_shown(tmp_path):
+    (path := tmp_path / ".env").write_text('A=1\nB="secret\n')
+    with pytest.raises(ValueError, match=r"line 2 of .*\.env") as raised:
+        one(command="x", envFile=path)
+    assert "secret" not in str(raised.value)
 
 
 def test_two_files_cannot_define_one_server():
