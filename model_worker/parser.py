@@ -8,14 +8,14 @@ from typing import Literal, NamedTuple
 from loopl_actors.protocol.stream import StreamEvent
 from model_worker.arguments import read_arguments
 from model_worker.blocks import Blocks, Kind
-from model_worker.dialects.dialect import ARGS, HOLES, ID, INDEX, MARKER, NAME, Dialect
+from model_worker.dialects.dialect import ARGS, HOLE, HOLES, ID, INDEX, MARKER, NAME, Dialect
 from model_worker.scanner import Reading, Scanner
 from model_worker.schema import Schema
 
 _NAME = re.compile(r"""[^\s"'<>(){}\[\],]*""")
 _NAME_TO_COLON = re.compile(r"""[^\s"'<>(){}\[\],:]*""")
 _HEADER_WORDS = re.compile(r"[\w .=/-]*")
-_TAIL_PARTS = re.compile(rf"{MARKER.pattern}|\$[A-Z]+|\w+|\S")
+_TAIL_PARTS = re.compile(rf"{MARKER.pattern}|{HOLE}|\w+|\S")
 _FENCE = re.compile(r"^ *```", re.MULTILINE)
 
 Goal = Literal["calls", "reply", "answer"]

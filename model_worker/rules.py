@@ -15,11 +15,12 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from model_worker.dialects.dialect import MARKER
+from model_worker.dialects.dialect import HOLE, MARKER
 from model_worker.dialects.notation import Notation, has_escapes, quoted
 from model_worker.schema import Schema, variants
 
-_ATOMS = re.compile(rf'{MARKER.pattern}|"(?:\w+|\$NAME)"|\$[A-Z]+|\w+|.', re.DOTALL)
+_ATOMS = re.compile(rf'{MARKER.pattern}|"(?:\w+|\$NAME)"|{HOLE}|\w+|.', re.DOTALL)
+_INSIDE = re.compile(rf"{HOLE}|\w+|.")
 _ESCAPE = r"""["\\\/bfnrt]|u[0-9a-fA-F]{4}"""
 _STRINGS = {
     '"': rf'/"(\\({_ESCAPE})|[^"\\\x00-\x1F])*"/',
@@ -84,7 +85,7 @@ class Rules:
                 atoms.append(f"<[{piece}]>")
                 continue
             for atom in _ATOMS.findall(piece):
-                inside = re.findall(r"\$[A-Z]+|\w+|.", atom) if MARKER.fullmatch(atom) else [atom]
+                inside = _INSIDE.findall(atom) if MARKER.fullmatch(atom) else [atom]
                 atoms += map(_literal, inside)
         return atoms
 

@@ -77,7 +77,7 @@ def _split_lead(sample: str, dialect: Dialect) -> tuple[str, str]:
 def _tags(samples: Samples, one: str) -> Notation:
     """The notation of a call in which each argument has markup of its own."""
     words = [word for member in _STRINGS.items() for word in member]
-    found = re.fullmatch("(.*)" + "(.*?)".join(words) + "(.*)", one, re.DOTALL)
+    found = re.fullmatch("(.*)" + "(.+?)".join(words) + "(.*)", one, re.DOTALL)
     joint = found and re.fullmatch(rf"(\s*{TAG.pattern})(\s*)(\S.*)", found[3], re.DOTALL)
     if not found or not joint or not found[1].endswith(joint[3]) or found[2] != found[4]:
         raise UnknownFormatError("writes arguments in no notation that we can read")
@@ -98,7 +98,7 @@ def _tags(samples: Samples, one: str) -> Notation:
     opening, _, closing = member("Z<\nZ").removeprefix(colon).partition("Z<\nZ")
     return replace(
         notation,
-        typed_colons=tuple((kind, text) for kind, text in typed.items() if text != colon),
+        typed_colons=tuple((kind, text) for kind, text in typed.items() if text not in ("", colon)),
         verbatim=(opening, closing) if opening and closing else None,
     )
 

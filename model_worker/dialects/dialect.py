@@ -10,7 +10,8 @@ from model_worker.dialects.notation import JSON, Notation
 
 NAME, ARGS, ID, INDEX = "$NAME", "$ARGS", "$ID", "$INDEX"
 RESULT = "<tool_response>\n{}\n</tool_response>"  # For a template that has no place for one.
-HOLES = re.compile(r"(\$NAME|\$ARGS|\$ID|\$INDEX)")
+HOLE = r"\$NAME|\$ARGS|\$ID|\$INDEX"
+HOLES = re.compile(f"({HOLE})")
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z][A-Z_ ]+\]")
 _TAG_START = re.compile(r"<[^<>\s=]+(?: \w+)?=")
 

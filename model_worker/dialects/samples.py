@@ -13,7 +13,7 @@ from model_worker.abilities import (
     tool_entry,
     turn,
 )
-from model_worker.dialects.dialect import MARKER
+from model_worker.dialects.dialect import HOLE, MARKER
 from model_worker.schema import Schema, type_of
 from model_worker.template import Template, Turn
 
@@ -23,7 +23,7 @@ CALL_IDS = ("Zcallid0a", "Zcallid0b")
 
 Call = tuple[str, dict[str, Any]]
 
-_ATOM = re.compile(rf"{MARKER.pattern}|\$[A-Z]+|\w+|.", re.DOTALL)
+_ATOM = re.compile(rf"{MARKER.pattern}|{HOLE}|\w+|.", re.DOTALL)
 
 
 def shared_start(*texts: str) -> str:
