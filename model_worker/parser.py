@@ -126,9 +126,8 @@ class Parser:
             while True:
                 yield from scanner.take(_HEADER_WORDS)
                 # A model may begin to reason before it has ended the header.
-                if (yield from scanner.sees(dialect.think[:1])) or (
-                    yield from scanner.accept(closing)
-                ):
+                reasons = yield from scanner.sees(dialect.think[:1])
+                if reasons or (yield from scanner.accept(closing)):
                     return True
                 if not (yield from scanner.accept_any(self._strays)):
                     break

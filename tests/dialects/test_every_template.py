@@ -157,7 +157,7 @@ def test_its_answer_is_read_without_its_markup(name, thought):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_no_stray_marker_reaches_the_answer(name):
-    model = family(name, reasoning=False)
+    model = family(name)
     dialect = model.chat.dialect
     for marker in {dialect.think[1], *dialect.markers} - {dialect.think[0]}:
         reply = model.chat.reply(request())
@@ -186,6 +186,16 @@ def test_it_renders_every_history_and_every_schema(name):
     )
     for word in ["Be brief.", "colour", *(word for _, words in steps for word in words)]:
         assert word in prompt
+
+
+def test_nemotron_may_end_its_turn_with_or_without_a_line_break_after_a_call():
+    model = family("NVIDIA-Nemotron-3-Nano-30B-A3B-BF16")
+    call = "</think>" + model.call(CALLS[1])
+    assert [model.accepts(call + end, tools=TOOLS) for end in ("", "\n", "\nx")] == [
+        True,
+        True,
+        False,
+    ]
 
 
 def test_after_a_result_a_think_block_is_open_only_if_the_prompt_opens_it():
@@ -218,6 +228,7 @@ def invented(call):
     ("call", "name"),
     [
         ("<act>{{ c.name }} {{ c.arguments | tojson }}</act>", "JSON after <act>"),
+        ("[RUN]{{ c.name }}:{{ c.arguments | tojson }}END\n", "JSON after [RUN]"),
         (
             "<do tool='{{ c.name }}'>{% for k, v in c.arguments.items() %}"
             "<with key='{{ k }}'>{{ v }}</with>{% endfor %}</do>",
@@ -235,6 +246,10 @@ def test_a_new_format_needs_no_entry(call, name):
 @pytest.mark.parametrize(
     ("call", "reason"),
     [
+        (
+            "<act>{{ c.name }}{% for a in c.arguments.items() %}<a>{{ a | join }}</a>{% endfor %}",
+            "notation",
+        ),
         ("<act>{{ c.arguments | tojson }} {{ c.name }}</act>", "name and then its arguments"),
         ("<act>{{ c.name }} {{ c.arguments | tojson | replace('-', '') }}</act>", "parse back"),
         ("<act>{{ c.name }} {{ c.arguments | tojson | replace('true', 'True') }}</act>", "grammar"),

@@ -118,11 +118,13 @@ STRICT = (
 )
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [*FAMILIES, "deepseek-ai-DeepSeek-V4", "GLM-4.6", "Kimi-K2-Instruct"]
+)
 def test_a_model_that_picks_at_random_still_makes_valid_calls(name):
     model, random = family(name), np.random.default_rng(0)
     dialect = model.chat.dialect
-    opening = model.call(("move", {})).partition("move")[0]
+    opening = "</think>" * ("DeepSeek" in name) + model.call(("move", {})).partition("move")[0]
     opening += 'move", "parameters":' if dialect.bare else ""
     for _ in range(4):
         reply, events = model.chat.reply(request(tools=STRICT)), []
