@@ -18,8 +18,8 @@ from loopl_actors.protocol.model import ModelRequest
 # A tokenizer spends a token or more on each word, and on each dozen letters of a long one.
 WORD = re.compile(r"[^\W_]{1,12}")
 MARGIN = 0.9
-# No server's context is shorter, so one that never counts this many is not counting in earnest.
-MIN_CONTEXT = 1024
+# Half of the shortest context in use. A server that never counts this many has dropped nothing.
+MIN_TOKENS = 512
 # A request must have grown by this many words, and by a hundredth, for a level count to matter.
 MIN_GROWTH = 16
 MAX_REMEMBERED = 4096
@@ -59,7 +59,7 @@ class TruncationDetector:
             if len(self._counts) > MAX_REMEMBERED:
                 self._counts.popitem(last=False)
         level = telling and tokens - before.tokens < grown * MARGIN
-        return level and self._most_tokens >= MIN_CONTEXT
+        return level and self._most_tokens >= MIN_TOKENS
 
     def context_length(self, below: int) -> int:
         """What a server that dropped text seems to keep. Contexts are mostly powers of two."""
