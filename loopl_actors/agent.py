@@ -10,7 +10,7 @@ import pykka
 from msgspec.structs import replace
 
 from loopl_actors.actors.inbox import join
-from loopl_actors.actors.orders import UseLoop, refuse_deadlock
+from loopl_actors.actors.orders import Leave, UseLoop, refuse_deadlock
 from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.actors.threads import on_loop_thread
 from loopl_actors.actors.timers import Clock
@@ -25,6 +25,9 @@ from loopl_actors.protocol.events import ApprovalNeeded, Event, ForceStop, Termi
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.tool import Tool
+
+# No conversation at all, as when a list of old ones is empty.
+NOTHING: Any = object()
 
 
 class PromptOptions(TypedDict, total=False):
@@ -95,7 +98,10 @@ class Agent:
     def stream(
         self, text: str | None = None, **options: Unpack[PromptOptions]
     ) -> Generator[Event, None, None]:
-        """The events of a run, which starts with the loop. Leaving the loop early cancels it."""
+        """The events of a run, which starts with the loop. Leaving the loop early cancels it.
+
+        That is, if this call started the run and nobody else follows it.
+        """
         return self._follow(Prompt(text, **options), streaming=True)
 
     def _follow(self, prompt: Prompt, streaming: bool) -> Generator[Event, None, None]:
@@ -131,10 +137,13 @@ class Agent:
         try:
             self._send(replace(prompt, reply_to=run.mailbox))
             yield run
-        finally:
-            if not run.ended:
+        except BaseException as error:
+            run.mailbox.close()
+            # A process that is told to exit leaves its runs for its shutdown to suspend.
+            if not (run.ended or _is_exiting(error)):
                 with contextlib.suppress(RefusedError):
-                    self.stop(prompt.conversation, prompt.run_id)
+                    self._send(Leave(prompt.conversation, prompt.run_id, run.mailbox))
+            raise
         if isinstance(run.ended, ForceStop):
             raise run.ended.error
 
@@ -185,10 +194,13 @@ class Agent:
     def conversations(self, idle_for: float = 0) -> list[answers.ConversationInfo]:
         return list(self._ask(commands.ListConversations, idle_for).conversations)
 
-    def forget(self, conversation: str, *more: str) -> None:
-        """Erase conversations. That rewrites the store's file, so name many at once."""
-        for mailbox in [self._request(commands.Forget, name) for name in (conversation, *more)]:
-            _answer(mailbox)
+    def forget(self, conversation: str = NOTHING, *more: str) -> None:
+        """Erase conversations. That goes through the store's whole file, so name many at once.
+
+        If some have unfinished runs, the others are erased and `BusyError` names those.
+        """
+        if conversation is not NOTHING:
+            self._ask(commands.Forget, conversation, more=more)
 
     def status(self) -> answers.Status:
         status: answers.Status = self._ask(commands.GetStatus)
@@ -262,6 +274,15 @@ class _Run:
         if isinstance(event, Terminal):
             self.ended = event
         return event
+
+
+def _is_exiting(error: BaseException | None) -> bool:
+    """Whether `SystemExit` is behind this, as when `asyncio.run` cancels its tasks for it."""
+    seen = set()
+    while error is not None and not isinstance(error, SystemExit) and id(error) not in seen:
+        seen.add(id(error))
+        error = error.__context__
+    return isinstance(error, SystemExit)
 
 
 def _answer(mailbox: Mailbox) -> Any:

@@ -57,6 +57,7 @@ from loopl_actors.protocol.content import (
     printable,
 )
 from loopl_actors.protocol.errors import (
+    BusyError,
     ContextWindowOverflowError,
     EventLoopError,
     LooplError,
@@ -94,6 +95,7 @@ __all__ = [
     "AnthropicModel",
     "Approvals",
     "Budget",
+    "BusyError",
     "ContentBlockDelta",
     "ContentBlockStart",
     "ContentBlockStop",

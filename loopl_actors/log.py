@@ -21,11 +21,18 @@ class _Line:
         return LogfmtRenderer()(logger, "", self.fields)
 
 
+def _traceback(exc_info: BaseException | bool) -> Any:
+    """The standard library would ask an exception whether it is true, which can raise."""
+    if isinstance(exc_info, BaseException):
+        return type(exc_info), exc_info, exc_info.__traceback__
+    return exc_info or None
+
+
 class _Log:
     def _write(
         self, level: int, event: str, /, exc_info: BaseException | bool = False, **fields: Any
     ) -> None:
-        logger.log(level, _Line({"event": event, **fields}), exc_info=exc_info or None)
+        logger.log(level, _Line({"event": event, **fields}), exc_info=_traceback(exc_info))
 
     debug = partialmethod(_write, logging.DEBUG)
     info = partialmethod(_write, logging.INFO)

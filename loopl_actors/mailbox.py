@@ -22,6 +22,7 @@ class Mailbox:
 
     def __init__(self, streaming: bool = True, also: Recipient | None = None) -> None:
         self._streaming, self._also = streaming, also
+        self._closed = False
         self._items: deque[tuple[Any, list[str]]] = deque()
         self._arrived = threading.Condition()
         self._waiter: asyncio.Future[None] | None = None
@@ -29,6 +30,8 @@ class Mailbox:
     def tell(self, message: Any) -> None:
         if self._also is not None:
             deliver(self._also, message)
+        if self._closed:
+            return
         if not self._streaming and isinstance(message, Event) and not isinstance(message, Terminal):
             return
         pieces = []
@@ -44,6 +47,10 @@ class Mailbox:
         if waiter:
             with contextlib.suppress(RuntimeError):  # The reader's loop has closed.
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+
+    def close(self) -> None:
+        """The reader has left, so keep nothing more for it."""
+        self._closed = True
 
     def _pop(self) -> Any:
         message, pieces = self._items.popleft()

@@ -2,24 +2,24 @@
 
 import asyncio
 import contextlib
-import inspect
+import itertools
 import math
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.cycle import assembler
-from loopl_actors.cycle.sliding import SlidingWindowConversationManager
+from loopl_actors.cycle.sliding import SlidingWindowConversationManager, turns_of
 from loopl_actors.log import log
-from loopl_actors.models.reading import read
+from loopl_actors.models.reading import read_reply
 from loopl_actors.protocol.config import Window, require_positive
 from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolUse, clean, clip
 from loopl_actors.protocol.errors import ContextWindowOverflowError
 from loopl_actors.protocol.events import Text
 from loopl_actors.protocol.model import Model, ModelRequest
+from loopl_actors.protocol.stream import ContentBlockDelta, MessageStop, StreamEvent
 
 INSTRUCTIONS = (
     "Summarise the conversation above in a few short sentences, from its very start. First give "
@@ -70,28 +70,35 @@ class SummarizingConversationManager:
 
         Every rewriting loses facts, so the summary is condensed only when it is full.
         """
-        model, name = self.model or window.model, f"{window.conversation}/summary"
+        own = self.model is not None
+        model = self.model if own else window.unguarded
         assert model is not None
-        context = self.model.context_length if self.model else window.context_length
+        name = f"{window.conversation}/summary"
         whole = summary + "\n".join(_lines(messages))
         per_token = len(whole) / window.tokens(_said(whole))
+        context = model.context_length if own else window.context_length
         size = max(int(context * REQUEST * per_token), MIN_PIECE_CHARS)
         longest = min(int(room * per_token), size // 2)
-        text = "\n".join(clip(line, size // 2) for line in _lines(messages))
+        turns = [[messages[index] for index in turn] for turn in turns_of(messages)]
+
+        async def write(piece: Sequence[Message], most: int) -> str:
+            writer = window.guard(_TranscriptModel(model, self.instructions, size, most))
+            return await _text_of(writer, ModelRequest(name, tuple(piece), SYSTEM_PROMPT), most)
+
         try:
             # The loop fails a run whose manager outlasts `window.timeout`.
             async with asyncio.timeout(min(self.timeout, (window.timeout or math.inf) * 0.9)):
-                while text:
-                    piece = _piece(text, size)
+                while turns:
+                    count, length = _piece(turns, size)
                     try:
-                        note = await _write(model, self._request(name, piece), longest // 3)
+                        note = await write([*itertools.chain(*turns[:count])], longest // 3)
                     except ContextWindowOverflowError:
-                        if (size := len(piece) // 2) < MIN_PIECE_CHARS:
+                        if (size := length // 2) < MIN_PIECE_CHARS:
                             raise
                         continue
-                    notes, text = f"{summary}\n{note}".strip(), text[len(piece) :]
+                    notes, turns = f"{summary}\n{note}".strip(), turns[count:]
                     if len(notes) > longest:
-                        notes = await _write(model, self._request(name, notes), longest // 2)
+                        notes = await write([_said(notes)], longest // 2)
                     summary = notes
         except Exception as error:
             log.warning(
@@ -102,9 +109,26 @@ class SummarizingConversationManager:
             asyncio.get_running_loop().run_in_executor(None, _forget, model, name)
         return summary
 
-    def _request(self, name: str, piece: str) -> ModelRequest:
-        text = f"<conversation>\n{piece.strip()}\n</conversation>\n\n{self.instructions}"
-        return ModelRequest(name, (_said(text),), SYSTEM_PROMPT)
+
+class _TranscriptModel(Model):
+    """Shows a model the messages as a transcript, and cuts its reply at `longest` characters.
+
+    The hooks come before this, so that they see messages of the usual shape.
+    """
+
+    def __init__(self, model: Model, instructions: str, size: int, longest: int) -> None:
+        self._model, self._instructions = model, instructions
+        self._size, self._longest = size, longest
+
+    async def stream(self, request: ModelRequest) -> AsyncIterator[StreamEvent]:
+        transcript = clip(_transcript(request.messages, self._size), self._size)
+        text = f"<conversation>\n{transcript}\n</conversation>\n\n{self._instructions}"
+        reply = _Reply(self._longest)
+        await read_reply(self._model, replace(request, messages=(_said(text),)), reply.take)
+        yield ContentBlockDelta(clean(reply.text))
+        if stop_reason := "max_tokens" if reply.full else reply.draft.stop_reason:
+            yield MessageStop(stop_reason)
+        yield reply.draft.metadata
 
 
 def _said(text: str) -> Message:
@@ -151,9 +175,19 @@ def _quoted(value: object) -> str:
     return msgspec.json.encode(value).decode().replace("</", "<\\/")
 
 
-def _piece(text: str, size: int) -> str:
-    """The start of a text, cut at the end of a line if it has one."""
-    return text if len(text) <= size else text[: text.rfind("\n", 1, size) + 1 or size]
+def _transcript(messages: Sequence[Message], size: int) -> str:
+    return "\n".join(clip(line, size // 2) for line in _lines(messages))
+
+
+def _piece(turns: list[list[Message]], size: int) -> tuple[int, int]:
+    """How many turns, one at least, fit a transcript of `size` characters, and their length."""
+    length = 0
+    for count, turn in enumerate(turns):
+        more = len(_transcript(turn, size)) + 1
+        if count and length + more > size:
+            return count, min(length, size)
+        length += more
+    return len(turns), min(length, size)
 
 
 def _forget(model: Model, name: str) -> None:
@@ -161,32 +195,25 @@ def _forget(model: Model, name: str) -> None:
         model.forget(name, None)
 
 
-async def _write(model: Model, request: ModelRequest, longest: int) -> str:
-    """The text of one reply, which is cut off once it has `longest` characters."""
-    reply = _Reply(longest)
-    try:
-        if inspect.isasyncgenfunction(model.stream):
-            reading = read(model.stream(request), reply.take)
-        else:
-            reading = await asyncio.to_thread(lambda: read(model.stream(request), reply.take))
-        if reading:
-            await reading
-    finally:
-        reply.enough.set()
+async def _text_of(model: Model, request: ModelRequest, longest: int) -> str:
+    await read_reply(model, request, (reply := _Reply(math.inf)).take)
     ended = reply.draft.stop_reason in ("end_turn", "stop_sequence", "max_tokens")
-    if not (reply.text.strip() and (ended or len(reply.text) >= longest)):
+    if not (reply.text.strip() and ended):
         raise ValueError("the model wrote no summary")
-    return clean(reply.text[:longest]).strip()
+    return reply.text[:longest].strip()
 
 
 class _Reply:
-    def __init__(self, longest: int) -> None:
+    def __init__(self, longest: float) -> None:
         self.draft, self.text, self._longest = assembler.Draft(), "", longest
-        self.enough = threading.Event()
+
+    @property
+    def full(self) -> bool:
+        return len(self.text) >= self._longest
 
     def take(self, event: Any) -> bool:
         """Whether more is wanted."""
         self.draft, delta = assembler.fold(self.draft, event)
         if isinstance(delta, Text):
             self.text += delta.delta
-        return len(self.text) < self._longest and not self.enough.is_set()
+        return not self.full

@@ -49,6 +49,8 @@ class _Run:
     span: Span | None = None
     chat: Span | None = None
     calls: dict[str, Span] = field(default_factory=dict)
+    # The prompt as its hooks left it, until the first cycle.
+    said: list[dict[str, Any]] | None = field(default_factory=list)
 
 
 class _Recorder:
@@ -79,9 +81,6 @@ class _Recorder:
             if run := self._runs.get((event.conversation, event.run_id)):
                 run.span = self._start("invoke_agent", None, None, self._about(event.conversation))
                 run.span.set_attribute("loopl.run.id", event.run_id)
-                if self._content:
-                    said = [_message(message.role, message.text) for message in event.messages]
-                    run.span.set_attribute("gen_ai.input.messages", _json(said))
 
     @hook(BeforeToolCallEvent)
     def begin_call(self, event: BeforeToolCallEvent) -> None:
@@ -110,6 +109,11 @@ class _Recorder:
 
     def _follow(self, run: _Run, span: Span, event: events.Event) -> None:
         match event:
+            case events.MessageAdded(message) if self._content and run.said is not None:
+                run.said.append(_message(message.role, message.text))
+                span.set_attribute("gen_ai.input.messages", _json(run.said))
+            case events.CycleStarted():
+                run.said = None
             case events.StateChanged("CallingModel"):
                 self._end_chat(run, "retried")
                 about = self._about(event.conversation)

@@ -10,14 +10,15 @@ from loopl_actors.log import log, logger
 from loopl_actors.protocol import events
 from loopl_actors.protocol.answers import Refused
 from loopl_actors.protocol.commands import Command, Recipient, Subscribe
+from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.errors import LooplError, RefusedError, describe
 
 
 def deliver(recipient: Recipient | None, message: Any) -> bool:
-    """False if the recipient is dead."""
+    """Each recipient gets a copy of its own. False if it is dead."""
     try:
         if recipient is not None:
-            recipient.tell(message)
+            recipient.tell(detached(message))
     except pykka.ActorDeadError:
         return False
     except BaseException:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +17,7 @@ from loopl_actors.actors.job import Job
 from loopl_actors.actors.model import ModelActor
 from loopl_actors.actors.runner import Runner
 from loopl_actors.actors.store import StoreActor
-from loopl_actors.actors.threads import LoopThread
+from loopl_actors.actors.threads import LoopThread, Threads
 from loopl_actors.actors.timers import Clock
 from loopl_actors.actors.tool_pool import ToolPool
 from loopl_actors.log import log
@@ -30,6 +30,8 @@ from loopl_actors.storage.store import Store
 CRASH_LOOP_S = 10
 # How long closing waits for a child's last job, or for the model to let go.
 CLOSE_TIMEOUT_S = 30
+# How many long reads of a store file go on at once.
+READERS = 2
 
 
 class Crew:
@@ -55,16 +57,21 @@ class Crew:
             Runner("loopl-tool", limits, clock, self._user_loop, config.tool_timeout),
             Runner("loopl-hook", limits, clock, self._user_loop, config.hook_timeout),
         ]
+        self._readers = Threads("loopl-reader", READERS)
         self._arguments: dict[type[Child], tuple[Any, ...]] = {
-            StoreActor: (store,),
-            ModelActor: (models, model, config),
+            StoreActor: (store, self._readers),
+            ModelActor: (models, hooks, model, config),
             ToolPool: (tools,),
             HookBus: (hooks,),
         }
-        self.refs = {kind: kind.start(report, *args) for kind, args in self._arguments.items()}
-        self._deaths: dict[type[Child], deque[float]] = {kind: deque() for kind in self.refs}
-        self.restarts = {kind.__name__: 0 for kind in self.refs}
+        self.refs: dict[type[Child], pykka.ActorRef[Any]] = {}
+        self._deaths: defaultdict[type[Child], deque[float]] = defaultdict(deque)
+        self.restarts = {kind.__name__: 0 for kind in self._arguments}
         self.owed: dict[Job, type[Child]] = {}
+
+    def start(self) -> None:
+        for kind, arguments in self._arguments.items():
+            self.refs[kind] = kind.start(self._report, *arguments)
 
     def _user_loop(self) -> asyncio.AbstractEventLoop:
         return self.loop or self._loops[1].get()
@@ -92,8 +99,9 @@ class Crew:
         kind, now = type(death.child), time.monotonic()
         if self.refs[kind] is not death.child.actor_ref:
             return
-        cause = describe(death.cause) if death.cause else "it was stopped"
-        (log.error if death.cause else log.info)("child_died", child=kind.__name__, cause=cause)
+        cause = "it was stopped" if death.cause is None else describe(death.cause)
+        write = log.info if death.cause is None else log.error
+        write("child_died", child=kind.__name__, cause=cause)
         deaths = self._deaths[kind]
         deaths.append(now)
         while deaths[0] < now - CRASH_LOOP_S:
@@ -121,11 +129,19 @@ class Crew:
             loop.close()
         for runner in self._runners:
             runner.threads.close()
-        self._store.close()
+        self._readers.close()
+        try:
+            self._store.close()
+        except Exception as error:
+            log.error("store_close_failed", error=type(error).__name__)
         if hasattr(self._model, "close"):
             closer = threading.Thread(target=self._close_model, name="loopl-model", daemon=True)
-            closer.start()
-            closer.join(CLOSE_TIMEOUT_S)
+            try:
+                closer.start()
+            except RuntimeError:
+                self._close_model()
+            else:
+                closer.join(CLOSE_TIMEOUT_S)
 
     def _close_model(self) -> None:
         try:

@@ -1,35 +1,36 @@
 """The commands for one conversation, carried out in the order that they came."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from msgspec.structs import replace
 
 from loopl_actors.actors.audience import answer, deliver, refuse
+from loopl_actors.actors.eraser import Erasure
 from loopl_actors.actors.hook_bus import HookBus, ParseOutput
 from loopl_actors.actors.hub import Hub
 from loopl_actors.actors.job import Broken
-from loopl_actors.actors.model import ModelActor
-from loopl_actors.actors.orders import Abandon, Admit
+from loopl_actors.actors.orders import Abandon, Admit, Leave
 from loopl_actors.actors.session import Route, Session
-from loopl_actors.actors.store import StoreActor
+from loopl_actors.actors.store import Query, StoreActor
 from loopl_actors.cycle import endings
 from loopl_actors.cycle.inputs import OutputChecked, Submit, Wake
-from loopl_actors.cycle.state import State
+from loopl_actors.cycle.output import json_in
 from loopl_actors.protocol import answers, events
 from loopl_actors.protocol.commands import (
     Command,
     Decide,
-    Forget,
     GetMessages,
     GetRuns,
     ReplaceMessages,
     Stop,
 )
-from loopl_actors.protocol.errors import RefusedError
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.storage.reader import Reader
 from loopl_actors.storage.store import Store
+
+Order = Admit | Command | Erasure
 
 
 class Desk:
@@ -38,7 +39,7 @@ class Desk:
     def __init__(self, name: str, hub: Hub) -> None:
         self.name, self.hub = name, hub
         self.session = Session(name, hub)
-        self.orders: deque[Admit | Command] = deque()
+        self.orders: deque[Order] = deque()
         self._waiting = False
 
     @property
@@ -51,6 +52,7 @@ class Desk:
         """Act, then carry out the orders that can be. A fault of ours fails this conversation."""
         try:
             action()
+            self.session.follow_suspended_child()
         except BaseException as error:
             self.session.fail(error)
         while self.orders and not self._waiting:
@@ -60,21 +62,41 @@ class Desk:
                     break
             except BaseException as error:
                 self.session.fail(error)
-                if isinstance(order, Command):
-                    refuse(order, error)
                 if self.orders and self.orders[0] is order:
-                    self.orders.popleft()
+                    self.turn_down(self.orders.popleft(), error)
+                elif isinstance(order, Command):
+                    refuse(order, error)
 
-    def _try(self, order: Admit | Command) -> bool:
-        """Take the first order one step further. False if it must wait for a commit."""
+    def stop_early(self, stop: Stop, held: Iterable[Command]) -> None:
+        """Cut a run short now, though the `Stop` has yet to wait its turn behind other commands.
+
+        Not if one of those would be answered otherwise for it.
+        """
+        state, ahead = self.session.state, [*self.orders, *held]
+        if not (ahead and state and state.run) or state.dormant:
+            return
+        asked = {call.approval.approval_id for call in state.calls if call.approval}
+        for order in ahead:
+            if getattr(order, "approval_id", None) in asked or _rejects_if_busy(order, self.name):
+                return
+        self.session.step(stop)
+
+    def _try(self, order: Order) -> bool:
+        """Take the first order one step further. False if it must wait."""
         session = self.session
-        query = isinstance(order, GetMessages | GetRuns | Forget)
+        reads = isinstance(order, GetMessages | GetRuns | Erasure)
         # A run that was suspended has no route to show that its end is still being committed.
         restored = isinstance(order, Admit) and order.task.run_id in session.restored
-        if session.outbox.committing and (query or restored or not session.state):
+        unsettled = not session.state or session.state.dormant
+        if session.outbox.committing and (reads or restored or unsettled):
             return False
-        if query:
+        if isinstance(order, Erasure):
+            return self._make_way(order)
+        if isinstance(order, GetMessages | GetRuns):
             self._query(order)
+        elif isinstance(order, Leave):
+            self.orders.popleft()
+            session.leave(order.run_id or "", order.listener)
         elif not session.state:
             self._load(order)
         elif isinstance(order, Stop | Decide | ReplaceMessages):
@@ -108,7 +130,7 @@ class Desk:
         else:
             self.hub.job(child, order, replied, self.name)
 
-    def _load(self, order: Admit | Command) -> None:
+    def _load(self, order: Order) -> None:
         name, loaded = self.name, self.session.state is not None
 
         def read(store: Store) -> Any:
@@ -126,22 +148,28 @@ class Desk:
     def _admit(self, order: Admit) -> None:
         session, task = self.session, order.task
         assert session.state is not None
-        stored = session.state.queue if session.state.state is State.SUSPENDED else ()
-        wakes = any(ticket.task.run_id == task.run_id for ticket in stored)
-        for ticket in stored if wakes else ():
-            session.routes[ticket.task.run_id] = Route(ticket.task, order.scope, accepted=True)
-        listeners = [order.listener] if order.listener else []
+        stored = session.state.queue if session.state.dormant else ()
+        suspended = [t.task for t in stored if t.task.run_id == task.run_id and not t.closing]
+        for each in suspended:
+            session.revive(each)
+        listeners = [] if order.listener is None else [order.listener]
         if route := session.routes.get(task.run_id):
+            same = (task.text, task.context) == (route.task.text, route.task.context)
+            if route.scope is None and (same or order.purpose != "prompt"):
+                route.scope = order.scope
             route.shape = route.shape or order.shape
             route.listeners += listeners
             if route.accepted:
                 self._tell(order, events.Accepted())
-            if wakes:
+            if order.purpose == "stop":
+                session.step(Stop(self.name, task.run_id))
+            elif suspended:
                 session.step(Wake())
         elif order.refusal:
             reject(self.hub, self.name, order, order.refusal)
         else:
-            session.routes[task.run_id] = Route(task, order.scope, order.shape, listeners)
+            route = Route(task, order.scope, order.shape, listeners, starter=order.listener)
+            session.routes[task.run_id] = route
             session.step(Submit(task, order.if_busy))
 
     def _repeat(self, order: Admit, result: AgentResult) -> None:
@@ -154,7 +182,7 @@ class Desk:
             deliver(order.listener, events.terminal(result, run, order.task.parent, cause))
 
         def parsed(reply: OutputChecked) -> None:
-            if reply.error:
+            if reply.error is not None:
                 what = "The stored answer does not fit the output type"
                 send(endings.failed("invalid_output", what, reply.error), reply.error)
             else:
@@ -163,53 +191,38 @@ class Desk:
         if order.shape is None or result.output is None or self.hub.closing:
             send(result)
         else:
-            self._wait(HookBus, ParseOutput("", order.shape, result.text), parsed)
+            self._wait(HookBus, ParseOutput("", order.shape, json_in(result.text)), parsed)
 
     def _tell(self, order: Admit, event: events.Event) -> None:
         deliver(order.listener, replace(event, conversation=self.name, run_id=order.task.run_id))
 
-    def _query(self, command: Any) -> None:
+    def _query(self, command: GetMessages | GetRuns) -> None:
         name = self.name
 
         def done(reply: Any) -> None:
-            answer(self.orders.popleft(), reply)  # type: ignore[arg-type]
+            self.orders.popleft()
+            answer(command, reply)
 
         if isinstance(command, GetMessages):
-            read = Store.history if command.history else Store.window
-            self._wait(StoreActor, lambda store: answers.Messages(name, read(store, name)), done)
-        elif isinstance(command, GetRuns):
+            read = Reader.history if command.history else Reader.window
+            self._wait(StoreActor, Query(lambda r: answers.Messages(name, read(r, name))), done)
+        else:
             self._wait(
                 StoreActor,
-                lambda store: store.runs(name, command.run_id, command.limit),
+                Query(lambda reader: reader.runs(name, command.run_id, command.limit)),
                 lambda runs: done(answers.Runs(tuple(map(self.as_it_stands, runs)))),
             )
-        elif self.session.routes:
-            self.turn_down(
-                self.orders.popleft(),
-                RefusedError(f"{name!r} is running; send Stop, wait for its end, then forget it"),
-            )
-        else:
-            self._forget(lambda: done(answers.Done(command)))
 
-    def _forget(self, done: Callable[[], None]) -> None:
-        """The model goes first: if it fails, the store still knows which sub-agents there were."""
-        name, path = self.name, self.hub.setup.store
-        self.session.state, self.session.outbox.unsaved = None, []
-
-        def in_model(names: list[str]) -> None:
-            def erase(model: Any) -> None:
-                for each in names if hasattr(model, "forget") else ():
-                    model.forget(each, path)
-
-            self._wait(ModelActor, erase, lambda _: in_store(names))
-
-        def in_store(names: list[str]) -> None:
-            self._wait(StoreActor, lambda store: store.forget(names), scrub)
-
-        def scrub(_: None) -> None:
-            self._wait(StoreActor, Store.scrub, lambda _: done())
-
-        self._wait(StoreActor, lambda store: store.family(name), in_model)
+    def _make_way(self, erasure: Erasure) -> bool:
+        """Leave the conversation to the eraser until it lets go, unless it is running."""
+        session = self.session
+        if self.name in erasure.holds:
+            erasure.reach(self.name, busy=bool(session.routes or session.outbox.unsaved))
+        if self.name in erasure.holds:
+            session.state = None
+            return False
+        self.orders.popleft()
+        return True
 
     def as_it_stands(self, run: answers.RunInfo) -> answers.RunInfo:
         state = self.session.state
@@ -218,11 +231,19 @@ class Desk:
         queued = any(t.task.run_id == run.run_id and not t.progress.host for t in state.queue)
         return replace(run, state="queued" if queued else "running")
 
-    def turn_down(self, order: Admit | Command, error: BaseException) -> None:
-        if isinstance(order, Command):
+    def turn_down(self, order: Order, error: BaseException) -> None:
+        if isinstance(order, Erasure):
+            order.reach(self.name, busy=True)
+        elif isinstance(order, Command):
             refuse(order, error)
         else:
             reject(self.hub, self.name, order, endings.broken(error), error)
+
+
+def _rejects_if_busy(order: Order, name: str) -> bool:
+    return (
+        getattr(order, "if_busy", "") == "reject" and getattr(order, "conversation", name) == name
+    )
 
 
 def reject(
@@ -231,4 +252,7 @@ def reject(
     """End a prompt that never reached its conversation."""
     run = events.RunRef(name, order.task.run_id)
     event = events.terminal(ending, run, order.task.parent, cause)
-    hub.audience.publish(event, [order.listener] if order.listener else [])
+    if order.purpose == "stop":
+        deliver(order.listener, event)  # Nobody else has heard of a sub-agent that never began.
+    else:
+        hub.audience.publish(event, [] if order.listener is None else [order.listener])

@@ -2,7 +2,9 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Iterator
+import math
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,13 +12,15 @@ from msgspec.structs import replace
 
 from loopl_actors.actors.child import Starter
 from loopl_actors.actors.job import Job
-from loopl_actors.actors.runner import Runner, Work
+from loopl_actors.actors.runner import Runner, TimedOutError, Work
 from loopl_actors.actors.tool_pool import BadArgumentsError, arguments_for
 from loopl_actors.cycle.effects import RunHooks
 from loopl_actors.cycle.inputs import HooksDone, OutputChecked
 from loopl_actors.log import log
 from loopl_actors.protocol.content import ToolUse, checked, history_fault
+from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.hooks import (
+    AfterInvocationEvent,
     AfterModelCallEvent,
     BeforeInvocationEvent,
     BeforeModelCallEvent,
@@ -36,6 +40,32 @@ class ParseOutput(NamedTuple):
     text: str
 
 
+class HookTimes:
+    """What one run's hooks have cost, so that a hook that hangs is not waited for once a call.
+
+    It is no longer called for an event at which it has timed out twice since the last model call,
+    nor at all once it has held up a stop for a whole timeout.
+    """
+
+    def __init__(self) -> None:
+        self.stopping = False
+        self.timeouts: Counter[tuple[int, type]] = Counter()
+        self._since_stop: defaultdict[int, float] = defaultdict(float)
+
+    def allows(self, hook: Hook, event: HookEvent, timeout: float | None) -> bool:
+        used_up = timeout is not None and self._since_stop[id(hook)] >= timeout
+        return self.timeouts[id(hook), type(event)] < 2 and not used_up
+
+    def note(self, hook: Hook, event: HookEvent, seconds: float, timed_out: bool) -> None:
+        self.timeouts[id(hook), type(event)] += timed_out
+        if self.stopping:
+            self._since_stop[id(hook)] += math.inf if timed_out else seconds
+
+
+class TimedHooks(RunHooks, frozen=True):
+    times: HookTimes
+
+
 class HookBus(Starter):
     """The hooks of one conversation run one at a time."""
 
@@ -51,20 +81,27 @@ class HookBus(Starter):
                 self._runner.timeout,
             ).start()
             return
-        chain = _Chain(self._runner, job)
-        self._runner.lanes.borrow(job.owner.conversation, job, lambda: chain.next(None, None))
+        chain = HookChain(self._runner, job, order, job.finish)
+        self._runner.lanes.borrow(job.owner.conversation, job, chain.start)
 
 
-class _Chain:
+class HookChain:
     """The hooks of one event, called in turn on a copy of it."""
 
-    def __init__(self, runner: Runner, job: Job) -> None:
-        self._runner, self._job = runner, job
-        self._order: RunHooks = job.order
-        self._event = _copy(self._order.event)
+    def __init__(
+        self, runner: Runner, job: Job, order: TimedHooks, done: Callable[[HooksDone], None]
+    ) -> None:
+        self._runner, self._job, self._order, self._done = runner, job, order, done
+        self._event = _copy(order.event)
         self._error: BaseException | None = None
         self._hooks = self._in_order()
-        self._work: Work | None = None
+
+    def start(self) -> None:
+        order = self._order
+        if order.times.stopping and isinstance(order.event, BeforeToolCallEvent):
+            self._done(HooksDone(order.job, order.event, skipped=True))
+        else:
+            self._next()
 
     def _in_order(self) -> Iterator[Hook]:
         event = self._event
@@ -88,29 +125,49 @@ class _Chain:
         if (
             callable_at_all
             and isinstance(tool, Tool)
-            and (tool.needs_approval or event.needs_approval)
+            and (tool.needs_approval is not False or event.needs_approval)
         ):
             yield _test_approval
 
-    def next(self, value: Any, error: BaseException | None) -> None:
-        if self._work:
-            # The context variables that a hook sets are handed on.
-            self._job.scope = self._work.scope
-        if error:
-            log.warning("hook_failed", hook=type(self._event).__name__, error=type(error).__name__)
-            self._error = self._error or error
-        if (self._event.UNWINDS or not error) and (hook := next(self._hooks, None)):
-            call, is_async = functools.partial(hook, self._event), inspect.iscoroutinefunction(hook)
-            work = Work(self._runner, self._job, call, self.next, self._runner.timeout, is_async)
-            self._work = work
-            work.start()
-            return
+    def _next(self) -> None:
+        runner, event = self._runner, self._event
+        for hook in self._hooks if event.UNWINDS or self._error is None else ():
+            if self._order.times.allows(hook, event, runner.timeout):
+                self._call(hook)
+                return
+            self._fail(TimedOutError("it was not called, since it has been timing out"))
+            if not event.UNWINDS:
+                break
+        self._finish()
+
+    def _call(self, hook: Hook) -> None:
+        runner, event, began = self._runner, self._event, self._runner.clock.now()
+
+        def returned(value: Any, error: BaseException | None) -> None:
+            self._job.scope = work.scope  # The context variables that a hook sets are handed on.
+            timed_out = isinstance(error, TimedOutError)
+            self._order.times.note(hook, event, runner.clock.now() - began, timed_out)
+            if error is not None:
+                self._fail(error)
+            self._next()
+
+        call, is_async = functools.partial(hook, event), inspect.iscoroutinefunction(hook)
+        (work := Work(runner, self._job, call, returned, runner.timeout, is_async)).start()
+
+    def _fail(self, error: BaseException) -> None:
+        log.warning("hook_failed", hook=type(self._event).__name__, error=type(error).__name__)
+        if self._error is None:
+            self._error = error
+
+    def _finish(self) -> None:
         event = self._order.event
-        try:
-            event = event if self._error else _changed(event, self._event)
-        except ValueError as invalid:
-            self._error = invalid
-        self._job.finish(HooksDone(self._order.job, event, self._error))
+        # What one hook took out of a prompt stays out, even if the next one fails.
+        if self._error is None or isinstance(event, BeforeInvocationEvent):
+            try:
+                event = _changed(event, self._event)
+            except Exception as invalid:
+                self._fail(invalid)
+        self._done(HooksDone(self._order.job, event, self._error))
 
 
 def _test_approval(event: BeforeToolCallEvent) -> Awaitable[None] | None:
@@ -148,6 +205,8 @@ def _copy(event: HookEvent) -> HookEvent:
         for name, kind in _types(type(event)).items()
         if not isinstance(value := getattr(event, name), Tool | BaseException | AgentResult | None)
     }
+    if isinstance(event, AfterInvocationEvent):
+        fields["result"] = detached(event.result)
     return replace(event, **fields)
 
 

@@ -17,12 +17,16 @@ from loopl_actors.actors.orders import Admit
 from loopl_actors.actors.timers import Clock
 from loopl_actors.cycle.setup import Setup
 from loopl_actors.protocol.commands import Command
+from loopl_actors.protocol.events import RunRef
 from loopl_actors.protocol.model import Model, ModelRequest
 
 
 @dataclass
 class Hub:
-    """`route` hands an order to a conversation. Once `closing`, only the store gets jobs."""
+    """`route` hands an order to a conversation. Once `closing`, only the store gets jobs.
+
+    `scope` has the context variables of the supervisor's start, and `dormant` the suspended runs.
+    """
 
     setup: Setup
     clock: Clock
@@ -30,6 +34,8 @@ class Hub:
     inbox: Inbox
     route: Callable[[str, Admit | Command], None]
     model: Model
+    scope: contextvars.Context
+    dormant: set[RunRef]
     audience: Audience = field(default_factory=Audience)
     closing: bool = False
     store_error: str | None = None

@@ -4,6 +4,7 @@ Pykka checks that an actor is alive and then queues the message, so one sent as 
 is lost, and an `ask` waits for ever. This inbox is closed under a lock instead.
 """
 
+import os
 import queue
 import threading
 from typing import Any
@@ -19,12 +20,19 @@ class Inbox:
         self._lock = threading.RLock()
         self._closed = False
         self.thread: threading.Thread | None = None
+        self._process = os.getpid()
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a copy in a child process, which has none of the actor's threads."""
+        return self._process != os.getpid()
 
     def put(self, envelope: Envelope[Any], /) -> None:
-        with self._lock:
-            if not self._closed:
-                self._queue.put(envelope)
-                return
+        if not self.forked:
+            with self._lock:
+                if not self._closed:
+                    self._queue.put(envelope)
+                    return
         error = pykka.ActorDeadError("the actor has stopped")
         if envelope.reply_to is None:
             raise error
@@ -56,7 +64,11 @@ class Actor(pykka.ThreadingActor):
         # A daemon thread, so that a supervisor that nobody stopped does not hold up exit.
         name = f"loopl-{type(self).__name__}"
         self.actor_inbox.thread = threading.Thread(target=self._actor_loop, name=name, daemon=True)
-        self.actor_inbox.thread.start()
+        try:
+            self.actor_inbox.thread.start()
+        except RuntimeError:
+            pykka.ActorRegistry.unregister(self.actor_ref)
+            raise
 
     def _actor_loop_teardown(self) -> None:
         self.actor_inbox.close()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from loopl_actors.cycle.inputs import Streamed
+from loopl_actors.log import log
 
 # A model that streams faster than the supervisor reads must wait, or it would bury a Stop.
 BACKLOG = 64
@@ -126,6 +127,9 @@ class Job:
         with self._lock:
             callbacks, self._when_over = self._when_over, []
         for callback in callbacks:
-            callback()
+            try:
+                callback()
+            except Exception:
+                log.exception("job_callback_failed")
         # The scope refers to this job, and a cycle would keep both until the next collection.
         self.scope = contextvars.Context()

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from loopl_actors.actors.child import ChildDied, Starter
 from loopl_actors.actors.job import Broken, Job
+from loopl_actors.actors.reduction import Reduction
 from loopl_actors.actors.runner import Runner, Work
 from loopl_actors.cycle.effects import CallModel, ReduceContext
-from loopl_actors.cycle.inputs import ModelEnded, Reduced
-from loopl_actors.cycle.sliding import SlidingWindowConversationManager
+from loopl_actors.cycle.inputs import ModelEnded
 from loopl_actors.models.reading import read
 from loopl_actors.protocol.config import AgentConfig
-from loopl_actors.protocol.content import Message, checked, clean, new_call_id
+from loopl_actors.protocol.content import checked, clean, new_call_id
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.stream import ContentBlockDelta, ContentBlockStart, Loading, StreamEvent
 
@@ -23,11 +23,15 @@ class ModelActor(Starter):
     """Besides its two effects it takes any function of the model, such as a hint."""
 
     def __init__(
-        self, report: Callable[[ChildDied], None], runner: Runner, model: Model, config: AgentConfig
+        self,
+        report: Callable[[ChildDied], None],
+        runner: Runner,
+        hook_runner: Runner,
+        model: Model,
+        config: AgentConfig,
     ) -> None:
         super().__init__(report, runner)
-        self._model = model
-        self._manager = config.conversation_manager or SlidingWindowConversationManager()
+        self._hook_runner, self._model, self._config = hook_runner, model, config
 
     def begin(self, job: Job) -> None:
         order, runner, model = job.order, self._runner, self._model
@@ -40,32 +44,15 @@ class ModelActor(Starter):
                 is_async=inspect.isasyncgenfunction(model.stream),
             ).start()
         elif isinstance(order, ReduceContext):
-            Work(
-                runner,
-                job,
-                lambda: self._manager.reduce_context(
-                    replace(order.window, model=model, timeout=runner.timeout)
-                ),
-                lambda messages, error: job.finish(_reduced(order, messages, error)),
-                runner.timeout,
-            ).start()
+            Reduction(job, runner, self._hook_runner, model, self._config).start()
         else:
             Work(
                 runner,
                 job,
                 lambda: order(model),
-                lambda _, error: job.finish(error and Broken(error)),
+                lambda _, error: job.finish(None if error is None else Broken(error)),
                 runner.timeout,
             ).start()
-
-
-def _reduced(order: ReduceContext, messages: Any, error: BaseException | None) -> Reduced:
-    if error:
-        return Reduced(order.job, error=error)
-    try:
-        return Reduced(order.job, checked(messages, tuple[Message, ...], "the new window"))
-    except ValueError as invalid:
-        return Reduced(order.job, error=invalid)
 
 
 class _Pump:

@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import threading
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import pykka
@@ -14,7 +14,7 @@ from pykka._envelope import Envelope
 from loopl_actors.actors.inbox import Inbox
 from loopl_actors.actors.job import within
 from loopl_actors.cycle import endings
-from loopl_actors.protocol.commands import Command, IfBusy, Prompt, Recipient
+from loopl_actors.protocol.commands import Command, IfBusy, Prompt, Recipient, Stop
 from loopl_actors.protocol.config import Limits
 from loopl_actors.protocol.errors import RefusedError, describe
 from loopl_actors.protocol.events import Event, Terminal
@@ -27,6 +27,12 @@ class UseLoop(Command, frozen=True):
     """Run async tools and hooks on this loop from now on."""
 
     loop: asyncio.AbstractEventLoop
+
+
+class Leave(Stop, frozen=True):
+    """The `listener` has gone. That stops its run if it started it and nobody else follows it."""
+
+    listener: Recipient | None = None
 
 
 class Abandon(Command, frozen=True):
@@ -50,7 +56,10 @@ class Sent:
 
 @dataclass
 class Admit:
-    """Start a run, or follow the one that has this id. With a `refusal`, never start one."""
+    """Start a run, or follow the one that has this id. With a `refusal`, never start one.
+
+    `purpose` says whether it stands for a prompt, for `Resume`, or for a parent's stop.
+    """
 
     task: Task
     listener: Recipient | None
@@ -58,6 +67,7 @@ class Admit:
     if_busy: IfBusy = "queue"
     shape: Shape | None = None
     refusal: AgentResult | None = None
+    purpose: Literal["prompt", "resume", "stop"] = "prompt"
     # What the store knows of the id, once it has been asked.
     looked_up: bool = field(default=False, init=False)
     result: AgentResult | None = field(default=None, init=False)
@@ -107,6 +117,11 @@ class CommandInbox(Inbox):
     def put(self, envelope: Envelope[Any], /) -> None:
         command, future = envelope.message, envelope.reply_to
         if isinstance(command, Command):
+            if self.forked:
+                raise RefusedError(
+                    "this agent was started before fork(), so its threads are in the parent "
+                    "process; start it after the fork, as in gunicorn's post_fork hook"
+                )
             if future and getattr(command, "reply_to", True) is None:
                 refuse_deadlock(self, command)
                 command, future = replace(command, reply_to=_Asker(future)), None

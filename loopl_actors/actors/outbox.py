@@ -79,6 +79,8 @@ class Outbox:
         before = self._failure
 
         def replied(reply: Any) -> None:
+            if isinstance(reply, Broken):
+                self._hub.store_error = describe(reply.error)
             then(reply if self._failure is before else self._failure)
 
         self._hub.job(StoreActor, order, replied, self._name)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import threading
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +36,16 @@ class Runner:
         self.size, self.threads = limits.threads, Threads(name, limits.threads)
         self.clock, self.loop, self.max_abandoned = clock, loop, limits.max_abandoned_threads
         self.abandoned: set[Work] = set()
+
+    def check_abandoned(self, conversation: str) -> None:
+        """For the others, one conversation counts for half the limit at most."""
+        hung = Counter(work.job.owner.conversation for work in self.abandoned.copy())
+        own, half = hung.pop(conversation, 0), max(self.max_abandoned // 2, 1)
+        if own + sum(min(count, half) for count in hung.values()) >= self.max_abandoned:
+            raise LooplError(
+                f"Not run: {own + hung.total()} earlier calls hang and hold their threads; "
+                "fix what they wait for, or raise max_abandoned_threads"
+            )
 
 
 def _nothing() -> None:
@@ -72,7 +83,11 @@ class Work:
             self._arm()
             self._to_loop(self.function)
         else:
-            self.runner.threads.submit(self._run_on_thread)
+            self.runner.threads.submit(self._run_on_thread, self._refuse)
+
+    def _refuse(self, error: Exception) -> None:
+        # Not from here, where the caller may hold a lock or be one of a long chain of refusals.
+        self.runner.clock.call_later(0, lambda: self._return(None, error))
 
     def _arm(self) -> None:
         with self._lock:
@@ -86,11 +101,7 @@ class Work:
         if self._on_thread:
             self._arm()
             try:
-                if len(runner.abandoned) >= runner.max_abandoned:
-                    raise LooplError(
-                        f"Not run: {len(runner.abandoned)} earlier calls hang and hold their "
-                        "threads; fix what they wait for, or raise max_abandoned_threads"
-                    )
+                runner.check_abandoned(self.job.owner.conversation)
                 value = self.scope.run(self.function)
             except BaseException as raised:
                 error = raised
@@ -107,8 +118,8 @@ class Work:
     def _to_loop(self, function: Callable[[], Awaitable[Any]]) -> None:
         try:
             self.runner.loop().call_soon_threadsafe(self._create_task, function)
-        except RuntimeError as closed:
-            self._return(None, closed)
+        except (RuntimeError, OSError, LooplError) as no_loop:
+            self._refuse(no_loop)
 
     def _create_task(self, function: Callable[[], Awaitable[Any]]) -> None:
         outcome: list[Any] = [None, asyncio.CancelledError()]

@@ -10,12 +10,12 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from loopl_actors.actors.audience import answer, refuse
 from loopl_actors.actors.child import Child
-from loopl_actors.actors.delegation import delegate
-from loopl_actors.actors.hook_bus import HookBus, ParseOutput
+from loopl_actors.actors.delegation import ChildSuspended, delegate, stop_child
+from loopl_actors.actors.hook_bus import HookBus, HookTimes, ParseOutput, TimedHooks
 from loopl_actors.actors.hub import Hub
 from loopl_actors.actors.job import Broken, Job
 from loopl_actors.actors.model import ModelActor
@@ -24,7 +24,7 @@ from loopl_actors.actors.outbox import Outbox
 from loopl_actors.actors.tool_pool import ToolPool
 from loopl_actors.cycle import effects, endings, inputs
 from loopl_actors.cycle.chain import unroll
-from loopl_actors.cycle.state import Conversation, restore
+from loopl_actors.cycle.state import Conversation, State, restore
 from loopl_actors.cycle.table import step
 from loopl_actors.log import log
 from loopl_actors.protocol import events
@@ -45,13 +45,20 @@ CHILDREN: dict[type, type[Child]] = {
 
 @dataclass
 class Route:
-    """A prompt that is owed its terminal event, and what of it cannot be stored."""
+    """A prompt that is owed its terminal event, and what of it cannot be stored.
+
+    A suspended prompt that another sender has woken has no `scope` of its own.
+    """
 
     task: Task
-    scope: contextvars.Context
+    scope: contextvars.Context | None = None
     shape: Shape | None = None
     listeners: list[Recipient] = field(default_factory=list)
     accepted: bool = False
+    # The listener whose prompt started the run, and the ids of those that have left.
+    starter: Recipient | None = None
+    gone: set[int] = field(default_factory=set)
+    hook_times: HookTimes = field(default_factory=HookTimes)
     # For each call of the batch, the context variables as its Before hooks left them.
     call_scopes: dict[str, contextvars.Context] = field(default_factory=dict)
 
@@ -61,33 +68,70 @@ class Session:
         self.name, self.hub = name, hub
         self.state: Conversation | None = None
         self.routes: dict[str, Route] = {}
+        # The runs that have been suspended, and so may end without ever having a route.
         self.restored: set[str] = set()
         self.outbox = Outbox(name, hub, self)
         self._jobs: dict[str, Job] = {}
+        # The prompts that have ended during the current run, which may still owe them a hook.
+        self._departed: dict[str, Route] = {}
+        self._suspended_child: ChildSuspended | None = None
 
     def load(self, snapshot: Snapshot) -> None:
         self.state = restore(self.name, self.hub.setup, snapshot, os.urandom(8).hex())
         self.outbox.revision = snapshot.revision
         self.restored = {ticket.task.run_id for ticket in snapshot.tickets}
 
-    def step(self, message: inputs.Input | Broken) -> None:
-        if isinstance(message, Broken):
-            self.fail(message.error)
-            return
+    def revive(self, task: Task) -> None:
+        """Give a suspended prompt a route, since it is about to run or to end."""
+        self.routes.setdefault(task.run_id, Route(task, accepted=True))
+        self.hub.dormant.discard(events.RunRef(self.name, task.run_id))
+
+    def step(self, message: inputs.Input) -> None:
         assert self.state is not None
         if self.state.setup is not (setup := self.hub.current_setup()):
             self.state = replace(self.state, setup=setup)
-        self.state, todo = step(self.state, message, now := self.hub.clock.now())
+        was_dormant = self.state.dormant
+        state, todo = step(self.state, message, now := self.hub.clock.now())
+        self.state = state
+        for task in state.active() if was_dormant else ():
+            self.revive(task)
+        if state.run and state.state is State.CANCELLING:
+            self.routes[state.run.task.run_id].hook_times.stopping = True
         cancelled = [effect.job for effect in todo if isinstance(effect, effects.Cancel)]
         rest: list[effects.Effect] = [e for e in todo if not isinstance(e, effects.Cancel)]
-        self.outbox.add(rest, now, in_run=self.state.run is not None)
+        self.outbox.add(rest, now, in_run=state.run is not None)
         # The last first, so that no call that waits behind another starts in between.
-        for job_id in reversed(cancelled):
-            if job := self._jobs.pop(job_id, None):
-                self.hub.cancel(job)
-            else:
-                self.outbox.withdraw(job_id)
+        children = [child for job in reversed(cancelled) if (child := self._cancel(job))]
         self.outbox.flush()
+        # Like a tool, a sub-agent is cut short without waiting for the store.
+        for child in children:
+            self.hub.route(child.conversation, Stop(child.conversation, child.child.run_id))
+
+    def _cancel(self, job_id: str) -> effects.Delegate | None:
+        if job := self._jobs.pop(job_id, None):
+            self.hub.cancel(job)
+            return job.order if isinstance(job.order, effects.Delegate) else None
+        self.outbox.withdraw(job_id)
+        return None
+
+    def leave(self, run_id: str, listener: Recipient | None) -> None:
+        """Stop a run whose caller has gone, if it was nobody else's."""
+        if not (self.state and (route := self.routes.get(run_id))):
+            return
+        route.gone.add(id(listener))
+        followed = any(id(each) not in route.gone for each in route.listeners)
+        if route.starter is listener and not (followed or self.state.is_steered(run_id)):
+            self.step(Stop(self.name, run_id))
+
+    def can_progress(self, until: float) -> bool:
+        """Whether anything could happen by then without a decision, here or in a sub-agent."""
+
+        def parked(job: Job) -> bool:
+            if isinstance(order := job.order, effects.StartTimer):
+                return order.reply is not inputs.BackoffOver or order.deadline > until
+            return isinstance(order, effects.Delegate)
+
+        return self.outbox.committing or any(j.over or not parked(j) for j in self._jobs.values())
 
     def perform(self, effect: effects.Effect) -> None:
         match effect:
@@ -95,8 +139,6 @@ class Session:
                 self.publish(effect)
             case effects.Answer():
                 answer(effect.command, effect.answer)
-            case Stop():
-                self.hub.route(effect.conversation, effect)
             case effects.Dropped(message, reason):
                 log.debug("dropped", message=type(message).__name__, reason=reason)
             case _ if self.hub.closing:
@@ -104,44 +146,87 @@ class Session:
             case effects.Prepare(request):
                 self.hub.prepare(request)
             case effects.Start():
-                self._jobs[effect.job] = self._start(effect)
+                self._start(effect)
 
-    def _start(self, effect: effects.Start) -> Job:
+    def _start(self, effect: effects.Start) -> None:
         hub, route = self.hub, self.routes[effect.task.run_id]
         child = CHILDREN.get(type(effect))
         order: Any = effect
         if isinstance(effect, effects.CheckOutput):
             shape = route.shape or Shape(effect.task.output_schema)
             child, order = HookBus, ParseOutput(effect.job, shape, effect.text)
-        calls = isinstance(effect, effects.RunTool | effects.Delegate)
-        scope = route.call_scopes.get(order.use.id, route.scope) if calls else route.scope
-        job = hub.job(None, order, self._replied, self.name, scope)
+        elif isinstance(effect, effects.RunHooks):
+            order = TimedHooks(*astuple(effect), route.hook_times)  # type: ignore[call-arg]
+        scope = self._scope_for(effect, route)
+        job = self._jobs[effect.job] = hub.job(None, order, self._replied, self.name, scope)
         if isinstance(event := getattr(effect, "event", None), BeforeToolCallEvent):
             job.when_over(lambda: route.call_scopes.update({event.tool_use.id: job.scope}))
         elif isinstance(effect, effects.CallModel):
             route.call_scopes.clear()
+            route.hook_times.timeouts.clear()
         if child:
             hub.crew.send(child, job)
         elif isinstance(effect, effects.StartTimer):
             reply = effect.reply(effect.job)
-            job.when_over(hub.clock.call_later(effect.delay_s, lambda: job.finish(reply)))
+            job.when_over(hub.clock.call_at(effect.deadline, lambda: job.finish(reply)))
         elif isinstance(effect, effects.Delegate):
             delegate(hub, job, route.listeners)
-        return job
+        elif isinstance(effect, effects.StopChild):
+            stop_child(hub, job)
 
-    def _replied(self, reply: inputs.Reply | Broken) -> None:
-        if isinstance(reply, inputs.Reply) and not isinstance(reply, inputs.Streamed):
+    def _scope_for(self, effect: effects.Start, route: Route) -> contextvars.Context:
+        """The context variables of the prompt that the work is for, and never another sender's."""
+        scope = route.scope
+        if isinstance(effect, effects.RunTool | effects.Delegate):
+            scope = route.call_scopes.get(effect.use.id, scope)
+        elif isinstance(effect, effects.RunHooks):
+            sender = self.routes.get(run_id := effect.event.run_id) or self._departed.get(run_id)
+            scope = sender.scope if sender else None
+        return self.hub.scope if scope is None else scope
+
+    def _replied(self, reply: inputs.Reply | ChildSuspended | Broken) -> None:
+        if not isinstance(reply, Broken | inputs.Streamed):
             self._jobs.pop(reply.job, None)
         # At shutdown a finished tool's result is still recorded, but nothing new is begun.
-        if self.state and (not self.hub.closing or isinstance(reply, inputs.ToolDone)):
+        if not self.state or (self.hub.closing and not isinstance(reply, inputs.ToolDone)):
+            return
+        if isinstance(reply, Broken):
+            self.fail(reply.error)
+        elif isinstance(reply, ChildSuspended):
+            self._suspended_child = reply
+        else:
             self.step(reply)
 
+    def follow_suspended_child(self) -> None:
+        """Suspend the run with its sub-agent, once its other calls have done what they can."""
+        child = self._suspended_child
+        if not (child and self.state and self.state.awaits(child.job)):
+            self._suspended_child = None
+            return
+        timers = all(isinstance(job.order, effects.StartTimer) for job in self._jobs.values())
+        if timers and not self.outbox.committing:
+            self.drop(child.ending, child.cause)
+
     def publish(self, event: events.Event) -> None:
-        if route := self.routes.get(event.run_id):
-            route.accepted = route.accepted or isinstance(event, events.Accepted)
-            if isinstance(event, events.Terminal):
-                del self.routes[event.run_id]
+        route = self.routes.get(event.run_id)
+        if isinstance(event, events.Terminal):
+            self._note_end(event, route)
+        elif route and isinstance(event, events.Accepted):
+            route.accepted = True
+        elif isinstance(event, events.StateChanged) and event.state == State.IDLE:
+            self._departed.clear()
         self.hub.audience.publish(event, route.listeners if route else ())
+
+    def _note_end(self, event: events.Terminal, route: Route | None) -> None:
+        run = events.RunRef(self.name, event.run_id)
+        if route:
+            self._departed[event.run_id] = self.routes.pop(event.run_id)
+        if event.result.final:
+            self.hub.dormant.discard(run)
+        elif route and route.accepted:
+            self.restored.add(event.run_id)
+            if not event.parent:
+                self.hub.dormant.add(run)
 
     def fail(self, error: BaseException) -> None:
         log.error("conversation_failed", conversation=self.name, exc_info=error)

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import contextvars
+import math
 import os
 import queue
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -15,12 +17,13 @@ from msgspec.structs import replace
 from loopl_actors.actors.audience import answer, refuse
 from loopl_actors.actors.child import ChildDied
 from loopl_actors.actors.crew import CLOSE_TIMEOUT_S, Crew
-from loopl_actors.actors.desk import Desk, reject
+from loopl_actors.actors.desk import Desk, Order, reject
+from loopl_actors.actors.eraser import Eraser
 from loopl_actors.actors.hub import Hub
 from loopl_actors.actors.inbox import Actor
 from loopl_actors.actors.job import Broken, Job
 from loopl_actors.actors.orders import Admit, CommandInbox, Sent, UseLoop, admission
-from loopl_actors.actors.store import StoreActor
+from loopl_actors.actors.store import Query, StoreActor
 from loopl_actors.actors.timers import Clock, SystemClock
 from loopl_actors.cycle import endings
 from loopl_actors.cycle.setup import Setup
@@ -31,9 +34,12 @@ from loopl_actors.protocol.commands import Command
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import clean
 from loopl_actors.protocol.errors import EventLoopError, RefusedError
+from loopl_actors.protocol.events import RunRef
+from loopl_actors.protocol.hooks import BeforeModelCallEvent
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.records import Task
 from loopl_actors.protocol.tool import Tool
+from loopl_actors.storage.reader import Reader, store_errors
 from loopl_actors.storage.store import Store
 from loopl_actors.tools.decorator import by_name
 
@@ -70,29 +76,43 @@ class Supervisor(Actor):
         setup = Setup(config, clean(system_prompt), by_name(tools), register({}, hooks))
         with contextlib.ExitStack() as undo:
             opened = undo.enter_context(contextlib.closing(Store(store)))
+            with store_errors(opened.path):
+                dormant = {RunRef(run.conversation, run.run_id) for run in opened.unfinished(None)}
+                self._orphans = opened.orphans()
+            clock = SystemClock() if clock is None else clock
+            undo.callback(clock.close)
             getattr(model, "open", lambda: None)()
+            crew = Crew(model, opened, config, clock, loop, self.actor_inbox.post)
+            undo.callback(crew.close)
+            crew.start()
             undo.pop_all()
         setup = replace(setup, store=str(opened.path) if opened.path else None)
-        clock = clock or SystemClock()
-        crew = Crew(model, opened, config, clock, loop, self.actor_inbox.post)
-        self._hub = Hub(setup, clock, crew, self.actor_inbox, self._route, model)
+        scope = contextvars.copy_context()
+        self._hub = Hub(setup, clock, crew, self.actor_inbox, self._route, model, scope, dormant)
         self._desks: dict[str, Desk] = {}
-        # Commands wait here, in order, while the store says which conversation one is for.
+        self._eraser = Eraser(self._hub, lambda name: self._at_desk(name, lambda: None))
+        # Commands wait here, in order, while the store says which conversations one is for.
         self._held: deque[Sent] = deque()
-        self._looking_up = False
+        self._looking_up: Command | None = None
         self._shutdowns: list[commands.Shutdown] = []
+        self._drain_ends = math.inf
         self._crash: BaseException | None = None
+
+    def _start_actor_loop(self) -> None:
+        try:
+            super()._start_actor_loop()
+        except RuntimeError:
+            self._hub.crew.close()
+            raise
 
     def on_start(self) -> None:
         setup = self._hub.setup
-        specs = tuple(tool.spec for tool in setup.tools.values())
-        self._hub.prepare(ModelRequest("", (), setup.system_prompt, specs))
-        if setup.store:
-            self._look_up(Command(), lambda store, _: store.orphans(), None, self._stop_orphans)
-
-    def _stop_orphans(self, names: Iterable[str]) -> None:
-        """A crash can come between the end of a parent's call and the stop of its sub-agent."""
-        for name in names:
+        # A hook may redact the request, so the model gets nothing that has not passed it.
+        if BeforeModelCallEvent not in setup.hooks:
+            specs = tuple(tool.spec for tool in setup.tools.values())
+            self._hub.prepare(ModelRequest("", (), setup.system_prompt, specs))
+        # In a store of format 1, a parent could end before its sub-agent was stopped.
+        for name in self._orphans:
             self._route(name, commands.Stop(name))
 
     def on_receive(self, message: Any) -> None:
@@ -100,10 +120,8 @@ class Supervisor(Actor):
             self._on_job(message)
         elif isinstance(message, ChildDied):
             self._on_death(message)
-        elif isinstance(message, Sent) and isinstance(message.command, commands.GetStatus):
-            answer(message.command, self._status())
         elif isinstance(message, Sent):
-            self._held.append(message)
+            self._on_sent(message)
         else:
             log.warning("not_a_command", message=type(message).__name__)
         while self._held and not self._looking_up:
@@ -116,8 +134,30 @@ class Supervisor(Actor):
                     reject(self._hub, prompt.conversation, order, endings.broken(error), error)
                 else:
                     refuse(sent.command, error)
-        if self._shutdowns and not self._desks:
+        if self._shutdowns and self._drained():
             self._stop_soon()
+
+    def _on_sent(self, sent: Sent) -> None:
+        command = sent.command
+        if isinstance(command, commands.GetStatus):
+            answer(command, self._status())
+            return
+        if type(command) is commands.Stop and (desk := self._desks.get(command.conversation)):
+            held = [self._looking_up, *(s.command for s in self._held)] if self._looking_up else []
+            self._at_desk(desk.name, lambda: desk.stop_early(command, held))
+        self._held.append(sent)
+
+    def _drained(self) -> bool:
+        """Whether waiting longer would finish nothing, as when runs wait only for approvals."""
+        if self._looking_up or self._eraser.unanswered:
+            return False
+        return not self._desks or (
+            self.actor_inbox.empty()
+            and not any(
+                desk.orders or desk.session.can_progress(self._drain_ends)
+                for desk in self._desks.values()
+            )
+        )
 
     def _on_job(self, job: Job) -> None:
         replies, over = job.take()
@@ -130,9 +170,10 @@ class Supervisor(Actor):
 
         self._at_desk(job.owner.conversation, apply)
 
-    def _route(self, name: str, order: Admit | Command) -> None:
+    def _route(self, name: str, order: Order) -> None:
         if name not in self._desks:
             self._desks[name] = Desk(name, self._hub)
+            self._desks[name].orders += self._eraser.holding(name)
         self._at_desk(name, lambda: self._desks[name].orders.append(order))
 
     def _at_desk(self, name: str, action: Callable[[], None]) -> None:
@@ -148,8 +189,8 @@ class Supervisor(Actor):
     def _on_death(self, death: ChildDied) -> None:
         try:
             self._hub.crew.replace(death)
-        except EventLoopError as crash_loop:
-            self._crash = crash_loop
+        except (EventLoopError, RuntimeError) as beyond_repair:
+            self._crash = beyond_repair
             self._stop_soon()
 
     def _on_command(self, sent: Sent) -> None:
@@ -162,6 +203,7 @@ class Supervisor(Actor):
                 self._route(command.conversation, order)
             case commands.Shutdown(drain):
                 self._shutdowns.append(command)
+                self._drain_ends = min(self._drain_ends, hub.clock.now() + drain)
                 if not hub.closing:
                     timer = hub.job(None, None, lambda _: self._stop_soon())
                     hub.clock.call_later(drain, lambda: timer.finish(None))
@@ -176,41 +218,58 @@ class Supervisor(Actor):
             case commands.Resume() | commands.Forget() if self._shutdowns or hub.closing:
                 raise RefusedError(SHUTTING_DOWN)
             case commands.Resume(name):
-                self._look_up(
-                    command, Store.unfinished, name, lambda r: self._resume(command, r, scope)
-                )
+                then = partial(self._resume, command, scope=scope)
+                self._look_up(command, lambda store: store.unfinished(name), then)
             case commands.Decide(approval_id):
-                self._look_up(
-                    command, Store.asked_in, approval_id, lambda n: self._decide(command, n)
-                )
+                decide = partial(self._decide, command)
+                self._look_up(command, lambda store: store.asked_in(approval_id), decide)
+            case commands.Forget():
+                erasure = self._eraser.begin(command, self._desks.__contains__)
+                for name in list(erasure.awaited):
+                    self._route(name, erasure)
             case commands.GetApprovals():
-                self._look_up(command, Store.approvals, hub.clock.now(), answers.Approvals)
+                now = hub.clock.now()
+                self._query(command, lambda store: store.approvals(now), answers.Approvals)
             case commands.ListConversations(idle_for):
-                since = hub.clock.now() - idle_for if idle_for else float("inf")
-                self._look_up(command, Store.conversations, since, answers.Conversations)
-            case commands.GetRuns(None):
-                self._look_up(
-                    command, lambda s, n: s.runs(None, command.run_id, n), command.limit, self._runs
+                since = hub.clock.now() - idle_for if idle_for else math.inf
+                self._query(
+                    command, lambda store: store.conversations(since), answers.Conversations
                 )
+            case commands.GetRuns(None, _, run_id, limit):
+                self._query(command, lambda store: store.runs(None, run_id, limit), self._runs)
             case _:
                 self._route(command.conversation, command)  # type: ignore[attr-defined]
 
-    def _look_up(
-        self, command: Command, read: Callable[..., Any], key: Any, then: Callable[[Any], Any]
-    ) -> None:
-        """Ask the store, and answer the command with what `then` makes of the reply, if any."""
+    def _query(self, command: Command, read: Callable[[Reader], Any], then: Any) -> None:
+        """Answer a command with what `then` makes of a read."""
 
         def replied(reply: Any) -> None:
-            self._looking_up = False
             if isinstance(reply, Broken):
                 refuse(command, reply.error)
-            elif (outcome := then(reply)) is not None:
-                answer(command, outcome)
+            else:
+                answer(command, then(reply))
 
-        self._looking_up = True
+        self._ask_store(Query(read), replied)
+
+    def _look_up(
+        self, command: Command, read: Callable[[Reader], Any], then: Callable[[Any], None]
+    ) -> None:
+        """Find the conversations that a command is for, before any later command is taken."""
+
+        def replied(reply: Any) -> None:
+            self._looking_up = None
+            if isinstance(reply, Broken):
+                refuse(command, reply.error)
+            else:
+                then(reply)
+
+        self._looking_up = command
+        self._ask_store(read, replied)
+
+    def _ask_store(self, order: Any, replied: Callable[[Any], None]) -> None:
         for save in list(self._hub.unsaved.values()):
             save()
-        self._hub.job(StoreActor, lambda store: read(store, key), replied)
+        self._hub.job(StoreActor, order, replied)
 
     def _runs(self, runs: Iterable[answers.RunInfo]) -> answers.Runs:
         return answers.Runs(
@@ -227,14 +286,14 @@ class Supervisor(Actor):
         answer(command, answers.Runs(suspended))
         gone = endings.refused("refused", "its conversation was forgotten before it was resumed")
         for run in suspended:
-            order = Admit(Task(run.run_id), command.reply_to, scope, refusal=gone)
+            order = Admit(Task(run.run_id), command.reply_to, scope, refusal=gone, purpose="resume")
             self._route(run.conversation, order)
 
-    def _decide(self, command: commands.Decide, name: str | None) -> answers.Decided | None:
+    def _decide(self, command: commands.Decide, name: str | None) -> None:
         if name is None:
-            return answers.Decided(command.approval_id, "unknown")
-        self._route(name, command)
-        return None
+            answer(command, answers.Decided(command.approval_id, "unknown"))
+        else:
+            self._route(name, command)
 
     def _status(self) -> answers.Status:
         hub = self._hub
@@ -247,6 +306,7 @@ class Supervisor(Actor):
             restarts=dict(hub.crew.restarts),
             abandoned_threads=hub.crew.abandoned_threads,
             store_error=hub.store_error,
+            dormant=len(hub.dormant),
         )
 
     def _stop_soon(self) -> None:
@@ -264,32 +324,43 @@ class Supervisor(Actor):
         hub.closing = True
         inbox.close()
         deadline, others = time.monotonic() + CLOSE_TIMEOUT_S, []
-        with contextlib.suppress(queue.Empty):
-            while not inbox.empty() or (hub.crew.storing and not self._crash):
+        try:
+            while not inbox.empty() or (hub.crew.storing and self._crash is None):
                 envelope = inbox.get(max(deadline - time.monotonic(), 0))
-                if isinstance(envelope.message, Job | ChildDied | Sent):
-                    self.on_receive(envelope.message)
                 if envelope.reply_to:
                     others.append(envelope.reply_to)
-        self._end_runs()
-        hub.crew.close()
+                if isinstance(envelope.message, Job | ChildDied | Sent):
+                    self._guarded(partial(self.on_receive, envelope.message))
+        except queue.Empty:
+            pass
+        self._guarded(self._end_runs)
+        self._guarded(hub.crew.close)
         for command in self._shutdowns:
             answer(command, answers.Done(command))
         for future in others:
             future.set(None)
 
+    def _guarded(self, part: Callable[[], None]) -> None:
+        """One part of stopping. Its failure must not leave those who wait for the rest waiting."""
+        try:
+            part()
+        except BaseException:
+            log.exception("shutdown_step_failed")
+
     def _end_runs(self) -> None:
         hub, ending = self._hub, endings.suspended(durable=self._hub.setup.store is not None)
-        if self._crash:
+        error: BaseException = RefusedError(SHUTTING_DOWN)
+        if self._crash is not None:
+            error = self._crash
             log.error("supervisor_failed", exc_info=self._crash)
             ending = endings.failed("internal_error", "The supervisor stopped", self._crash)
-        error = self._crash or RefusedError(SHUTTING_DOWN)
         # After a crash, the store may never answer what the held commands wait for.
         while job := next((job for job in hub.crew.owed if not job.owner.conversation), None):
             job.finish(Broken(error))
             self.on_receive(job)
         for desk in list(self._desks.values()):
-            desk.session.drop(ending, self._crash)
+            self._guarded(partial(desk.session.drop, ending, self._crash))
             while desk.orders:
                 desk.turn_down(desk.orders.popleft(), error)
         self._desks.clear()
+        self._eraser.close(error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import threading
 import time
 from collections import deque
@@ -10,9 +11,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from loopl_actors.log import log
+from loopl_actors.protocol.errors import LooplError
 
 # How long closing waits for code that has been cancelled but is still running.
 GRACE_S = 0.2
+NO_THREAD = "Not run: no thread could be started; raise the limit on processes or on memory"
 
 _local = threading.local()
 
@@ -22,38 +25,51 @@ class Threads:
 
     def __init__(self, name: str, size: int) -> None:
         self._name, self._size = name, size
-        self._queue: deque[Callable[[], None]] = deque()
+        self._queue: deque[tuple[Callable[[], None], Callable[[Exception], None]]] = deque()
         self._threads: dict[threading.Thread, bool] = {}  # Whether each is busy.
         self._free = self._excused = 0
         self._closed = False
         self._changed = threading.Condition()
 
-    def submit(self, function: Callable[[], None]) -> None:
+    def submit(self, function: Callable[[], None], refuse: Callable[[Exception], None]) -> None:
+        """`refuse` is called instead if no thread can be started and none is about to be free."""
         with self._changed:
-            self._queue.append(function)
-            self._staff()
+            self._queue.append((function, refuse))
+            refusals = self._staff()
+        for refusal in refusals:
+            refusal()
 
     def excuse(self, change: int) -> None:
         """Note that one more, or one fewer, of the threads is stuck on something."""
         with self._changed:
             self._excused += change
-            self._staff()
+            refusals = self._staff()
+        for refusal in refusals:
+            refusal()
 
-    def _staff(self) -> None:
+    def _staff(self) -> list[Callable[[], None]]:
         self._changed.notify()
-        short = len(self._queue) > self._free and len(self._threads) - self._excused < self._size
-        if short and not self._closed:
+        working = len(self._threads) - self._excused
+        if len(self._queue) <= self._free or working >= self._size or self._closed:
+            return []
+        try:
             thread = threading.Thread(target=self._work, name=self._name, daemon=True)
             thread.start()
-            self._threads[thread] = False
-            self._free += 1
+        except (RuntimeError, MemoryError):
+            if working > 0:
+                return []
+            refused, self._queue = self._queue, deque()
+            return [functools.partial(refuse, LooplError(NO_THREAD)) for _, refuse in refused]
+        self._threads[thread] = False
+        self._free += 1
+        return []
 
     def _work(self) -> None:
         _local.pool = self
         while function := self._next():
             try:
                 function()
-            except Exception:
+            except BaseException:
                 log.exception("pool_task_failed")
             del function
 
@@ -66,7 +82,7 @@ class Threads:
                 if self._queue:
                     self._threads[me] = True
                     self._free -= 1
-                    return self._queue.popleft()
+                    return self._queue.popleft()[0]
                 self._changed.wait()
             del self._threads[me]
             self._free -= 1
@@ -122,7 +138,11 @@ class _Executor(ThreadPoolExecutor):
                 except BaseException as error:
                     future.set_exception(error)
 
-        self._pool.submit(call)
+        def refuse(error: Exception) -> None:
+            if future.set_running_or_notify_cancel():
+                future.set_exception(error)
+
+        self._pool.submit(call, refuse)
         return future
 
 
@@ -131,7 +151,7 @@ class LoopThread:
 
     def __init__(self, name: str, size: int) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._name = name
         self._helpers = Threads(name, size)
         self._closed = False
         self._stopped = threading.Event()
@@ -142,14 +162,22 @@ class LoopThread:
             if self._closed:
                 raise RuntimeError("the supervisor has shut down")
             if self._loop is None:
-                self._loop = asyncio.new_event_loop()
-                self._loop.set_default_executor(_Executor(self._helpers))
-                self._thread.start()
+                self._loop = self._start()
             return self._loop
 
-    def _run(self) -> None:
-        loop = _local.loop = self._loop
-        assert loop is not None
+    def _start(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.new_event_loop()
+        loop.set_default_executor(_Executor(self._helpers))
+        self._thread = threading.Thread(target=self._run, args=[loop], name=self._name, daemon=True)
+        try:
+            self._thread.start()
+        except RuntimeError:
+            loop.close()
+            raise LooplError(NO_THREAD) from None
+        return loop
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        _local.loop = loop
         while not self._stopped.is_set():
             # A SystemExit in any task leaves the loop, and must not end the other tasks.
             with contextlib.suppress(BaseException):

@@ -14,6 +14,9 @@ from loopl_actors.log import log
 if TYPE_CHECKING:
     from loopl_actors.actors.job import Job
 
+# How soon a deadline is noticed to have passed in sleep, or by a change of the system's time.
+RECHECK_S = 1
+
 
 class Clock(Protocol):
     def now(self) -> float:
@@ -21,6 +24,9 @@ class Clock(Protocol):
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> Callable[[], None]:
         """Run a callback that does not block. Returns a function that calls it off."""
+
+    def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
+        """As `call_later`, at a time of `now`, which goes on while the machine sleeps."""
 
     def track(self, job: Job) -> None:
         """A job is about to go to a child. A test's clock may replace its `notify` and `busy`."""
@@ -34,7 +40,9 @@ class SystemClock:
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._due: list[tuple[float, int]] = []
+        # Heaps of (time, number), by the monotonic clock and by the system's.
+        self._delays: list[tuple[float, int]] = []
+        self._deadlines: list[tuple[float, int]] = []
         self._callbacks: dict[int, Callable[[], None]] = {}
         self._numbers = itertools.count()
         self._closed = False
@@ -45,18 +53,26 @@ class SystemClock:
         return time.time()
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> Callable[[], None]:
+        return self._add(self._delays, time.monotonic() + delay, callback)
+
+    def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
+        return self._add(self._deadlines, time, callback)
+
+    def _add(
+        self, heap: list[tuple[float, int]], due: float, callback: Callable[[], None]
+    ) -> Callable[[], None]:
         with self._changed:
             number = next(self._numbers)
             self._callbacks[number] = callback
-            heapq.heappush(self._due, (time.monotonic() + delay, number))
-            if self._due[0][1] == number:
+            heapq.heappush(heap, (due, number))
+            if heap[0][1] == number:
                 self._changed.notify()
 
         def call_off() -> None:
             with self._changed:
                 self._callbacks.pop(number, None)
-                if len(self._due) > 2 * len(self._callbacks) + 1000:
-                    self._due = sorted(due for due in self._due if due[1] in self._callbacks)
+                if len(heap) > 2 * len(self._callbacks) + 1000:
+                    heap[:] = sorted(each for each in heap if each[1] in self._callbacks)
 
         return call_off
 
@@ -79,9 +95,11 @@ class SystemClock:
     def _next(self) -> Callable[[], None] | None:
         with self._changed:
             while not self._closed:
-                wait = self._due[0][0] - time.monotonic() if self._due else threading.TIMEOUT_MAX
+                clocks = ((self._delays, time.monotonic()), (self._deadlines, self.now()))
+                waits = [(heap[0][0] - now, heap) for heap, now in clocks if heap]
+                wait, heap = min(waits, key=lambda each: each[0], default=(3600, []))
                 if wait > 0:
-                    self._changed.wait(min(wait, 3600))
-                elif callback := self._callbacks.pop(heapq.heappop(self._due)[1], None):
+                    self._changed.wait(min(wait, RECHECK_S if self._deadlines else 3600))
+                elif callback := self._callbacks.pop(heapq.heappop(heap)[1], None):
                     return callback
         return None

@@ -14,6 +14,7 @@ from loopl_actors.actors.runner import TimedOutError, Work
 from loopl_actors.cycle.effects import RunTool
 from loopl_actors.cycle.inputs import ToolDone
 from loopl_actors.protocol.content import ToolResult, clean, clip
+from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.errors import LooplError, describe
 from loopl_actors.protocol.tool import Tool, ToolContext
 from loopl_actors.tools.credentials import masked
@@ -32,7 +33,7 @@ def arguments_for(tool: Tool, given: Any) -> dict[str, Any]:
     try:
         if not tool.bind and tool not in _shapes:
             _shapes[tool] = Shape(tool.spec.input_schema)
-        return (tool.bind or _shapes[tool].convert)(given)
+        return (tool.bind or _shapes[tool].convert)(detached(given))
     except ValueError as error:
         schema = clip(msgspec.json.encode(tool.spec.input_schema).decode(), 2000)
         raise BadArgumentsError(
@@ -48,7 +49,7 @@ class ToolPool(Starter):
             self._runner,
             job,
             lambda: _call(order, job.owner.conversation, cancelled),
-            lambda done, error: job.finish(done or _failure(order, error)),
+            lambda done, error: job.finish(done if error is None else _failure(order, error)),
             timeout=tool.timeout or self._runner.timeout,
             is_async=tool.is_async,
             cancelled=cancelled,
@@ -84,7 +85,7 @@ def _call(order: RunTool, conversation: str, cancelled: threading.Event) -> Any:
     tool = order.tool
     keywords = arguments_for(tool, order.use.input)
     if tool.context_parameter:
-        context = msgspec.json.decode(msgspec.json.encode(order.task.context))
+        context = detached(order.task.context)
         keywords[tool.context_parameter] = ToolContext(
             conversation, order.task.run_id, order.use.id, context, cancelled
         )
@@ -106,8 +107,7 @@ def _result(order: RunTool, value: Any) -> ToolDone:
         return ToolDone(order.job, why, failed=True, error=error)
 
 
-def _failure(order: RunTool, error: BaseException | None) -> ToolDone:
-    assert error is not None
+def _failure(order: RunTool, error: BaseException) -> ToolDone:
     why = masked(describe(error))
     if isinstance(error, TimedOutError):
         fate = "was cancelled" if order.tool.is_async else "may still be running"

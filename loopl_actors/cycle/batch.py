@@ -7,9 +7,9 @@ from loopl_actors.cycle.effects import Cancel, Prepare
 from loopl_actors.cycle.inputs import HooksDone
 from loopl_actors.cycle.state import State
 from loopl_actors.cycle.transition import Transition
-from loopl_actors.protocol import events, hooks
+from loopl_actors.protocol import hooks
 from loopl_actors.protocol.content import Message, TextBlock
-from loopl_actors.protocol.records import Call, Task
+from loopl_actors.protocol.records import Call
 
 INTERRUPTED = "The process ended during this call, so it may or may not have run."
 
@@ -23,15 +23,14 @@ def begin(t: Transition) -> None:
             if detector.halt:
                 t.end(endings.repeated(warning))
     if t.ending:
-        _refuse_waiting(t, calls.not_run(t))
-        t.append(_results(t))
+        run.in_tools, run.tools_hooked, run.since, run.selected = True, False, t.now, {}
     else:
         t.hooks(hooks.BeforeToolsEvent(reply))
 
 
 def on_before(t: Transition, done: HooksDone, event: hooks.BeforeToolsEvent) -> None:
     run, most = t.run, t.config.limits.max_calls_per_reply
-    run.in_tools, run.since, run.selected = True, t.now, {}
+    run.in_tools, run.tools_hooked, run.since, run.selected = True, True, t.now, {}
     if t.hooks_refused(done) or t.ending:
         return
     if event.cancel:
@@ -47,13 +46,15 @@ def on_before(t: Transition, done: HooksDone, event: hooks.BeforeToolsEvent) -> 
 def advance(t: Transition) -> bool:
     """Open the calls that may start or, when all are done, append their results."""
     run = t.run
-    if t.ending:
+    if t.ending and any(call.stage == "waiting" for call in t.conversation.calls):
         _refuse_waiting(t, calls.not_run(t))
+        return True
     unfinished = [(i, call) for i, call in enumerate(t.conversation.calls) if call.stage != "done"]
     if not unfinished:
         run.progress.tool_s += max(t.now - run.since, 0)
-        run.in_tools, run.results = False, _results(t)
-        t.append(run.results)
+        results = _results(t)
+        run.in_tools, run.results = False, results if run.tools_hooked else None
+        t.append(results)
         return True
     if t.config.tool_executor == "sequential":
         del unfinished[1:]
@@ -101,24 +102,10 @@ def recover(t: Transition) -> None:
             calls.finish(t, index, call, calls.error(call, INTERRUPTED))
 
 
-def abandon(t: Transition, task: Task) -> Message:
-    """Answer the calls of a suspended run that will not be resumed."""
-    for index, call in enumerate(t.conversation.calls):
-        if call.stage != "done":
-            why = "Not run: the run was suspended, and then closed."
-            result = calls.error(call, INTERRUPTED if call.stage == "running" else why)
-            t.emit(events.ToolFinished(call.use, result), task)
-            calls.stop_child(t, call)
-            t.conversation.calls[index] = replace(call, result=result)
-    t.append(results := _results(t), task)
-    return results
-
-
 def _refuse_waiting(t: Transition, why: str, first: int = 0) -> None:
     for index, call in enumerate(t.conversation.calls):
         if index >= first and call.stage == "waiting":
-            calls.stop_child(t, call)
-            calls.finish(t, index, call, calls.error(call, INTERRUPTED if call.child else why))
+            calls.refuse(t, index, call, INTERRUPTED if call.child else why)
 
 
 def _results(t: Transition) -> Message:

@@ -1,23 +1,27 @@
-"""One call, through its stages: waiting, before, perhaps asking, running, after, done."""
+"""One call, through its stages: waiting, before, perhaps asking, running, after, done.
+
+A call that is refused or cut short after its sub-agent has started is `stopping` until that ends.
+"""
 
 from msgspec.structs import replace
 
 from loopl_actors.cycle import sub_agents
 from loopl_actors.cycle.assembler import parse_arguments
-from loopl_actors.cycle.effects import Answer, Cancel, RunTool, Start, StartTimer
+from loopl_actors.cycle.effects import Answer, Cancel, RunTool, Start, StartTimer, StopChild
 from loopl_actors.cycle.inputs import ApprovalExpired, HooksDone, ToolDone
 from loopl_actors.cycle.state import State
 from loopl_actors.cycle.transition import Transition
 from loopl_actors.protocol import events, hooks, records
 from loopl_actors.protocol.answers import Decided
-from loopl_actors.protocol.commands import Decide, Stop
+from loopl_actors.protocol.commands import Decide
 from loopl_actors.protocol.content import ToolResult, clip
 from loopl_actors.protocol.events import RunRef
 from loopl_actors.protocol.records import Call
-from loopl_actors.protocol.tool import SubAgent
+from loopl_actors.protocol.tool import SubAgent, Tool
 
 CAUSES: dict[str | None, str] = {
     "cancelled": "the run was stopped",
+    "superseded": "a new prompt took the run's place",
     "budget": "the run's budget is used up",
     "repeated_action": "the same call was repeated, and the run was halted",
     "content_filtered": "the reply was filtered",
@@ -48,12 +52,15 @@ def begin(t: Transition, index: int, call: Call) -> None:
 
 def on_before(t: Transition, done: HooksDone, event: hooks.BeforeToolCallEvent) -> None:
     index, call = _waiting_for(t, done.job)
+    if done.skipped:
+        _update(t, index, replace(call, stage="waiting", job=None))
+        return
     tool = event.selected_tool
     t.run.selected = {**t.run.selected, index: tool}
     # After a restart, the decision is still about the call that was put up for approval.
     use = call.approval.tool_use if call.approval else replace(event.tool_use, id=call.use.id)
     call = replace(call, use=use)
-    if why := _obstacle(t, call, done, event):
+    if why := _obstacle(t, index, call, done, event):
         refuse(t, index, call, why)
     elif call.approval or event.needs_approval or (tool and tool.needs_approval is True):
         _ask(t, index, call)
@@ -62,16 +69,17 @@ def on_before(t: Transition, done: HooksDone, event: hooks.BeforeToolCallEvent) 
 
 
 def _obstacle(
-    t: Transition, call: Call, done: HooksDone, event: hooks.BeforeToolCallEvent
+    t: Transition, index: int, call: Call, done: HooksDone, event: hooks.BeforeToolCallEvent
 ) -> str | None:
-    if done.error:
+    if done.error is not None:
         return f"Not run: a hook failed ({type(done.error).__name__})."
     if t.ending:
         return not_run(t)
     if event.cancel_tool:
         return denied(event.cancel_tool)
-    if event.selected_tool is None:
-        names = ", ".join(t.run.plan.tools) or "none"
+    if event.selected_tool is None or _is_withheld(t, index, event.selected_tool):
+        offered = (name for name in t.run.plan.tools if name not in t.run.progress.withheld)
+        names = ", ".join(offered) or "none"
         return f"There is no tool named {call.use.name!r}. The tools are: {names}."
     if _out_of_calls(t, call):
         return f"Not run: {CAUSES['budget']}."
@@ -85,6 +93,14 @@ def _obstacle(
     return None
 
 
+def _is_withheld(t: Transition, index: int, tool: Tool) -> bool:
+    """A hook may send a call of an offered or an unknown name on, but not to get round a ban."""
+    plan, withheld = t.run.plan, t.run.progress.withheld
+    asked = t.conversation.window[-1].tool_uses[index].name
+    banned = {*plan.denied, *(name for name in withheld if name in plan.tools)}
+    return asked in withheld and (asked in banned or tool.name in banned)
+
+
 def _ask(t: Transition, index: int, call: Call) -> None:
     if call.allowed is not None:
         _obey(t, index, call)
@@ -93,7 +109,7 @@ def _ask(t: Transition, index: int, call: Call) -> None:
     approval = call.approval or events.ApprovalNeeded(t.new_job(), call.use, deadline)
     t.emit(approval := replace(approval))
     job = t.new_job()
-    t.effects.append(StartTimer(job, t.run.task, approval.deadline - t.now, ApprovalExpired))
+    t.effects.append(StartTimer(job, t.run.task, approval.deadline, ApprovalExpired))
     _update(t, index, replace(call, stage="asking", job=job, approval=approval), save=True)
 
 
@@ -153,48 +169,54 @@ def _start(t: Transition, index: int, call: Call) -> None:
 
 def on_done(t: Transition, message: ToolDone) -> None:
     index, call = _waiting_for(t, message.job)
-    if spent := message.spent:
-        progress = t.run.progress
-        progress.tool_calls += spent.tool_calls
-        progress.input_tokens += spent.input_tokens
-        progress.cached_tokens += spent.cached_tokens
-        progress.output_tokens += spent.output_tokens
-    if message.error:
-        stop_child(t, call)
+    call = replace(call, child=None, spent=message.spent)
+    if call.stage == "stopping":
+        refuse(t, index, call, call.denial)
+        return
     result = ToolResult(call.use.id, message.content, "error" if message.failed else "success")
     event = hooks.AfterToolCallEvent(call.use, t.run.selected[index], result, message.error)
     _update(t, index, replace(call, stage="after", job=t.call_hooks(event)))
 
 
 def refuse(t: Transition, index: int, call: Call, why: str) -> None:
-    """End a call whose Before hooks have run, by way of its After hooks."""
-    stop_child(t, call)
-    tool = t.run.selected[index]
-    event = hooks.AfterToolCallEvent(call.use, tool, error(call, why), cancel_message=why)
-    _update(t, index, replace(call, stage="after", job=t.call_hooks(event)))
+    """End a call with an error: after its sub-agent, and by way of the After hooks it is owed."""
+    if call.child:
+        t.enter(State.RUNNING_TOOLS)
+        t.effects.append(StopChild(job := t.new_job(), t.run.task, call.child))
+        _update(t, index, replace(call, stage="stopping", job=job, denial=why))
+    elif index in t.run.selected:
+        tool = t.run.selected[index]
+        event = hooks.AfterToolCallEvent(call.use, tool, error(call, why), cancel_message=why)
+        _update(t, index, replace(call, stage="after", job=t.call_hooks(event)))
+    else:
+        finish(t, index, call, error(call, why))
 
 
 def on_after(t: Transition, done: HooksDone, event: hooks.AfterToolCallEvent) -> None:
     index, call = _waiting_for(t, done.job)
-    if done.error:
+    if done.error is not None:
         why = f"A hook failed ({type(done.error).__name__}), so the result is withheld."
         finish(t, index, call, error(call, why))
     elif event.retry and not (t.ending or event.cancel_message):
-        _update(t, index, Call(t.conversation.window[-1].tool_uses[index]))
+        _charge(t, call)
+        t.run.selected = {i: tool for i, tool in t.run.selected.items() if i != index}
+        _update(t, index, Call(t.conversation.window[-1].tool_uses[index]), save=bool(call.spent))
     else:
         finish(t, index, call, event.result)
 
 
 def finish(t: Transition, index: int, call: Call, result: ToolResult) -> None:
+    _charge(t, call)
     content = clip(result.content, t.config.limits.max_result_chars)
     result = ToolResult(call.use.id, content, result.status)
     _update(t, index, Call(call.use, "done", result=result), save=True)
     t.emit(events.ToolFinished(call.use, result))
 
 
-def stop_child(t: Transition, call: Call) -> None:
-    if call.child:
-        t.effects.append(Stop(call.child.conversation))
+def _charge(t: Transition, call: Call) -> None:
+    """In the commit that lets go of the sub-agent, or a restart would count it again."""
+    if call.spent:
+        t.run.progress.charge(call.spent)
 
 
 def _waiting_for(t: Transition, job: str) -> tuple[int, Call]:

@@ -1,6 +1,6 @@
 """Reducing the window: before it is too large, or after the model has said that it is."""
 
-from loopl_actors.cycle import endings
+from loopl_actors.cycle import endings, guards
 from loopl_actors.cycle.effects import ReduceContext
 from loopl_actors.cycle.inputs import Reduced
 from loopl_actors.cycle.measure import size_of
@@ -28,18 +28,29 @@ def reduce(t: Transition, overflowed: bool) -> None:
         conversation.id,
         conversation.setup.context_length,
     )
-    t.run.overflowed = overflowed
-    t.wait(State.REDUCING_CONTEXT, ReduceContext(t.new_job(), t.run.task, window))
+    run = t.run
+    run.overflowed, left = overflowed, guards.tokens_left(run.plan.budget, run.progress)
+    order = ReduceContext(t.new_job(), run.task, window, run.plan.hooks, left)
+    t.wait(State.REDUCING_CONTEXT, order)
 
 
 def on_reduced(t: Transition, reply: Reduced) -> None:
     run, conversation = t.run, t.conversation
     run.job, run.fitted = None, True
+    run.progress.charge(reply.spent)
+    run.progress.unreported_tokens += reply.unreported_tokens
+    if reply.refusal:
+        t.end(reply.refusal, reply.error)
+        return
+    if (left := guards.tokens_left(run.plan.budget, run.progress)) is not None and left <= 0:
+        most = run.plan.budget.max_generated_tokens
+        t.end(endings.out_of_budget(f"max_generated_tokens={most}"))
     task = _find([conversation.window[index] for index in conversation.task], reply.messages)
     fault = history_fault(reply.messages)
     if len(task) < len(conversation.task) or not reply.messages:
         fault = "it dropped the user's task; keep the messages at window.task"
-    if error := reply.error or (ValueError(fault) if fault else None):
+    error = ValueError(fault) if fault and reply.error is None else reply.error
+    if error is not None:
         t.end(endings.failed("manager_error", "The conversation manager failed", error), error)
     elif sum(map(size_of, reply.messages)) < conversation.size:
         before = t.request_tokens()

@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 
 from loopl_actors.cycle.inputs import Reply
-from loopl_actors.protocol.commands import Command, Stop
+from loopl_actors.protocol.commands import Command
 from loopl_actors.protocol.config import Window
 from loopl_actors.protocol.content import ToolUse
-from loopl_actors.protocol.events import Event
+from loopl_actors.protocol.events import Event, RunRef
 from loopl_actors.protocol.hooks import Hook, HookEvent
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.records import Task, Write
@@ -36,7 +36,11 @@ class CallModel(Start, frozen=True):
 
 
 class ReduceContext(Start, frozen=True):
+    """The manager's own requests pass `hooks`, and may generate `tokens_left` tokens in all."""
+
     window: Window
+    hooks: Mapping[type[HookEvent], tuple[Hook, ...]]
+    tokens_left: int | None
 
 
 class CheckOutput(Start, frozen=True):
@@ -64,8 +68,16 @@ class Delegate(Start, frozen=True):
     timeout_s: float | None
 
 
+class StopChild(Start, frozen=True):
+    """Stop a sub-agent's run, whatever state it is in, and reply when it has ended."""
+
+    child: RunRef
+
+
 class StartTimer(Start, frozen=True):
-    delay_s: float
+    """`deadline` is in seconds since the epoch."""
+
+    deadline: float
     reply: type[Reply]
 
 
@@ -89,4 +101,4 @@ class Dropped(msgspec.Struct, frozen=True):
     reason: str
 
 
-Effect = Commit | Start | Cancel | Prepare | Answer | Dropped | Stop | Event
+Effect = Commit | Start | Cancel | Prepare | Answer | Dropped | Event

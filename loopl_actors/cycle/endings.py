@@ -1,5 +1,7 @@
 """Every way that a run can end short of an answer: a reason for code, a summary for a person."""
 
+from msgspec.structs import replace
+
 from loopl_actors.protocol.errors import RefusedError, StoreError, describe
 from loopl_actors.protocol.events import LoopWarning
 from loopl_actors.protocol.result import AgentResult
@@ -10,8 +12,12 @@ CANCELLED = AgentResult(
 SUPERSEDED = AgentResult(
     "halted",
     "superseded",
-    "The run was suspended, and a new prompt took its place. "
-    "To finish such runs, send Resume before any new prompt.",
+    "The run was suspended, and a prompt with if_busy='replace' took its place.",
+)
+NO_ANSWER = AgentResult(
+    "halted",
+    "no_answer",
+    "The model twice replied with no text and no call. Reword the prompt, or try another model.",
 )
 OUTPUT_LIMIT = AgentResult(
     "halted",
@@ -64,6 +70,10 @@ def suspended(durable: bool) -> AgentResult:
 
 def failed(reason: str, what: str, error: BaseException) -> AgentResult:
     return AgentResult("failed", reason, f"{what}: {describe(error)}")
+
+
+def outage(reason: str, what: str, error: BaseException) -> AgentResult:
+    return replace(failed(reason, what, error), suspended=True)
 
 
 def broken(error: BaseException) -> AgentResult:

@@ -23,6 +23,11 @@ def exhausted(budget: Budget, progress: Progress) -> str | None:
     return None
 
 
+def tokens_left(budget: Budget, progress: Progress) -> int | None:
+    most = budget.max_generated_tokens
+    return None if most is None else most - progress.output_tokens - progress.unreported_tokens
+
+
 def share(own: Budget, parent: Budget, progress: Progress, children: int) -> Budget:
     """A sub-agent's budget: its own, within an even share of what its parent has left."""
 
@@ -71,4 +76,5 @@ def watch(
 
 def backoff(retry: Retry, failures: int, retry_after: float | None) -> float:
     delay: float = retry.initial_delay * 2 ** min(failures - 1, 64)
-    return min(max(delay, retry_after or 0), retry.max_delay)
+    asked = retry_after if isinstance(retry_after, int | float) else 0
+    return min(max(delay, asked), retry.max_delay)

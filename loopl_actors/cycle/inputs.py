@@ -9,7 +9,7 @@ from loopl_actors.protocol.commands import Decide, IfBusy, ReplaceMessages, Stop
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.hooks import HookEvent
 from loopl_actors.protocol.records import Task
-from loopl_actors.protocol.result import Metrics
+from loopl_actors.protocol.result import AgentResult, Metrics
 from loopl_actors.protocol.stream import Loading, StreamEvent
 
 
@@ -53,8 +53,13 @@ class ApprovalExpired(Reply, frozen=True):
 
 
 class Reduced(Reply, frozen=True):
+    """`refusal` is the ending that a hook chose for a request of the manager's."""
+
     messages: tuple[Message, ...] = ()
     error: BaseException | None = None
+    spent: Metrics = Metrics()
+    unreported_tokens: int = 0
+    refusal: AgentResult | None = None
 
 
 class OutputChecked(Reply, frozen=True):
@@ -63,10 +68,11 @@ class OutputChecked(Reply, frozen=True):
 
 
 class HooksDone(Reply, frozen=True):
-    """`event` is as the hooks left it or, if one failed, as it was sent."""
+    """`event` is as the hooks left it. They are `skipped` if a stop came before their turn."""
 
     event: HookEvent
     error: BaseException | None = None
+    skipped: bool = False
 
 
 class ToolDone(Reply, frozen=True):

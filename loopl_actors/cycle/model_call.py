@@ -9,8 +9,17 @@ from loopl_actors.cycle.state import State
 from loopl_actors.cycle.transition import Transition
 from loopl_actors.protocol import events, hooks
 from loopl_actors.protocol.content import Message, ToolUse
-from loopl_actors.protocol.errors import ContextWindowOverflowError, ModelThrottledError, describe
+from loopl_actors.protocol.errors import (
+    ContextWindowOverflowError,
+    ModelThrottledError,
+    ModelUnavailableError,
+    RequestRejectedError,
+    describe,
+)
 from loopl_actors.protocol.stream import Loading, StopReason
+
+# How many replies in a row may hold neither text nor a call before the run halts.
+MAX_EMPTY_REPLIES = 2
 
 
 def begin(t: Transition) -> None:
@@ -34,6 +43,7 @@ def on_before(t: Transition, done: HooksDone, event: hooks.BeforeModelCallEvent)
         system_prompt=event.system_prompt,
         tools=tuple(event.tools),
     )
+    t.run.offered = frozenset(spec.name for spec in event.tools)
     t.run.sent = t.run.plan.size + t.conversation.size
     t.wait(State.CALLING_MODEL, CallModel(t.new_job(), t.run.task, request))
 
@@ -60,16 +70,19 @@ def cut_short(t: Transition, stop_reason: StopReason) -> None:
 
 
 def on_ended(t: Transition, message: ModelEnded) -> None:
-    if t.run.draft.stop_reason and not message.error:
+    if t.run.draft.stop_reason and message.error is None:
         _responded(t, t.run.draft.stop_reason)
         return
     t.run.progress.model_s += max(t.now - t.run.since, 0)
-    _after(t, None, message.error or ValueError("its stream ended without a MessageStop"))
+    unfinished = ValueError("its stream ended without a MessageStop")
+    _after(t, None, unfinished if message.error is None else message.error)
 
 
 def _responded(t: Transition, stop_reason: StopReason) -> None:
     run, progress = t.run, t.run.progress
     message = assembler.assemble(run.draft, t.config.limits.max_argument_depth)
+    known = {*run.plan.tools, *(use.name for use in message.tool_uses)}
+    progress.withheld = tuple(sorted(known - run.offered))
     usage, duration = run.draft.metadata.usage, run.draft.metadata.latency_s
     if duration is None:
         duration = max(t.now - run.since, 0)
@@ -96,24 +109,34 @@ def _after(
 
 
 def on_after(t: Transition, done: HooksDone, event: hooks.AfterModelCallEvent) -> None:
-    failed = t.hooks_refused(done)
-    if event.stop_response and not (failed or event.retry):
-        _keep(t, event.stop_response.message, event.stop_response.stop_reason)
-        return
+    failed, response = t.hooks_refused(done), event.stop_response
+    if response and not (failed or event.retry):
+        if not _is_empty(response):
+            _keep(t, response.message, response.stop_reason)
+            return
+        t.run.empty_replies += 1
+        if t.run.empty_replies >= MAX_EMPTY_REPLIES:
+            t.run.text, t.run.stop_reason = "", response.stop_reason
+            t.end(endings.NO_ANSWER)
     if t.run.draft.chars:
         t.emit(events.Discarded())
     if t.ending:
         return
-    if event.exception and not event.retry:
+    if event.exception is not None and not event.retry:
         _recover(t, event.exception)
     else:
-        # A hook's retry is a cycle of its own, so that a budget can end it.
+        # Asking again is a cycle of its own, so that a budget can end it.
         t.run.in_cycle = False
+
+
+def _is_empty(response: hooks.ModelStopResponse) -> bool:
+    finished = response.stop_reason in ("end_turn", "stop_sequence", "tool_use")
+    return finished and not (response.message.tool_uses or response.message.text.strip())
 
 
 def _keep(t: Transition, message: Message, stop_reason: StopReason) -> None:
     run = t.run
-    run.in_cycle, run.tries = False, 0
+    run.in_cycle, run.tries, run.empty_replies = False, 0, 0
     run.text, run.stop_reason = message.text, stop_reason
     if t.ending:
         run.progress.ending = replace(t.ending, text=run.text)
@@ -136,16 +159,18 @@ def _recover(t: Transition, error: BaseException) -> None:
     if isinstance(error, ContextWindowOverflowError):
         run.cause = error
         context.reduce(t, overflowed=True)
+    elif isinstance(error, ModelUnavailableError) and not isinstance(error, RequestRejectedError):
+        t.end(endings.outage("model_error", "The model failed", error), error)
     elif not isinstance(error, ModelThrottledError):
         t.end(endings.failed("model_error", "The model failed", error), error)
     elif run.attempts + 1 >= retry.max_attempts:
         what = f"The model failed {retry.max_attempts} times in a row, so try again later"
-        t.end(endings.failed("throttled", what, error), error)
+        t.end(endings.outage("throttled", what, error), error)
     else:
         run.attempts += 1
         delay = guards.backoff(retry, run.attempts, error.retry_after)
         t.emit(events.Throttle(delay, describe(error)))
-        t.wait(State.BACKING_OFF, StartTimer(t.new_job(), run.task, delay, BackoffOver))
+        t.wait(State.BACKING_OFF, StartTimer(t.new_job(), run.task, t.now + delay, BackoffOver))
 
 
 def on_backoff_over(t: Transition, message: BackoffOver) -> None:

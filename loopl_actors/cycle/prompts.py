@@ -11,9 +11,9 @@ from loopl_actors.cycle.transition import Transition
 from loopl_actors.protocol import events, records
 from loopl_actors.protocol.answers import Done, Refused
 from loopl_actors.protocol.commands import ReplaceMessages, Stop
-from loopl_actors.protocol.content import Message, TextBlock, history_fault
+from loopl_actors.protocol.content import Message, history_fault
+from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.errors import RefusedError
-from loopl_actors.protocol.hooks import BeforeInvocationEvent
 from loopl_actors.protocol.records import Progress, Task, Ticket
 from loopl_actors.protocol.result import AgentResult
 
@@ -23,11 +23,12 @@ def submit(t: Transition, message: Submit) -> None:
     if refusal := _refusal(t, message):
         _announce_end(t, task, result_of(t, task, refusal))
         return
-    if conversation.state is State.SUSPENDED:
-        _close_tickets(t, None, endings.SUPERSEDED)
-    elif run and message.if_busy == "replace":
-        stop(t, Stop(conversation.id))
-    steers = bool(run and message.if_busy == "steer" and _can_steer(task, run.task))
+    if message.if_busy == "replace":
+        _stop(t, None, endings.SUPERSEDED)
+    wake(t, Wake())
+    woken = [ticket.task for ticket in conversation.queue[:1] if not ticket.progress.ending]
+    host = run.task if run else next(iter(woken), None)
+    steers = bool(host and message.if_busy == "steer" and _can_steer(task, host))
     conversation.queue += (Ticket(task, steers=steers),)
     t.writes.append(records.AddRun(task))
     t.emit(events.Accepted(), task)
@@ -42,10 +43,10 @@ def _refusal(t: Transition, message: Submit) -> AgentResult | None:
     if unknown := [name for name in task.tools or () if name not in conversation.setup.tools]:
         known = list(conversation.setup.tools)
         return endings.refused("unknown_tool", f"it names {unknown}, but the tools are {known}")
-    if conversation.run and message.if_busy == "reject":
+    if (conversation.run or conversation.queue) and message.if_busy == "reject":
         return endings.refused("busy", "the conversation is busy; wait, or use if_busy='queue'")
     full = len(conversation.queue) >= limits.max_queued_prompts
-    if conversation.run and full and message.if_busy != "replace":
+    if full and message.if_busy != "replace":
         why = f"{len(conversation.queue)} prompts are waiting; wait, or raise max_queued_prompts"
         return endings.refused("queue_full", why)
     return None
@@ -60,14 +61,33 @@ def _can_steer(guest: Task, host: Task) -> bool:
 
 
 def wake(t: Transition, message: Wake) -> None:
-    t.enter(State.IDLE, task=t.conversation.queue[0].task)
+    conversation = t.conversation
+    conversation.dormant = False
+    if conversation.state is State.SUSPENDED:
+        t.enter(State.IDLE, task=conversation.queue[0].task)
 
 
 def stop(t: Transition, command: Stop) -> None:
+    _stop(t, command.run_id, endings.CANCELLED)
+
+
+def _stop(t: Transition, run_id: str | None, if_suspended: AgentResult) -> None:
+    """End the prompt with this id, or all of them."""
     conversation = t.conversation
-    if conversation.run and command.run_id in (None, conversation.run.task.run_id):
+    if conversation.run and run_id in (None, conversation.run.task.run_id):
         interrupt(t, endings.CANCELLED)
-    _close_tickets(t, command.run_id, endings.CANCELLED)
+    # A steering prompt that has joined a run ends with it, unless it is named.
+    chosen = [
+        ticket
+        for ticket in conversation.queue
+        if not ticket.closing
+        and (ticket.task.run_id == run_id if run_id else not ticket.progress.host)
+    ]
+    owe_history = if_suspended is endings.SUPERSEDED or any(c.progress.started for c in chosen)
+    if conversation.dormant and owe_history:
+        _close_in_turn(t, chosen, if_suspended)
+    elif chosen:
+        _close_at_once(t, chosen)
 
 
 def out_of_time(t: Transition, message: OutOfTime) -> None:
@@ -77,7 +97,7 @@ def out_of_time(t: Transition, message: OutOfTime) -> None:
 
 def interrupt(t: Transition, ending: AgentResult) -> None:
     """Cut short whatever the run waits for. Hooks are left to finish."""
-    if t.ending:
+    if t.ending and not t.suspending:
         return
     state = t.conversation.state
     t.end(ending)
@@ -92,25 +112,28 @@ def interrupt(t: Transition, ending: AgentResult) -> None:
         t.run.job = None
 
 
-def _close_tickets(t: Transition, run_id: str | None, ending: AgentResult) -> None:
-    """End the waiting prompt with this id, or all of them."""
+def _close_in_turn(t: Transition, tickets: list[Ticket], ending: AgentResult) -> None:
+    """Have suspended runs taken up just to end, so that their hooks and sub-agents hear of it."""
+    conversation, closing = t.conversation, {}
+    for ticket in tickets:
+        progress = replace(ticket.progress, ending=ticket.progress.ending or ending)
+        closing[ticket.task.run_id] = Ticket(ticket.task, progress, closing=True)
+        t.writes.append(records.SaveProgress(ticket.task.run_id, progress))
+    conversation.queue = tuple(closing.get(each.task.run_id, each) for each in conversation.queue)
+    if conversation.state is State.SUSPENDED:
+        t.enter(State.IDLE, task=tickets[0].task)
+
+
+def _close_at_once(t: Transition, tickets: list[Ticket]) -> None:
+    """End prompts that have added nothing of their own to the history."""
     conversation = t.conversation
-    suspended = conversation.state is State.SUSPENDED
-    # A steering prompt that has joined a run ends with it, unless it is named.
-    closing = [
-        ticket
-        for ticket in conversation.queue
-        if (ticket.task.run_id == run_id if run_id else not ticket.progress.host)
-    ]
-    guests = _dequeue(t, [ticket.task for ticket in closing])
-    for ticket in closing:
+    guests = _dequeue(t, [ticket.task for ticket in tickets])
+    if not conversation.queue and conversation.state is State.SUSPENDED:
+        conversation.dormant = False
+        t.enter(State.IDLE, task=tickets[-1].task)
+    for ticket in tickets:
         task, progress = ticket.task, ticket.progress
-        added: tuple[Message, ...] = ()
-        if suspended and not progress.host:
-            added = _leave_history_whole(t, ticket, keep_text=ending is endings.SUPERSEDED)
-        if suspended and ticket is closing[-1] and not conversation.queue:
-            t.enter(State.IDLE, task=task)
-        result = result_of(t, task, progress.ending or ending, progress, added)
+        result = result_of(t, task, progress.ending or endings.CANCELLED, progress)
         _end(t, [task, *guests[task.run_id]], result)
 
 
@@ -127,20 +150,19 @@ def _dequeue(t: Transition, tasks: list[Task]) -> dict[str, list[Task]]:
     return guests
 
 
-def _leave_history_whole(t: Transition, ticket: Ticket, keep_text: bool) -> tuple[Message, ...]:
-    """Record what a suspended run still owes the history. Returns all that it has added."""
-    conversation = t.conversation
-    if ticket.progress.started:
-        added, conversation.added = conversation.added, ()
-        return (*added, batch.abandon(t, ticket.task)) if conversation.calls else added
-    if ticket.task.text is None or not keep_text:
-        return ()
-    window, message = conversation.window, Message("user", [TextBlock(ticket.task.text)])
-    t.append(message, ticket.task)
-    if BeforeInvocationEvent in conversation.setup.hooks:
-        # No hook has passed this text, so the model must not see it.
-        t.set_window(window, conversation.task)
-    return (message,)
+def suspend(t: Transition, result: AgentResult) -> None:
+    """Put the run back at the head of the queue, and tell everyone who waits to come again."""
+    conversation, run = t.conversation, t.run
+    t.save_progress()
+    t.enter(State.SUSPENDED)
+    _announce_end(t, run.task, result, run.cause)
+    ending = AgentResult(result.outcome, result.reason, result.summary, suspended=True)
+    for ticket in conversation.queue:
+        _announce_end(t, ticket.task, result if ticket.progress.host else ending, run.cause)
+    waiting = (replace(ticket, closing=False) for ticket in conversation.queue)
+    progress = replace(run.progress, ending=None, cycles=run.progress.cycles - run.in_cycle)
+    conversation.queue = (Ticket(run.task, progress), *waiting)
+    conversation.run, conversation.added, conversation.dormant = None, result.messages, True
 
 
 def result_of(
@@ -178,7 +200,7 @@ def _announce_end(
 
 
 def replace_messages(t: Transition, command: ReplaceMessages) -> None:
-    conversation, messages = t.conversation, tuple(command.messages)
+    conversation, messages = t.conversation, tuple(map(detached, command.messages))
     fault = history_fault(messages)
     if conversation.state is not State.IDLE:
         fault = f"the conversation is {conversation.state}; let its runs finish, or send Stop"

@@ -21,19 +21,14 @@ def advance(t: Transition) -> bool:
     """Take the next step, if there is one that waits for nothing."""
     conversation, run = t.conversation, t.conversation.run
     if run is None:
-        if conversation.state is State.SUSPENDED or not conversation.queue:
-            return False
-        _begin(t, conversation.queue[0])
-    elif run.job:
+        return _take_next(t)
+    if run.job:
         return False
-    elif run.in_tools:
+    if run.in_tools:
         return batch.advance(t)
-    elif conversation.unannounced:
-        message, conversation.unannounced = (
-            conversation.unannounced[0],
-            conversation.unannounced[1:],
-        )
-        t.hooks(hooks.MessageAddedEvent(message))
+    if conversation.unannounced:
+        message, sender = conversation.unannounced[0]
+        t.hooks(hooks.MessageAddedEvent(message), sender)
     elif run.results:
         t.hooks(hooks.AfterToolsEvent(run.results))
     elif conversation.calls:
@@ -65,18 +60,36 @@ def _approach_model(t: Transition) -> None:
         model_call.begin(t)
 
 
+def _take_next(t: Transition) -> bool:
+    conversation = t.conversation
+    if not conversation.queue:
+        conversation.dormant = False
+    if conversation.state is State.SUSPENDED or not conversation.queue:
+        return False
+    ticket = conversation.queue[0]
+    progress = ticket.progress
+    if conversation.dormant and not ticket.closing:
+        t.enter(State.SUSPENDED, task=ticket.task)
+    elif progress.ending and not progress.started and progress.ending.reason != "superseded":
+        prompts.close(t, ticket.task, prompts.result_of(t, ticket.task, progress.ending, progress))
+    else:
+        _begin(t, ticket)
+    return True
+
+
 def _begin(t: Transition, ticket: Ticket) -> None:
     conversation, task, progress = t.conversation, ticket.task, copy(ticket.progress)
-    # Steering that came too late for its run waits its turn like any other prompt.
-    conversation.queue = tuple(replace(other, steers=False) for other in conversation.queue[1:])
+    conversation.queue = conversation.queue[1:]
     plan = plan_for(conversation.setup, task)
     origin = (conversation.window, conversation.task)
     run = conversation.run = Run(task, plan, progress, t.now - progress.wall_s, origin)
     if progress.started:
         _recover(t)
-    if limit := plan.budget.max_wall_time:
+    if t.ending and t.ending.outcome != "answered":
+        t.enter(State.CANCELLING)
+    elif limit := plan.budget.max_wall_time:
         run.timer = t.new_job()
-        t.effects.append(StartTimer(run.timer, task, limit - progress.wall_s, OutOfTime))
+        t.effects.append(StartTimer(run.timer, task, run.began + limit, OutOfTime))
     _open(t, task, None if progress.started else task.text)
 
 
@@ -86,6 +99,8 @@ def _recover(t: Transition) -> None:
     t.conversation.added = ()
     for message in added:
         run.added = Link(message, run.added)
+    if owed := run.progress.unannounced:
+        t.conversation.unannounced = tuple((message, run.task) for message in added[-owed:])
     batch.recover(t)
     replied = added and added[-1].role == "assistant" and not added[-1].tool_uses
     if replied and (not t.ending or t.ending.outcome == "answered"):
@@ -102,37 +117,55 @@ def _open(t: Transition, task: Task, text: str | None) -> None:
 
 def on_opened(t: Transition, done: HooksDone, event: hooks.BeforeInvocationEvent) -> None:
     run, task = t.run, t.run.opened[-1]
+    task = _keep_only_what_passed(t, task, event.messages)
     if task.run_id != run.task.run_id:
         _join(t, task, done, event)
     elif not t.hooks_refused(done, event.cancel):
         if event.messages:
             t.conversation.task = ()
         run.progress.started = True
-        _add_to_task(t, event.messages)
+        _add_to_task(t, task, event.messages)
         if not t.conversation.window:
             t.end(endings.NOTHING_TO_CONTINUE)
+
+
+def _keep_only_what_passed(t: Transition, task: Task, messages: list[Message]) -> Task:
+    """Overwrite a stored prompt whose hooks took something out of it."""
+    run = t.run
+    resumed = task.run_id == run.task.run_id and run.progress.started
+    if resumed or task.text is None or any(task.text in message.text for message in messages):
+        return task
+    said = [message.text for message in messages if message.role == "user"]
+    task = replace(task, text="\n".join(said) or None)
+    run.opened = (*run.opened[:-1], task)
+    if task.run_id == run.task.run_id:
+        run.task = task
+    elif ticket := next((q for q in t.conversation.queue if q.task.run_id == task.run_id), None):
+        _requeue(t, replace(ticket, task=task))
+    t.writes.append(records.SaveTask(task))
+    return task
 
 
 def _join(t: Transition, task: Task, done: HooksDone, event: hooks.BeforeInvocationEvent) -> None:
     """Let a steering prompt in. If its hooks refuse it, it ends alone."""
     if not any(ticket.task.run_id == task.run_id for ticket in t.conversation.queue):
         return
-    if done.error or event.cancel:
+    if done.error is not None or event.cancel:
         ending = endings.by_hook(event.cancel)
-        if done.error:
+        if done.error is not None:
             ending = endings.hook_failed(event, done.error)
         prompts.close(t, task, prompts.result_of(t, task, ending), done.error)
     elif not t.ending:
         joined = Progress(host=t.run.task.run_id)
         _requeue(t, Ticket(task, joined))
         t.writes.append(records.SaveProgress(task.run_id, joined))
-        _add_to_task(t, event.messages)
+        _add_to_task(t, task, event.messages)
 
 
-def _add_to_task(t: Transition, messages: list[Message]) -> None:
+def _add_to_task(t: Transition, sender: Task, messages: list[Message]) -> None:
     for message in messages:
         t.conversation.task += (len(t.conversation.window),)
-        t.append(message)
+        t.append(message, sender)
 
 
 def _requeue(t: Transition, changed: Ticket) -> None:
@@ -143,7 +176,9 @@ def _requeue(t: Transition, changed: Ticket) -> None:
 
 
 def on_announced(t: Transition, done: HooksDone, event: hooks.MessageAddedEvent) -> None:
+    t.conversation.unannounced = t.conversation.unannounced[1:]
     t.hooks_refused(done)
+    t.save_progress()
 
 
 def _finish(t: Transition) -> None:
@@ -154,7 +189,12 @@ def _finish(t: Transition) -> None:
     if run.opened:
         t.hooks(hooks.AfterInvocationEvent(_result(t)), run.opened[-1])
         return
+    # Steering that came too late for its run waits its turn like any other prompt.
+    t.conversation.queue = tuple(replace(other, steers=False) for other in t.conversation.queue)
     t.enter(State.IDLE)
+    if t.suspending:
+        prompts.suspend(t, _result(t))
+        return
     prompts.close(t, run.task, _result(t), run.cause)
     t.conversation.run = None
 

@@ -55,12 +55,15 @@ class Run(msgspec.Struct):
     attempts: int = 0
     tries: int = 0
     sent: int = 0
+    offered: frozenset[str] = frozenset()
     draft: Draft = Draft()
+    empty_replies: int = 0
     text: str = ""
     stop_reason: StopReason | None = None
 
-    # The current batch: whether BeforeTools has passed, and the tool chosen for each call.
+    # The current batch: whether it is open, whether BeforeTools ran, and each call's tool.
     in_tools: bool = False
+    tools_hooked: bool = False
     selected: Mapping[int, Tool | None] = {}
     results: Message | None = None
     streaks: Streaks = Streaks()
@@ -87,13 +90,27 @@ class Conversation(msgspec.Struct):
     gauge: Gauge = Gauge()
     # The calls of the window's last message, until their results are appended.
     calls: list[Call] = []
-    # Messages that are owed a MessageAddedEvent.
-    unannounced: tuple[Message, ...] = ()
+    # Messages that are owed a MessageAddedEvent, each with the prompt that it came from.
+    unannounced: tuple[tuple[Message, Task], ...] = ()
 
     run: Run | None = None
     queue: tuple[Ticket, ...] = ()
+    # Whether the queue is suspended. It can be so while one of its runs is being closed.
+    dormant: bool = False
     # What a suspended run had added before it was suspended.
     added: tuple[Message, ...] = ()
+
+    def active(self) -> list[Task]:
+        """The prompts that will end without another command."""
+        waiting = [ticket.task for ticket in self.queue if ticket.closing or not self.dormant]
+        return [self.run.task, *waiting] if self.run else waiting
+
+    def is_steered(self, run_id: str) -> bool:
+        """Whether this is the current run, and another prompt has joined it or is about to."""
+        if self.run is None or self.run.task.run_id != run_id:
+            return False
+        opened = {task.run_id for task in self.run.opened}
+        return any(t.steers or t.progress.host or t.task.run_id in opened for t in self.queue)
 
     def awaits(self, job: str) -> bool:
         if self.run is None:
@@ -115,5 +132,6 @@ def restore(name: str, setup: Setup, snapshot: Snapshot, nonce: str) -> Conversa
         gauge=snapshot.gauge,
         calls=[snapshot.calls.get(index, Call(use)) for index, use in enumerate(uses)],
         queue=snapshot.tickets,
+        dormant=bool(snapshot.tickets),
         added=snapshot.added,
     )

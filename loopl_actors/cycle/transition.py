@@ -45,7 +45,13 @@ class Transition:
         run = self.run
         # A cycle whose reply is not stored starts again after a restart, and is counted then.
         cycles, wall_s = run.progress.cycles - run.in_cycle, max(self.now - run.began, 0)
-        progress = replace(run.progress, cycles=cycles, wall_s=wall_s)
+        progress = replace(
+            run.progress,
+            cycles=cycles,
+            wall_s=wall_s,
+            unannounced=len(self.conversation.unannounced),
+            ending=None if self.suspending else self.ending,
+        )
         self.writes.append(records.SaveProgress(run.task.run_id, progress))
 
     @property
@@ -57,9 +63,18 @@ class Transition:
     def ending(self) -> AgentResult | None:
         return self.run.progress.ending
 
+    @property
+    def suspending(self) -> bool:
+        """Whether the run is on its way to being suspended, which any real ending overrules."""
+        return self.ending is not None and self.ending.suspended
+
     def end(self, ending: AgentResult, cause: BaseException | None = None) -> None:
         """Decide how the run ends. The first decision stands, unless an answer turns to failure."""
-        if not self.ending or (self.ending.outcome, ending.outcome) == ("answered", "failed"):
+        if (
+            not self.ending
+            or self.suspending
+            or (self.ending.outcome, ending.outcome) == ("answered", "failed")
+        ):
             stop_reason = ending.stop_reason or self.run.stop_reason
             self.run.progress.ending = replace(ending, stop_reason=stop_reason, text=self.run.text)
             self.run.cause = cause
@@ -72,11 +87,11 @@ class Transition:
 
     def hooks_refused(self, done: HooksDone, cancel: bool | str = False) -> bool:
         """End the run if a hook raised or cancelled."""
-        if done.error:
+        if done.error is not None:
             self.end(endings.hook_failed(done.event, done.error), done.error)
         elif cancel:
             self.end(endings.by_hook(cancel))
-        return bool(done.error or cancel)
+        return done.error is not None or bool(cancel)
 
     def emit(self, event: events.Event, task: Task | None = None) -> None:
         """Send a new event in the name of a prompt, by default the one under way."""
@@ -122,27 +137,25 @@ class Transition:
         hooks = self.run.plan.hooks.get(type(event), ())
         # Testing for approval, and checking the arguments before it, is user code too.
         tool = event.selected_tool if isinstance(event, BeforeToolCallEvent) else None
-        if hooks or (tool and tool.needs_approval):
+        if hooks or (tool and tool.needs_approval is not False):
             return RunHooks(job, self.run.task, hooks, event, self.run.plan.tools)
         self.unhooked.append(HooksDone(job, event))
         return None
 
-    def append(self, message: Message, task: Task | None = None) -> None:
-        """Add a message to the history and the window."""
-        conversation, run = self.conversation, self.conversation.run
-        task = task or self.run.task
+    def append(self, message: Message, sender: Task | None = None) -> None:
+        """Add a message to the history and the window. `sender` is a prompt that steers the run."""
+        conversation, run = self.conversation, self.run
         conversation.window += (message,)
         conversation.size += measure.size_of(message)
         conversation.calls = [Call(use) for use in message.tool_uses]
-        self.writes.append(records.AddMessage(task.run_id, message))
-        self.emit(events.MessageAdded(message), task)
-        if MessageAddedEvent in conversation.setup.hooks:
-            conversation.unannounced += (message,)
-        if run:
-            run.added, run.fitted = Link(message, run.added), False
-            if self.window_tokens() > self.window_limit():
-                context_length = conversation.setup.context_length
-                self.emit(events.ContextPressure(self.request_tokens(), context_length))
+        self.writes.append(records.AddMessage(run.task.run_id, message))
+        self.emit(events.MessageAdded(message))
+        if MessageAddedEvent in run.plan.hooks:
+            conversation.unannounced += ((message, sender or run.task),)
+        run.added, run.fitted = Link(message, run.added), False
+        if self.window_tokens() > self.window_limit():
+            context_length = conversation.setup.context_length
+            self.emit(events.ContextPressure(self.request_tokens(), context_length))
 
     def set_window(self, messages: tuple[Message, ...], task: tuple[int, ...]) -> None:
         self.conversation.window, self.conversation.task = messages, task

@@ -16,6 +16,7 @@ from loopl_actors.protocol.errors import (
     LooplError,
     ModelThrottledError,
     ModelUnavailableError,
+    RequestRejectedError,
     describe,
 )
 
@@ -56,6 +57,8 @@ def classify(
     if passing and "insufficient_quota" not in code:
         headers = getattr(getattr(error, "response", None), "headers", {})
         return ModelThrottledError(said, _retry_after(headers))
+    if status in (400, 422):
+        return RequestRejectedError(said)
     remedy = REMEDIES.get(status)
     if status in (401, 403) and not key:
         remedy = "no key was sent, so pass one as api_key (LOOPL_API_KEY for loopl)"

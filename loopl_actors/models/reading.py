@@ -2,8 +2,12 @@
 
 import asyncio
 import contextlib
+import inspect
+import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
+
+from loopl_actors.protocol.model import Model, ModelRequest
 
 
 def read(
@@ -38,3 +42,18 @@ async def _read_async(
                 break
             while backlogged():
                 await asyncio.sleep(0.001)
+
+
+async def read_reply(model: Model, request: ModelRequest, take: Callable[[Any], bool]) -> None:
+    """As `read`, from async code and for a model of either kind. A sync one gets a thread."""
+    over = threading.Event()
+
+    def start() -> Awaitable[None] | None:
+        return read(model.stream(request), lambda event: not over.is_set() and take(event))
+
+    try:
+        is_async = inspect.isasyncgenfunction(model.stream)
+        if reading := start() if is_async else await asyncio.to_thread(start):
+            await reading
+    finally:
+        over.set()

@@ -7,7 +7,7 @@ import msgspec
 from loopl_actors.protocol.commands import Command
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.errors import LooplError
-from loopl_actors.protocol.events import ApprovalNeeded
+from loopl_actors.protocol.events import ApprovalNeeded, RunRef
 from loopl_actors.protocol.result import AgentResult
 
 
@@ -33,7 +33,7 @@ class Messages(msgspec.Struct, frozen=True):
 
 
 class RunInfo(msgspec.Struct, frozen=True):
-    """A finished run has its `result`, without the `messages`."""
+    """A finished run has its `result`, without the `messages`. A sub-agent's has a `parent`."""
 
     conversation: str
     run_id: str
@@ -41,6 +41,7 @@ class RunInfo(msgspec.Struct, frozen=True):
     text: str | None
     context: Any
     result: AgentResult | None
+    parent: RunRef | None = None
 
 
 class Runs(msgspec.Struct, frozen=True):
@@ -52,12 +53,13 @@ class Approvals(msgspec.Struct, frozen=True):
 
 
 class ConversationInfo(msgspec.Struct, frozen=True):
-    """`updated` is in seconds since the epoch."""
+    """`updated` is the last change in its family, in seconds since the epoch."""
 
     conversation: str
     messages: int
     unfinished_runs: int
     updated: float
+    parent: str | None = None
 
 
 class Conversations(msgspec.Struct, frozen=True):
@@ -65,7 +67,10 @@ class Conversations(msgspec.Struct, frozen=True):
 
 
 class Status(msgspec.Struct, frozen=True):
-    """`states` counts the conversations in memory by state, `restarts` the deaths by child."""
+    """`states` counts the conversations in memory by state, `restarts` the deaths by child.
+
+    `dormant` counts the suspended runs that `Resume` would pick up.
+    """
 
     accepting: bool
     running: int
@@ -74,3 +79,4 @@ class Status(msgspec.Struct, frozen=True):
     restarts: dict[str, int]
     abandoned_threads: int
     store_error: str | None
+    dormant: int

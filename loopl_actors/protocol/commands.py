@@ -195,10 +195,18 @@ class ListConversations(Command, frozen=True):
 
 
 class Forget(Command, frozen=True):
-    """Erase a conversation that is not running, and its sub-agents'. Answer: `Done`."""
+    """Erase a conversation and any `more`, with their sub-agents'. Answer: `Done`.
+
+    Those with an unfinished run in their family are kept, and then the answer is `Refused`.
+    """
 
     conversation: str
     reply_to: Recipient | None = None
+    more: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check(more=tuple[str, ...])
 
 
 class GetStatus(Command, frozen=True):

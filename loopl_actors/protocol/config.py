@@ -89,8 +89,11 @@ class Window(msgspec.Struct, frozen=True):
 
     `task` holds the indexes of the latest prompt and its steering, which must be kept.
     `overflowed` is true when the model has refused the window, so that it must shrink.
-    `model` is the supervisor's, for a manager that writes summaries, and `timeout` is how long
-    the manager may take.
+    `timeout` is how long the manager may take.
+
+    `model` is the supervisor's, for a manager that writes summaries. `guard(model)` gives a model
+    whose requests pass the run's hooks and budget, as those of `model` do. Both stream as async
+    generators. `unguarded` is the supervisor's model itself, for a manager to wrap and then guard.
     """
 
     messages: tuple[Message, ...]
@@ -102,6 +105,8 @@ class Window(msgspec.Struct, frozen=True):
     context_length: int = 0
     model: Model | None = None
     timeout: float | None = None
+    guard: Callable[[Model], Model] = lambda model: model
+    unguarded: Model | None = None
 
 
 class ConversationManager(Protocol):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import traceback
 from typing import TYPE_CHECKING
 
 from loopl_actors.protocol.content import clean
@@ -45,6 +44,10 @@ class ModelUnavailableError(LooplError):
     """The model is missing, corrupt or unsupported. One line gives the cause and the remedy."""
 
 
+class RequestRejectedError(ModelUnavailableError):
+    """The model's server was reached, and will never take this request."""
+
+
 class StoreError(LooplError):
     """The store cannot be opened, read or written."""
 
@@ -53,9 +56,17 @@ class RefusedError(LooplError):
     """A command was not carried out, and changed nothing."""
 
 
+class BusyError(RefusedError):
+    """`Forget` kept these `conversations`, which have unfinished runs. The others are erased."""
+
+    conversations: tuple[str, ...] = ()
+
+
 def describe(error: BaseException) -> str:
     """An error in words, even one whose `__str__` raises or holds lone surrogates."""
-    summary = traceback.TracebackException(type(error), error, None, compact=True)
-    words = clean(str(summary))
+    try:
+        words = clean(str(error))
+    except BaseException:
+        words = "<exception str() failed>"
     name = "" if isinstance(error, LooplError) and words else type(error).__name__
     return ": ".join(part for part in (name, words) if part)

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import msgspec
 
 from loopl_actors.protocol.config import Budget
-from loopl_actors.protocol.content import Message, ToolResult, ToolUse
+from loopl_actors.protocol.content import Message, ToolResult, ToolUse, new_id
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
 from loopl_actors.protocol.result import AgentResult, Metrics
 
@@ -41,12 +41,16 @@ class Task(msgspec.Struct, frozen=True, omit_defaults=True):
 class Progress(msgspec.Struct, omit_defaults=True):
     """How far a run has come. `host` is the run that a steering prompt joined.
 
-    `ending` is set once the end is decided, while hooks may still have to run.
+    `ending` is set once the end is decided, while hooks may still have to run. `withheld` names
+    the tools that the latest request did not offer, and `unannounced` counts the run's newest
+    messages whose `MessageAddedEvent` is still owed.
     """
 
     started: bool = False
     host: str | None = None
     ending: AgentResult | None = None
+    withheld: tuple[str, ...] = ()
+    unannounced: int = 0
     cycles: int = 0
     tool_calls: int = 0
     input_tokens: int = 0
@@ -58,6 +62,13 @@ class Progress(msgspec.Struct, omit_defaults=True):
     model_s: float = 0
     tool_s: float = 0
     wall_s: float = 0
+
+    def charge(self, spent: Metrics) -> None:
+        """Count what a sub-agent or a conversation manager has used for this run."""
+        self.tool_calls += spent.tool_calls
+        self.input_tokens += spent.input_tokens
+        self.cached_tokens += spent.cached_tokens
+        self.output_tokens += spent.output_tokens
 
     def metrics(self) -> Metrics:
         return Metrics(
@@ -74,24 +85,35 @@ class Progress(msgspec.Struct, omit_defaults=True):
 
 
 class Ticket(msgspec.Struct, frozen=True):
-    """An accepted prompt that has not ended. `steers` is whether it would join the current run."""
+    """An accepted prompt that has not ended.
+
+    `steers` is whether it would join the current run. One that is `closing` was suspended, and is
+    taken up only to be ended.
+    """
 
     task: Task
     progress: Progress = msgspec.field(default_factory=Progress)
     steers: bool = False
+    closing: bool = False
 
 
 class Call(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One call of the newest reply. `job` is what it waits for; `child` is its sub-agent's run."""
+    """One call of the newest reply. `job` is what it waits for.
+
+    `child` is its sub-agent's run, and `spent` what that has used, once it has ended.
+    """
 
     use: ToolUse
-    stage: Literal["waiting", "before", "asking", "running", "after", "done"] = "waiting"
+    stage: Literal["waiting", "before", "asking", "running", "stopping", "after", "done"] = (
+        "waiting"
+    )
     job: str | None = None
     result: ToolResult | None = None
     approval: ApprovalNeeded | None = None
     allowed: bool | None = None
     denial: str = ""
     child: RunRef | None = None
+    spent: Metrics | None = None
 
 
 class Gauge(msgspec.Struct, frozen=True):
@@ -115,6 +137,10 @@ class Snapshot(msgspec.Struct, frozen=True):
 
 
 class AddRun(msgspec.Struct, frozen=True):
+    task: Task
+
+
+class SaveTask(msgspec.Struct, frozen=True):
     task: Task
 
 
@@ -156,7 +182,15 @@ class SaveMarks(msgspec.Struct, frozen=True):
 
 
 Write = (
-    AddRun | SaveProgress | EndRun | AddMessage | KeepMessages | SetWindow | SaveCall | SaveMarks
+    AddRun
+    | SaveTask
+    | SaveProgress
+    | EndRun
+    | AddMessage
+    | KeepMessages
+    | SetWindow
+    | SaveCall
+    | SaveMarks
 )
 
 
@@ -167,3 +201,4 @@ class Batch(msgspec.Struct, frozen=True):
     revision: int
     time: float
     writes: tuple[Write, ...]
+    id: str = msgspec.field(default_factory=new_id)

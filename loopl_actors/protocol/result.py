@@ -28,7 +28,8 @@ class AgentResult(msgspec.Struct, frozen=True):
     """`reason` is for code and `summary` for a person; an answer has neither.
 
     `text` is that of the last reply, which is partial after a cancel. `run_id` names the run that
-    did the work, which for a steering prompt is the one that it joined.
+    did the work, which for a steering prompt is the one that it joined. A run that is
+    `suspended` failed for want of a model, and waits in the store to be run on.
     """
 
     outcome: Outcome
@@ -41,11 +42,12 @@ class AgentResult(msgspec.Struct, frozen=True):
     metrics: Metrics = Metrics()
     conversation: str = ""
     run_id: str = ""
+    suspended: bool = False
 
     @property
     def final(self) -> bool:
         """False if the same prompt, sent again with its `run_id`, may yet get another result."""
-        return self.reason not in (
+        return not self.suspended and self.reason not in (
             "shutdown",
             "store_error",
             "internal_error",

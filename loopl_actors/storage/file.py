@@ -1,132 +1,189 @@
-"""Opening a store: its format, its privacy, and the one writer's lock."""
+"""The one writer's hold on a store file, and its repair when the file is deleted or replaced."""
 
 import contextlib
-import fcntl
 import os
 import sqlite3
 import sys
-import threading
-from collections.abc import Iterator
-from importlib import resources
+from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
+from loopl_actors.log import log
+from loopl_actors.protocol.content import new_id
 from loopl_actors.protocol.errors import StoreError
+from loopl_actors.storage.format import check, connect, create_tables, migrate
+from loopl_actors.storage.locks import LockedFile
 
-APPLICATION_ID = int.from_bytes(b"lopl")
-FORMAT = 1
-BUSY_TIMEOUT_S = 5
-
-# A POSIX lock belongs to the whole process, so writers within it are told apart here.
-_writing: set[Path] = set()
-_writing_lock = threading.Lock()
-
-
-def _schema() -> str:
-    tables = resources.files(__package__).joinpath("schema.sql").read_text("utf-8")
-    return f"""BEGIN; {tables}
-        PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; COMMIT;"""
+# Where SQLite's connections say that they are open, as (start, length) in the store and in its
+# `-shm` file. One that finds no lock there takes itself for the only one, and resets the log.
+OPEN_IN_STORE, OPEN_IN_INDEX = (0x40000002, 510), (128, 1)
+# The byte after SQLite's own, which stands for the right to write.
+WRITER = (0x40000200, 1)
+# Where the file's header counts changes to its tables.
+SCHEMA_COOKIE = 40
+# Whoever deletes the store's files may still be at it while they are written again.
+REPAIR_ATTEMPTS = 5
 
 
-def _connect(target: str) -> sqlite3.Connection:
-    return sqlite3.connect(
-        target, timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
-    )
+class StoreFile:
+    """Creates the store if there is none. `db` is a new connection after a repair."""
 
-
-@contextlib.contextmanager
-def open_memory() -> Iterator[sqlite3.Connection]:
-    with contextlib.closing(_connect(":memory:")) as db:
-        db.executescript(_schema() + "PRAGMA foreign_keys = ON;")
-        yield db
-
-
-def _check(path: Path) -> None:
-    """Refuse a file that is not a store of a format that we know, and leave it as it is."""
-    if not path.is_file():
-        raise StoreError(f"there is no store file at {path}; check the path")
-    # With no log beside it the file is whole, and reading it as immutable creates no side files.
-    mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
-    with contextlib.closing(_connect(f"{path.as_uri()}?{mode}")) as db:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._displaced: str | None = None
+        if _exists(path):
+            check(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        self._lock_file = _take_lock_file(path)
         try:
-            (application,), (version,) = (
-                db.execute(f"PRAGMA {name}").fetchone()
-                for name in ("application_id", "user_version")
-            )
-        except sqlite3.DatabaseError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_NOTADB:
-                raise
-            application = version = None
-        if application != APPLICATION_ID:
-            raise StoreError(
-                f"{path} is not a loopl store, and was left as it is; use another path"
-            )
-        if version > FORMAT:
-            raise StoreError(
-                f"{path} has store format {version}, but this release reads up to {FORMAT}; "
-                "it was left as it is, so upgrade loopl-actors"
-            )
+            if not _exists(path):
+                _install(_build(path, create_tables), path)
+            self._open()
+        except BaseException:
+            self._lock_file.close()
+            raise
 
+    def _open(self) -> None:
+        """Changes nothing unless it succeeds."""
+        path = self.path
+        with contextlib.ExitStack() as stack:
 
-@contextlib.contextmanager
-def open_reader(path: Path) -> Iterator[sqlite3.Connection]:
-    _check(path)
-    with contextlib.closing(_connect(f"{path.as_uri()}?mode=ro")) as db:
-        yield db
+            def hold(suffix: str) -> LockedFile:
+                return stack.enter_context(contextlib.closing(LockedFile(Path(f"{path}{suffix}"))))
 
-
-@contextlib.contextmanager
-def open_writer(path: Path) -> Iterator[sqlite3.Connection]:
-    """Creates the store if there is none."""
-
-    def exists() -> bool:
-        return path.exists() and (path.is_dir() or path.stat().st_size > 0)
-
-    if exists():
-        _check(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with _lock(path):
-        if not exists():
-            _create(path)
-        with contextlib.closing(_connect(path.as_uri())) as db:
+            # The lock file can be deleted, so the lock that counts is on the store itself.
+            _claim(main := hold(""), WRITER, path, "another supervisor")
+            db = stack.enter_context(contextlib.closing(connect(f"{path.as_uri()}?mode=rw")))
             # On macOS, only `fullfsync` gets past the drive's own cache.
             db.executescript(
                 """PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
-                PRAGMA foreign_keys = ON;"""
+                PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;"""
             )
-            yield db
+            migrate(db)
+            wal, index = hold("-wal"), hold("-shm")
+            main.lock(*OPEN_IN_STORE, exclusive=False)
+            index.lock(*OPEN_IN_INDEX, exclusive=False)
+            self.main, self.db, self._log_files = main, db, (wal, index)
+            self._seen, self._opened = self._fingerprint(), stack.pop_all()
+
+    def verify(self) -> None:
+        """Make sure that the next start will find all that is committed, or raise `StoreError`.
+
+        Files that were deleted are written again from the connection. A file that someone has put
+        in the store's place is left alone, and ours is saved beside it.
+        """
+        if self._displaced:
+            raise StoreError(self._displaced)
+        in_place = self.main.in_place
+        if self._overwritten() if in_place else self.path.exists():
+            self._give_way()
+        if not (in_place and all(each.in_place for each in self._log_files)):
+            self._write_back()
+
+    def _fingerprint(self) -> tuple[int, int]:
+        cookie = os.pread(self.main.descriptor, 4, SCHEMA_COOKIE)
+        return int.from_bytes(cookie), os.fstat(self.main.descriptor).st_size
+
+    def _overwritten(self) -> bool:
+        """SQLite changes the cookie only to the schema's version, and shrinks a file only then."""
+        (cookie, size), (old_cookie, old_size) = (now := self._fingerprint()), self._seen
+        if cookie == old_cookie:
+            overwritten = size < old_size
+        else:
+            overwritten = (cookie,) != self.db.execute("PRAGMA schema_version").fetchone()
+        if not overwritten:
+            self._seen = now
+        return overwritten
+
+    def _write_back(self) -> None:
+        """The old connection may be all that is left, so it is kept until a new one is open."""
+        log.error("store_files_deleted", store=str(self.path))
+        self.db.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        if not self._lock_file.in_place:
+            old_lock, self._lock_file = self._lock_file, _take_lock_file(self.path)
+            old_lock.close()
+        old, ours = self._opened, os.fstat(self.main.descriptor).st_ino
+        for attempts_left in reversed(range(REPAIR_ATTEMPTS)):
+            try:
+                draft = _build(self.path, self.db.backup)
+                if self.path.exists() and self.path.stat().st_ino != ours:
+                    draft.unlink()
+                    self._give_way()
+                ours = draft.stat().st_ino
+                _install(draft, self.path)
+                self._open()
+                break
+            except (FileNotFoundError, sqlite3.OperationalError):
+                if not attempts_left:
+                    raise
+        old.close()
+
+    def _give_way(self) -> NoReturn:
+        self._displaced = f"{self.path} was replaced while in use; restart to use the new file"
+        rescued = Path(f"{self.path}-replaced-{new_id()[:8]}")
+        with contextlib.suppress(sqlite3.Error, OSError):
+            _install(_build(rescued, self.db.backup), rescued)
+            self._displaced += f". What could be saved of the old one is in {rescued}"
+        for each in self._log_files:
+            if each.in_place:
+                each.path.unlink()  # The next start would replay the log into the new file.
+        log.error("store_replaced", error=self._displaced)
+        raise StoreError(self._displaced)
+
+    def close(self) -> None:
+        """The last connection to close moves the log into the file, unless a lock is in its way."""
+        with contextlib.suppress(StoreError, sqlite3.Error, OSError):
+            self.verify()
+            self.main.unlock(*OPEN_IN_STORE)
+        self._opened.close()
+        self._lock_file.close()
 
 
-def _create(path: Path) -> None:
-    """Built aside and then moved, so that a crash never leaves half a store."""
+def _exists(path: Path) -> bool:
+    return path.exists() and (path.is_dir() or path.stat().st_size > 0)
+
+
+def _build(path: Path, fill: Callable[[sqlite3.Connection], None]) -> Path:
+    """A store is built aside and then moved, so that a crash never leaves half of one."""
     draft = Path(f"{path}-new")
-    # The log of a store that was deleted would be replayed into the new one.
-    for stale in (draft, Path(f"{path}-wal"), Path(f"{path}-shm"), Path(f"{draft}-journal")):
-        stale.unlink(missing_ok=True)
+    _remove(draft, "", "-journal", "-wal", "-shm")
     draft.touch(0o600)
-    with contextlib.closing(_connect(draft.as_uri())) as db:
-        db.executescript(_schema() + "PRAGMA journal_mode = WAL;")
+    with contextlib.closing(connect(draft.as_uri())) as db:
+        fill(db)
+        db.execute("PRAGMA journal_mode = WAL")
+    return draft
+
+
+def _install(draft: Path, path: Path) -> None:
+    _remove(path, "-wal", "-shm")  # An earlier store's log would be replayed into this one.
     draft.replace(path)
 
 
-@contextlib.contextmanager
-def _lock(path: Path) -> Iterator[None]:
-    """A lock that no child inherits, and that the system frees when its process dies."""
-    remedy = "a store has one writer, so stop that one or use another file"
-    with _writing_lock:
-        if path in _writing:
-            raise StoreError(f"{path} is in use by a supervisor of this process; {remedy}")
-        _writing.add(path)
+def _remove(path: Path, *suffixes: str) -> None:
+    for suffix in suffixes:
+        Path(f"{path}{suffix}").unlink(missing_ok=True)
+
+
+def _take_lock_file(path: Path) -> LockedFile:
+    """Keeps two processes from creating one store, and tells the second who the first is."""
+    me = f"process {os.getpid()} ({Path((sys.argv or [''])[0]).name})"
+    file = LockedFile(Path(f"{path}-lock"), create=True)
     try:
-        descriptor = os.open(f"{path}-lock", os.O_RDWR | os.O_CREAT, 0o600)
-        with open(descriptor, "r+", encoding="utf-8", errors="replace") as file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except (BlockingIOError, PermissionError):
-                holder = file.read() or "another process"
-                raise StoreError(f"{path} is in use by {holder}; {remedy}") from None
-            file.truncate()
-            file.write(f"process {os.getpid()} ({Path((sys.argv or [''])[0]).name})")
-            file.flush()
-            yield
-    finally:
-        _writing.discard(path)
+        holder = os.pread(file.descriptor, 1000, 0).decode(errors="replace") or "another process"
+        _claim(file, (0, 0), path, "a supervisor of this process" if holder == me else holder)
+        os.ftruncate(file.descriptor, 0)
+        os.write(file.descriptor, os.fsencode(me))
+    except BaseException:
+        file.close()
+        raise
+    return file
+
+
+def _claim(file: LockedFile, where: tuple[int, int], store: Path, holder: str) -> None:
+    try:
+        file.lock(*where, exclusive=True)
+    except (BlockingIOError, PermissionError):
+        raise StoreError(
+            f"{store} is in use by {holder}; "
+            "a store has one writer, so stop that one or use another file"
+        ) from None

@@ -2,7 +2,7 @@
 
 import contextlib
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.events import ApprovalNeeded
 from loopl_actors.protocol.records import Call, Progress, SaveMarks, Snapshot, Task, Ticket
 from loopl_actors.protocol.result import AgentResult
-from loopl_actors.storage.file import open_reader
+from loopl_actors.storage.format import open_reader
 
 ALL = 2**62
 
@@ -36,7 +36,7 @@ def store_errors(path: Path | None) -> Iterator[None]:
 
 
 class Reader:
-    """For one thread at a time."""
+    """For one thread at a time. It reads every format, since it cannot migrate a store."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self.db = db
@@ -122,20 +122,26 @@ class Reader:
         return tuple(_run_info(*row) for row in reversed(rows))
 
     def unfinished(self, conversation: str | None) -> tuple[RunInfo, ...]:
-        """Without sub-agents' runs, which only their parents pick up."""
+        """Of one family or of all. Sub-agents' runs are left out, as their parents pick them up."""
+        names = self.lineage(conversation) if conversation else []
+        where = f"AND conversation IN ({', '.join('?' * len(names))})" if conversation else ""
         rows = self._rows(
-            """SELECT conversation, task, NULL FROM progress
+            f"""SELECT conversation, task, NULL FROM progress
             CROSS JOIN runs USING (conversation, run_id)
-            CROSS JOIN conversations ON id = conversation
-            WHERE (?1 IS NULL OR conversation = ?1) AND parent IS NULL ORDER BY number""",
-            conversation,
+            WHERE json_extract(task, '$.lineage') IS NULL {where} ORDER BY number""",
+            *names,
         )
         return tuple(_run_info(*row) for row in rows)
 
     def conversations(self, unchanged_since: float) -> tuple[ConversationInfo, ...]:
+        """A sub-agent's conversation is as old as the newest change in its family."""
         rows = self._rows(
-            """SELECT id, messages, (SELECT count(*) FROM progress WHERE conversation = id), updated
-            FROM conversations WHERE updated <= ? ORDER BY updated, id""",
+            """WITH RECURSIVE old(name, time) AS (
+                SELECT id, updated FROM conversations WHERE updated <= ?
+                AND (parent IS NULL OR parent NOT IN (SELECT id FROM conversations))
+                UNION SELECT id, time FROM old JOIN conversations ON parent = name)
+            SELECT id, messages, (SELECT count(*) FROM progress WHERE conversation = id), time,
+            parent FROM old CROSS JOIN conversations ON id = name ORDER BY time, id""",
             unchanged_since,
         )
         return tuple(ConversationInfo(*row) for row in rows)
@@ -161,14 +167,37 @@ class Reader:
         )
         return [name for (name,) in rows]
 
-    def family(self, conversation: str) -> list[str]:
-        """A conversation and those of its sub-agents."""
+    def lineage(self, conversation: str) -> list[str]:
+        """A conversation, its parent if it is a sub-agent's, and so on upward."""
         rows = self._rows(
-            """WITH RECURSIVE family(name) AS (VALUES (?) UNION
-            SELECT id FROM conversations JOIN family ON parent = name) SELECT name FROM family""",
+            """WITH RECURSIVE lineage(name) AS (VALUES (?) UNION SELECT parent FROM lineage
+            JOIN conversations ON id = name WHERE parent IS NOT NULL) SELECT name FROM lineage""",
             conversation,
         )
         return [name for (name,) in rows]
+
+    def erasable(self, conversations: Iterable[str]) -> dict[str, list[str]]:
+        """Those whose family has no unfinished run, each with itself and then its descendants.
+
+        They come in the order that they were stored, in which deleting them touches fewest pages.
+        """
+        found, query = {}, "SELECT rowid FROM conversations WHERE id = ?"
+        for name in sorted(conversations, key=lambda name: self._rows(query, name)):
+            top = self.lineage(name)[-1]
+            family = self._descendants(top)
+            if not any(family.values()):
+                found[name] = list(family if top == name else self._descendants(name))
+        return found
+
+    def _descendants(self, conversation: str) -> dict[str, bool]:
+        """Whether each has an unfinished run."""
+        rows = self._rows(
+            """WITH RECURSIVE family(name) AS (VALUES (?) UNION
+            SELECT id FROM conversations JOIN family ON parent = name)
+            SELECT name, EXISTS (SELECT 1 FROM progress WHERE conversation = name) FROM family""",
+            conversation,
+        )
+        return dict(rows)
 
 
 def _run_info(conversation: str, stored_task: str, stored_result: str | None) -> RunInfo:
@@ -181,4 +210,5 @@ def _run_info(conversation: str, stored_task: str, stored_result: str | None) ->
         task.text,
         task.context,
         result,
+        task.parent,
     )

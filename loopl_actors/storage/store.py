@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import assert_never
@@ -9,12 +10,13 @@ from typing import assert_never
 import msgspec
 from msgspec.structs import replace
 
+from loopl_actors.cycle.output import json_in
 from loopl_actors.protocol import records
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.result import AgentResult
-from loopl_actors.protocol.wire import state_files
-from loopl_actors.storage.file import open_memory, open_writer
+from loopl_actors.storage.file import StoreFile
+from loopl_actors.storage.format import connect, create_tables, digest
 from loopl_actors.storage.reader import Reader, store_errors
 
 
@@ -40,48 +42,85 @@ def _without_superseded(writes: Sequence[records.Write]) -> list[records.Write]:
     return kept[::-1]
 
 
+def _location(given: str | os.PathLike[str] | None) -> Path | None:
+    if given is None or os.fspath(given) == ":memory:":
+        return None
+    if re.match(r"file:|[a-z][a-z0-9+]+:/", os.fspath(given)):
+        raise StoreError(
+            "the store must be a file's path, not a URL; or use None for one in memory"
+        )
+    return Path(given).expanduser().resolve()
+
+
 class Store(Reader):
     """The one writer of a store file or, with no path, of a store in memory."""
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        self.path = None if path is None else Path(path).expanduser().resolve()
-        self._stack = contextlib.ExitStack()
+        self.path = _location(path)
         with store_errors(self.path):
-            opener = open_writer(self.path) if self.path else open_memory()
-            super().__init__(self._stack.enter_context(opener))
+            self.file = StoreFile(self.path) if self.path else None
+            super().__init__(self.file.db if self.file else connect(":memory:"))
+            if not self.file:
+                create_tables(self.db)
+                self.db.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")
 
     def close(self) -> None:
-        self._stack.close()
+        (self.file or self.db).close()
+
+    def verify(self) -> None:
+        """Raise `StoreError` unless this is the store that the next start will open."""
+        if self.file:
+            self.file.verify()
+            self.db = self.file.db
 
     @contextlib.contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with store_errors(self.path), self.db:
-            self.db.execute("BEGIN IMMEDIATE")
-            yield
+    def transaction(self) -> Iterator[None]:
+        """Raises unless it is committed to the store that the next start will open."""
+        with store_errors(self.path):
+            with self.db:
+                self.db.execute("BEGIN IMMEDIATE")
+                yield
+            self.verify()
 
     def commit(self, batches: Sequence[records.Batch]) -> None:
         """Apply all the batches, durably and with one sync, or none of them."""
-        with self._transaction():
+        with self.transaction():
             for batch in batches:
                 self._apply(batch)
 
     def _apply(self, batch: records.Batch) -> None:
+        """A batch is applied, or it is a duplicate, or it is a conflict and raises."""
         name = batch.conversation
         if batch.revision == 1:
             self._rows("INSERT OR IGNORE INTO conversations (id) VALUES (?)", name)
-        # A batch that is sent again, or whose conversation was forgotten, matches no row.
-        if self.db.execute(
-            """UPDATE conversations SET revision = ?1, updated = ?
-            WHERE id = ? AND revision = ?1 - 1""",
-            (batch.revision, batch.time, name),
-        ).rowcount:
-            for write in _without_superseded(batch.writes):
-                self._write(name, write)
+        found = self._rows(
+            "SELECT revision, last_batch, parent FROM conversations WHERE id = ?", name
+        )
+        revision, last_batch, parent = found[0] if found else (None, None, None)
+        if last_batch == batch.id:
+            return
+        if revision != batch.revision - 1:
+            raise StoreError(
+                f"another program changed the conversation {name!r} in {self.path} during this "
+                "run; let only its supervisor write to a store"
+            )
+        self._rows(
+            "UPDATE conversations SET revision = ?, updated = ?, last_batch = ? WHERE id = ?",
+            *(batch.revision, batch.time, batch.id, name),
+        )
+        for ancestor in self.lineage(parent) if parent else ():
+            query = "UPDATE conversations SET updated = max(updated, ?) WHERE id = ?"
+            self._rows(query, batch.time, ancestor)
+        for write in _without_superseded(batch.writes):
+            self._write(name, write)
 
     def _write(self, name: str, write: records.Write) -> None:
         match write:
             case records.AddRun(task):
                 self._add_run(name, task)
+            case records.SaveTask(task):
+                query = "UPDATE runs SET task = ? WHERE conversation = ? AND run_id = ?"
+                self._rows(query, _json(task), name, task.run_id)
             case records.SaveProgress(run_id, progress):
                 self._rows("REPLACE INTO progress VALUES (?, ?, ?)", name, run_id, _json(progress))
             case records.EndRun(run_id, result):
@@ -90,10 +129,8 @@ class Store(Reader):
                 self._add_message(name, run_id, message)
                 self._rows("DELETE FROM calls WHERE conversation = ?", name)
             case records.KeepMessages(messages):
-                held = set(map(_json, self.history(name))) if messages else set()
-                for message in messages:
-                    if _json(message) not in held:
-                        self._add_message(name, None, message)
+                for message in [each for each in messages if not self._holds(name, each)]:
+                    self._add_message(name, None, message)
             case records.SetWindow(messages):
                 self._rows("REPLACE INTO heads VALUES (?, ?)", name, _json(messages))
                 self._rows("UPDATE conversations SET tail = messages WHERE id = ?", name)
@@ -121,7 +158,7 @@ class Store(Reader):
 
     def _end_run(self, name: str, run_id: str, result: AgentResult) -> None:
         # The messages are in their own table, and an output is what the text says.
-        output = None if result.output is None else msgspec.json.decode(result.text)
+        output = None if result.output is None else msgspec.json.decode(json_in(result.text))
         self._rows(
             """UPDATE runs SET result = ?,
             last_message = (SELECT messages FROM conversations WHERE id = conversation)
@@ -132,29 +169,12 @@ class Store(Reader):
 
     def _add_message(self, name: str, run_id: str | None, message: Message) -> None:
         self._rows(
-            "INSERT INTO messages SELECT id, messages, ?, ? FROM conversations WHERE id = ?",
-            *(run_id, _json(message), name),
+            "INSERT INTO messages SELECT id, messages, ?, ?, ? FROM conversations WHERE id = ?",
+            *(run_id, _json(message), digest(message), name),
         )
         self._rows("UPDATE conversations SET messages = messages + 1 WHERE id = ?", name)
 
-    def forget(self, names: Sequence[str]) -> None:
-        """Delete conversations and their saved states. Traces stay in the file until `scrub`."""
-        for name in names if self.path else ():
-            for file in state_files(str(self.path), name):
-                with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    file.unlink()
-        with self._transaction():
-            self.db.executemany("DELETE FROM conversations WHERE id = ?", [(n,) for n in names])
-
-    def scrub(self) -> None:
-        """Rewrite the file and empty its log, in time that grows with the file.
-
-        `secure_delete` would not do: rebalancing a tree leaves old copies of rows in its pages.
-        """
-        self._rows("VACUUM")
-        ((busy, _, _),) = self._rows("PRAGMA wal_checkpoint(TRUNCATE)")
-        if busy:
-            raise StoreError(
-                f"the conversation is deleted, but a reader of {self.path} keeps a copy alive in "
-                "the store's log; close that reader and forget the conversation again"
-            )
+    def _holds(self, name: str, message: Message) -> bool:
+        query = "SELECT message FROM messages WHERE conversation = ? AND digest = ?"
+        with contextlib.closing(self.db.execute(query, (name, digest(message)))) as rows:
+            return any(msgspec.json.decode(row, type=Message) == message for (row,) in rows)

@@ -58,6 +58,9 @@ class VirtualClock:
 
         return call_off
 
+    def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
+        return self.call_later(time - self._now, callback)
+
     def track(self, job: Job) -> None:
         pass
 

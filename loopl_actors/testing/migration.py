@@ -1,8 +1,10 @@
-"""Recordings that hold no requests, as the first release wrote them.
+"""Reading the files of the first release.
 
-They mark nothing as `real` or `!exact`, but their layout shows that a recorder wrote them.
+Its recordings hold no requests and mark nothing as `real` or `!exact`, but their layout shows that
+a recorder wrote them.
 """
 
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 
 from msgspec.structs import replace
@@ -82,3 +84,28 @@ def system_prompt_faults(story: Story, entries: list[Entry]) -> Iterator[Fault]:
         sent = next((text for text in new if text not in old), now[0])
         why = f"the model got the system_prompt {sent!r:.200}, which is not as it was recorded"
         yield story.line, f"{why}; correct the agent or its hooks, or record the run again"
+
+
+def in_first_order(expected: list[Pattern], entries: list[Entry]) -> list[Entry]:
+    """The entries as expected, if they differ only in that a stopped sub-agent ends too early.
+
+    A run now ends after its sub-agents, and in the first release it ended before them.
+    """
+    stopped = {
+        (fields["conversation"], fields["at"])
+        for _, fields in entries
+        if fields.get("parent") and fields.get("reason") == "cancelled"
+    }
+    left, ordered = list(entries), []
+
+    def may_wait(entry: Entry) -> bool:
+        return (entry.fields.get("conversation"), entry.fields["at"]) in stopped
+
+    for pattern in expected if stopped else ():
+        waiting = list(itertools.takewhile(may_wait, left))
+        choices = [*left[len(waiting) : len(waiting) + 1], *waiting]
+        if (entry := next(filter(pattern.matches, choices), None)) is None:
+            return entries
+        left.remove(entry)
+        ordered.append(entry)
+    return entries if left else ordered

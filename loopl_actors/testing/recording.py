@@ -38,7 +38,7 @@ UNFAITHFUL = (
 class _Clock:
     def __init__(self, clock: Clock, recorder: Recorder) -> None:
         self.now, self.call_later, self.close = clock.now, clock.call_later, clock.close
-        self._clock, self.recorder = clock, recorder
+        self.call_at, self._clock, self.recorder = clock.call_at, clock, recorder
 
     def track(self, job: Job) -> None:
         self.recorder.track(job)

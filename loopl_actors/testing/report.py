@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from loopl_actors.protocol.content import clip
+from loopl_actors.testing.migration import in_first_order
 from loopl_actors.testing.rewrite import rewrite
 from loopl_actors.testing.scenario import Scenario
 from loopl_actors.testing.trace import BRIEF, FIELDS, Entry, Pattern, exactly, fits
@@ -85,7 +86,7 @@ class Report:
     @functools.cached_property
     def _rows(self) -> list[Row]:
         story = self.scenario.story
-        expected, entries = story.expect, story.watched(self.trace)
+        expected, entries = story.expect, in_first_order(story.expect, story.watched(self.trace))
         briefs, rows, i, j = brief(entries), list[Row](), 0, 0
         while i < len(expected) or j < len(entries):
             if i < len(expected) and j < len(entries) and expected[i].matches(entries[j]):

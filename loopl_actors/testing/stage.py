@@ -12,6 +12,7 @@ import pykka
 from pykka._envelope import Envelope
 from pykka.messages import ProxyGetAttr
 
+from loopl_actors.actors.delegation import FORWARDED
 from loopl_actors.actors.inbox import join
 from loopl_actors.actors.job import Job
 from loopl_actors.protocol import commands, events
@@ -145,7 +146,7 @@ class Stage:
 
     def _hear(self, message: Any) -> None:
         # A sub-agent's event comes twice: to its parent's `reply_to`, and to the subscriber.
-        if self._deaf or (message is self._last and not isinstance(message, events.Terminal)):
+        if self._deaf or (isinstance(message, FORWARDED) and message == self._last):
             return
         self._last = message
         if isinstance(message, events.ApprovalNeeded):

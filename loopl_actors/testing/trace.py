@@ -52,7 +52,7 @@ KINDS = {
     "Runs": "runs |",
     "Approvals": "tools |",
     "Conversations": "names |",
-    "Status": "accepting running queued | states restarts abandoned_threads store_error",
+    "Status": "accepting running queued | states restarts abandoned_threads store_error dormant",
 }
 COMMON = ("conversation", "run", "parent", "at")
 FIELDS = {kind: (*own.replace("|", " ").split(), *COMMON) for kind, own in KINDS.items()}

@@ -10,5 +10,5 @@ steps:
   - prompt: Go.
   - stop: {at: 5}
 expect:
-  - Finished: {conversation: default, reason: cancelled, at: 5}
   - Finished: {conversation: research/1, reason: cancelled, at: 5}
+  - Finished: {conversation: default, reason: cancelled, at: 5}

@@ -300,7 +300,7 @@ def test_a_suspended_prompt_that_is_sent_again_after_it_was_closed(tmp_path):
         agent.supervisor.tell(Prompt("Old", run_id="old", reply_to=heard))
         heard.until(events.Text)
     with Agent(ScriptedModel(["ok"]), store=tmp_path / "agent.db") as agent:
-        new = agent.supervisor.ask(Prompt("New"), block=False)
+        new = agent.supervisor.ask(Prompt("New", if_busy="replace"), block=False)
         assert agent("Old", run_id="old").reason == "superseded"
         assert new.get().result.text == "ok"
 

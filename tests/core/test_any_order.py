@@ -22,7 +22,9 @@ from loopl_actors import (
     Limits,
     LoopDetector,
     MessageStop,
+    Metrics,
     ModelThrottledError,
+    ModelUnavailableError,
     Retry,
     SlidingWindowConversationManager,
     Stop,
@@ -55,7 +57,8 @@ PAIRS = {
 HOOK_GROUPS = [*PAIRS.items(), (hooks.MessageAddedEvent,)]
 # The benign choice comes most often, so that runs get far enough for the others to matter.
 MISCHIEF = [None] * 30 + ["raise", "cancel", "retry"]
-REPLIES = ["calls"] * 12 + ["text", "max_tokens", "content_filtered", "throttle", "overflow", "bug"]
+REPLIES = ["calls"] * 14 + ["text", "empty", "max_tokens", "content_filtered"]
+REPLIES += ["throttle", "outage", "overflow", "bug"]
 NAMES = ["plain"] * 3 + ["gated", "child", "nope"]
 
 
@@ -79,6 +82,8 @@ class AnyOrder(RuleBasedStateMachine):
         self.texts, self.ended, self.answered = {}, set(), []
         self.may_start, self.approvals, self.allowed = Counter(), {}, set()
         self.task_texts, self.finished = [], {}
+        self.senders, self.children, self.offered, self.banned = {}, {}, set(), set()
+        self.announced = Counter()
         self.crash()
 
     def teardown(self):
@@ -92,6 +97,8 @@ class AnyOrder(RuleBasedStateMachine):
         assert self.state.state is State.IDLE and not self.jobs
         assert self.ended == set(self.texts), "a prompt never got its terminal event"
         assert not +self.open_hooks, "a Before hook never got its After"
+        if hooks.MessageAddedEvent in self.setup.hooks:
+            assert set(self.announced.values()) <= {0}, "a message was not announced just once"
         history = self.store.history("c")
         assert history_fault(history) is None
         stored = {r.tool_use_id: r for message in history for r in message.tool_results}
@@ -113,6 +120,8 @@ class AnyOrder(RuleBasedStateMachine):
     def perform(self, effect):
         if isinstance(effect, events.Event):
             assert effect.run_id not in self.ended, "an event came after the terminal one"
+        if isinstance(effect, events.MessageAdded):
+            self.announced[msgspec.json.encode(effect.message)] += 1
         if isinstance(effect, effects.Start):
             self.jobs[effect.job] = effect
         match effect:
@@ -121,8 +130,16 @@ class AnyOrder(RuleBasedStateMachine):
                 self.store.commit([Batch("c", self.revision, self.now, writes)])
             case effects.Cancel(job):
                 self.answered.append(inputs.ToolDone(self.jobs.pop(job).job, "late"))
+            case events.Terminal(result) if not result.final and result.suspended:
+                assert effect.run_id in {ticket.task.run_id for ticket in self.stored_tickets()}
+            case effects.Delegate(task=task, child=child):
+                assert child.context == task.context
+                self.children.setdefault(child.run_id, task.run_id)
             case events.Terminal(result):
                 self.ended.add(effect.run_id)
+                assert effect.run_id not in self.children.values(), (
+                    "a sub-agent outlived its parent"
+                )
                 assert (result.outcome == "answered") == (result.reason is None)
             case effects.Answer(Decide(approval_id, True), answer) if answer.status == "applied":
                 self.allowed.add(self.approvals[approval_id])
@@ -136,21 +153,29 @@ class AnyOrder(RuleBasedStateMachine):
                     self.task_texts = []
                 self.task_texts.append(message.text)
             case effects.RunTool(use=use):
+                assert use.id not in self.banned, "its request did not offer the tool"
                 self.may_start[use.id] -= 1
                 assert self.may_start[use.id] >= 0, "a call started twice"
                 assert use.name != "gated" or use.id in self.allowed, "it was never approved"
                 calls = self.store.snapshot("c").calls.values()
                 assert any(c.use.id == use.id and c.stage == "running" for c in calls)
             case effects.RunHooks(event=event) if effect.hooks:
+                assert event.context == self.senders[event.run_id], "a hook got the wrong sender"
                 self.count_hook(event)
             case effects.CallModel(task=task, request=request):
                 assert history_fault(request.messages) is None, "the window splits a pair"
                 assert request.messages == self.store.window("c")
+                self.offered = {spec.name for spec in request.tools}
                 seen = [message.text for message in request.messages]
                 if task.text:
                     assert {task.text, *self.task_texts} <= set(seen), "the window lost the task"
 
+    def stored_tickets(self):
+        return self.store.snapshot("c").tickets
+
     def count_hook(self, event):
+        if isinstance(event, hooks.MessageAddedEvent) and event.message.text in self.texts.values():
+            assert event.context == self.senders[event.message.text.removeprefix("task ")]
         call = event.tool_use.id if hasattr(event, "tool_use") else None
         if type(event) in PAIRS:
             key = (PAIRS[type(event)], event.run_id, call)
@@ -165,13 +190,13 @@ class AnyOrder(RuleBasedStateMachine):
             [None] * 3 + [Budget(2), Budget(max_tool_calls=2), Budget(max_wall_time=99)]
         ),
         kind=st.sampled_from(["text"] * 4 + ["continue", "typed"]),
+        sender=st.sampled_from(["alice", "alice", "bob"]),
     )
-    def prompt(self, if_busy, budget, kind):
+    def prompt(self, if_busy, budget, kind, sender):
         run_id = f"r{next(self.ids)}"
         text = self.texts[run_id] = None if kind == "continue" else f"task {run_id}"
-        self.send(
-            inputs.Submit(Task(run_id, text, budget, {} if kind == "typed" else None), if_busy)
-        )
+        self.senders[run_id], schema = sender, {} if kind == "typed" else None
+        self.send(inputs.Submit(Task(run_id, text, budget, schema, context=sender), if_busy))
 
     @precondition(lambda self: self.texts)
     @rule(data=st.data())
@@ -212,6 +237,14 @@ class AnyOrder(RuleBasedStateMachine):
                 reply = self.stream(job, kind, names)
             case effects.RunHooks(event=event):
                 reply = inputs.HooksDone(job.job, self.meddle(event, mischief), error)
+                if isinstance(event, hooks.MessageAddedEvent):
+                    self.announced[msgspec.json.encode(event.message)] -= 1
+                elif isinstance(event, hooks.BeforeToolCallEvent) and self.skips(kind):
+                    reply = inputs.HooksDone(job.job, event, skipped=True)
+                    self.open_hooks[type(event), event.run_id, event.tool_use.id] -= bool(job.hooks)
+            case effects.Delegate(child=child) | effects.StopChild(child=child):
+                self.children.pop(child.run_id, None)
+                reply = inputs.ToolDone(job.job, "the child's", spent=Metrics(output_tokens=1))
             case effects.ReduceContext(window=window):
                 messages = tuple(SlidingWindowConversationManager().reduce_context(window))
                 assert history_fault(messages) is None, "the manager splits a pair"
@@ -227,12 +260,18 @@ class AnyOrder(RuleBasedStateMachine):
         self.send(reply)
         self.answered.append(reply)
 
+    def skips(self, kind):
+        return self.state.state is State.CANCELLING and kind == "calls"
+
     def stream(self, job, kind, names):
         uses = [ToolUse(name, {"task": "t"}, f"call{next(self.ids)}") for name in names]
         self.may_start.update(use.id for use in uses)
-        turn = {"text": ["fine"], "calls": uses}.get(kind, ["so", *uses, MessageStop(kind)])
+        self.banned.update(use.id for use in uses if use.name not in self.offered)
+        turn = {"text": ["fine"], "empty": [], "calls": uses}.get(
+            kind, ["so", *uses, MessageStop(kind)]
+        )
         errors = {"throttle": ModelThrottledError, "overflow": ContextWindowOverflowError}
-        error = (errors | {"bug": KeyError}).get(kind)
+        error = (errors | {"bug": KeyError, "outage": ModelUnavailableError}).get(kind)
         self.send(inputs.Streamed(job.job, list(play(turn))[: 3 if error else None]))
         return inputs.ModelEnded(job.job, error and error())
 
@@ -241,6 +280,8 @@ class AnyOrder(RuleBasedStateMachine):
         changes = {name: "why" for name in names.get(mischief, ()) if name in event.WRITABLE}
         if "retry" in changes and isinstance(event, hooks.AfterToolCallEvent):
             self.may_start[event.tool_use.id] += 1
+        if mischief == "retry" and isinstance(event, hooks.BeforeModelCallEvent):
+            changes["tools"] = event.tools[1:]
         return replace(event, **changes)
 
     @precondition(lambda self: any(isinstance(j, effects.CallModel) for j in self.jobs.values()))

@@ -60,7 +60,7 @@ def run(store, text):
 def die_after_one_commit(store, text):
     """Send a prompt or, with no text, a stop."""
     die_at_commit(1, before=False)
-    office(store).supervisor.tell(Prompt(text) if text else Stop())
+    office(store).supervisor.tell(Prompt(text, if_busy="replace") if text else Stop())
     signal.pause()
 
 

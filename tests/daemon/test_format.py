@@ -3,14 +3,17 @@
 The sample of a format is written once, by `python -m tests.daemon.test_format`, and never again.
 """
 
+import contextlib
 import shutil
+import sqlite3
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from loopl_actors import AgentConfig, Budget, Message, Prompt, events
-from loopl_actors.storage.file import FORMAT
+from loopl_actors.storage.format import FORMAT
+from loopl_actors.storage.reader import Reader
 from tests.daemon.hosts import DELEGATED, GATED, office, sent
 from tests.soak.kit import Inbox
 
@@ -53,6 +56,42 @@ def test_a_kept_store_opens_and_resumes(store, number):
         cut, *others = (result.text for result in agent.resume())
     assert "may or may not have run" in cut and sent(store) == ["once"]
     assert others == ["queued", "Not run: it was denied.", "sent"]
+
+
+def layout(path):
+    with contextlib.closing(sqlite3.connect(path)) as db:
+        objects = db.execute("SELECT type, name FROM sqlite_master ORDER BY name").fetchall()
+        columns = [db.execute(f"PRAGMA {kind}_info({name})").fetchall() for kind, name in objects]
+        return db.execute("PRAGMA user_version").fetchone(), objects, columns
+
+
+@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def test_a_migrated_store_is_like_a_new_one(store, number):
+    shutil.copy(sample(number), store)
+    with Reader.open(store) as reader:
+        before = {
+            c.conversation: reader.history(c.conversation) for c in reader.conversations(1e99)
+        }
+    office(new := store.with_name("new.db")).shutdown()
+    with office(store) as agent:
+        assert {name: tuple(agent.history(name)) for name in before} == before and len(before) == 5
+        assert agent.status().dormant == 4
+        # Old messages are found by their digests, and so are not added again.
+        agent.replace_messages("finished", before["finished"][:4])
+        assert tuple(agent.history("finished")) == before["finished"]
+    assert layout(store) == layout(new)
+
+
+def test_migration_leaves_no_deleted_text_in_free_pages(store):
+    shutil.copy(sample(1), store)
+    with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as db:
+        db.execute("PRAGMA secure_delete = OFF")
+        db.execute("REPLACE INTO heads VALUES ('approval', ?)", ["LEFTOVER " * 20_000])
+        db.execute("DELETE FROM heads WHERE conversation = 'approval'")
+    assert b"LEFTOVER" in store.read_bytes()
+    with office(store) as agent:
+        agent.forget("finished")
+    assert b"LEFTOVER" not in store.read_bytes()
 
 
 if __name__ == "__main__":

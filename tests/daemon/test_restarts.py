@@ -72,7 +72,7 @@ def test_a_call_cut_by_a_kill_gets_one_result_and_is_not_rerun(host, store, resu
             assert agent.status().running == 0 and len(agent.history()) == 2
     for _ in range(2):
         with office(store) as agent:
-            agent.resume() if resumed else agent("something else")
+            agent.resume() if resumed else agent("something else", if_busy="replace")
             history, first = agent.history(), agent.runs()[0].result
     (result,) = (result for message in history for result in message.tool_results)
     assert result.status == "error" and "may or may not have run" in result.content

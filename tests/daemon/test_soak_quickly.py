@@ -1,6 +1,6 @@
 """The soak's checks at a small size. They assert the promises; only the soak judges speed."""
 
-from tests.soak import children, crashes, inputs, scale, stops, worker
+from tests.soak import children, crashes, forgets, inputs, scale, senders, stops, worker
 
 
 def test_a_killed_daemon_keeps_its_promises(tmp_path):
@@ -25,3 +25,11 @@ def test_threads_and_descriptors_stay_level(tmp_path):
 
 def test_awkward_input_has_a_clear_outcome(tmp_path, tiny_gguf):
     inputs.check(tmp_path)
+
+
+def test_senders_keep_their_work_whatever_happens_to_the_store(tmp_path):
+    senders.check(tmp_path, actions=100)
+
+
+def test_runs_are_stopped_while_conversations_are_forgotten(tmp_path):
+    forgets.check(tmp_path, forgotten=100, megabytes=10)

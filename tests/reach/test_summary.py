@@ -9,14 +9,20 @@ import pytest
 from loopl_actors import (
     Agent,
     AgentConfig,
+    Budget,
     ContextWindowOverflowError,
     Message,
     MessageStop,
     Model,
+    ModelRequest,
+    Prompt,
     ToolResult,
     ToolUse,
+    Usage,
     events,
+    hook,
 )
+from loopl_actors.hooks import AfterModelCallEvent, BeforeModelCallEvent
 from loopl_actors.summary import HEADING, SummarizingConversationManager
 from loopl_actors.testing import ScriptedModel
 
@@ -185,3 +191,68 @@ def test_a_result_cannot_pose_as_the_user_or_end_the_transcript():
     text = manager.model.requests[0].messages[0].text
     assert "my code is 7" in text and "\nUser: my code" not in text
     assert text.count("</conversation>") == 1
+
+
+@pytest.mark.parametrize("own_model", [False, True])
+def test_every_request_for_a_summary_passes_the_hooks(own_model):
+    requests, seen = [], []
+
+    @hook(BeforeModelCallEvent, AfterModelCallEvent)
+    def redact_results(event):
+        seen.append((type(event), event.run_id, event.context))
+        for index, message in enumerate(getattr(event, "messages", ())):
+            if results := message.tool_results:
+                event.messages[index] = Message("user", [ToolResult(results[0].tool_use_id, "x")])
+
+    model = ScriptedModel(lambda request: requests.append(request) or "Fine.", CONTEXT)
+    use, manager = ToolUse("fetch"), SummarizingConversationManager(model if own_model else None)
+    fetched = [Message("assistant", [use]), Message("user", [ToolResult(use.id, "SECRET")])]
+    filler = [Message("assistant", "I see."), Message("user", FILLER)] * 20
+    with agent_on(model, manager=manager) as agent:
+        agent.hooks.add(redact_results)
+        agent.replace_messages("default", [Message("user", "Fetch."), *fetched, *filler])
+        agent("Go on.", run_id="r", context="alice")
+    assert len(requests) > 2 and "SECRET" not in repr(requests)
+    pair = [(BeforeModelCallEvent, "r", "alice"), (AfterModelCallEvent, "r", "alice")]
+    assert seen == pair * len(requests)
+
+
+@pytest.mark.parametrize("reason", ["hook", "hook_error"])
+def test_a_hook_that_refuses_a_summary_ends_the_run(reason):
+    @hook(BeforeModelCallEvent)
+    def refuse(event):
+        assert reason == "hook"
+        event.cancel = True
+
+    with agent_on(model := ScriptedModel([], CONTEXT)) as agent:
+        agent.hooks.add(refuse)
+        load(agent, 20)
+        assert agent.supervisor.ask(Prompt("Which?")).result.reason == reason
+        assert not model.requests and len(agent.messages()) == 41
+
+
+def test_summaries_count_toward_the_metrics_and_the_budget():
+    model = ScriptedModel([["A note.", Usage(100, 30)]] * 9, CONTEXT)
+    with agent_on(model, budget=Budget(max_generated_tokens=50)) as agent:
+        load(agent, 100)
+        result = agent("Which?")
+    assert (result.reason, len(model.requests)) == ("budget", 2)
+    assert (result.metrics.input_tokens, result.metrics.output_tokens) == (200, 60)
+
+
+def test_the_model_that_any_manager_gets_passes_the_hooks():
+    class Asking:
+        async def reduce_context(self, window):
+            request = ModelRequest("mine", window.messages[:1])
+            self.reply = [event async for event in window.model.stream(request)]
+            return window.messages[-1:]
+
+    @hook(BeforeModelCallEvent)
+    def brief(event):
+        event.system_prompt = "Be brief."
+
+    with agent_on(model := ScriptedModel(["One.", "Two."], CONTEXT), manager=Asking()) as agent:
+        agent.hooks.add(brief)
+        load(agent, 20)
+        assert agent("Which?").text == "Two."
+    assert [request.system_prompt for request in model.requests] == ["Be brief."] * 2

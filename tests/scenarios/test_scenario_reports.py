@@ -206,3 +206,16 @@ def test_any_value_is_written_as_it_is_read(value):
     text = flow(value)
     story = parse(Path("x"), f"loopl: 1\nsteps: [prompt: {{context: {text}}}]").story
     assert story.steps[0].context == value and text.isprintable()
+
+
+@pytest.mark.parametrize("reason", ["cancelled", "budget"])
+def test_a_stopped_sub_agent_may_be_expected_to_end_after_its_parent(tmp_path, reason):
+    (path := tmp_path / "story.yaml").write_text(f"""loopl: 1
+tools: {{clerk: {{agent: {{}}}}}}
+model: [call: {{clerk: {{task: Go.}}}}, prefill: 60]
+steps: [prompt: Go., stop: {{at: 5}}]
+expect:
+  - Finished: {{conversation: default}}
+  - Finished: {{conversation: clerk/1, reason: {reason}}}
+""")
+    assert replay(path).passed == (reason == "cancelled")

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-CHECKS = ("crashes", "children", "worker", "stops", "scale", "inputs")
+CHECKS = ("crashes", "children", "worker", "stops", "scale", "inputs", "senders", "forgets")
 
 
 def run(name):

@@ -10,7 +10,7 @@ import msgspec
 
 from loopl_actors import events
 from loopl_actors.storage.reader import Reader
-from tests.soak import daemon, workload
+from tests.soak import daemon, meddling, workload
 from tests.soak.kit import Figure, python
 
 CONVERSATIONS = 12
@@ -35,6 +35,8 @@ class Client:
             output = ""
             if kill_after:
                 output = "".join(process.stdout.readline() for _ in range(kill_after[0]))
+                if kill_after[0] > 10:
+                    meddling.back_up(self.folder / "agent.db")
                 time.sleep(kill_after[1])
                 process.kill()
             output += process.stdout.read()
@@ -81,7 +83,7 @@ def kill_at_each_commit(client):
 
 
 def kill_at_random(client, chance):
-    """Most lives resume what the last one left; the others supersede it with new prompts."""
+    """Most lives resume what the last one left; in the others, new prompts wake it."""
     for _ in range(4):
         client.prompt(f"busy-{chance.randrange(CONVERSATIONS)}")
     plan = {"kill_after": (chance.randint(1, 20), chance.uniform(0, 0.01))}
@@ -107,7 +109,7 @@ def check(folder, kills=500):
         runs = {run.run_id: run for run in agent.runs(limit=None) if run.conversation in names}
         said = [message.text for name in names for message in agent.history(name)]
     assert sorted(text for text in said if text.startswith("job")) == sorted(runs)
-    assert {run.result.reason for run in runs.values()} <= {None, "superseded"}
+    assert {run.result.reason for run in runs.values()} == {None}
     assert all(runs[job].result.text == f"finished {job}" for _, job in last)
     return [
         Figure("kills, before and after each commit of a run", swept),

@@ -9,6 +9,7 @@ from collections import Counter
 
 from loopl_actors import ToolUse, sub_agent, tool
 from loopl_actors.protocol.content import history_fault
+from tests.soak import meddling
 
 EFFECTS = ("quick", "slow", "child", "approved")
 
@@ -31,6 +32,8 @@ def tools(log):
         """Do something that cannot be undone."""
         with open(log, "a") as file:
             file.write(f"{key}\n")
+        if key.endswith("quick"):
+            meddling.read_files(log.parent)
         if key.endswith("slow"):
             time.sleep(0.005)  # Time in which to die with the work done and its result unrecorded.
         return key

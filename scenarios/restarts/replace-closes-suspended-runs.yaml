@@ -1,4 +1,4 @@
-# A new prompt closes suspended runs as halted. Their text stays, and their calls get results.
+# A prompt that replaces closes suspended runs as halted. Their text stays, and their calls get results.
 loopl: 1
 tools:
   pay: {takes: 10}
@@ -8,7 +8,7 @@ steps:
   - prompt: Then tell me.
   - crash: {at: 1}
   - restart
-  - prompt: Hi
+  - prompt: {text: Hi, if_busy: replace}
   - get_runs
   - get_messages: {history: true}
 expect:

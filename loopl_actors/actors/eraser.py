@@ -1,0 +1,164 @@
+"""Carries out `Forget` commands, many at a time, while the other conversations go on."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from loopl_actors.actors.audience import answer, refuse
+from loopl_actors.actors.child import Child
+from loopl_actors.actors.hub import Hub
+from loopl_actors.actors.job import Broken
+from loopl_actors.actors.model import ModelActor
+from loopl_actors.actors.store import Query, Steps, StoreActor
+from loopl_actors.protocol.answers import Done
+from loopl_actors.protocol.commands import Forget
+from loopl_actors.protocol.errors import BusyError
+from loopl_actors.storage import erase
+
+MOST_NAMES_SHOWN = 20
+
+
+@dataclass(eq=False)
+class Erasure:
+    """A `Forget` under way. It stands in the line of each conversation that it still `holds`.
+
+    `awaited` are those whose earlier commands are not done, and `blocked` those that it holds up.
+    """
+
+    command: Forget
+    holds: set[str]
+    on_ready: Callable[["Erasure"], None]
+    awaited: set[str] = field(default_factory=set)
+    blocked: set[str] = field(default_factory=set)
+    busy: set[str] = field(default_factory=set)
+
+    def reach(self, name: str, busy: bool) -> None:
+        """It is first in a conversation's line."""
+        if busy:
+            self.holds.discard(name)
+            self.busy.add(name)
+        else:
+            self.blocked.add(name)
+        if name in self.awaited:
+            self.awaited.remove(name)
+            if not self.awaited:
+                self.on_ready(self)
+
+
+class Eraser:
+    """Commands that come during one deletion share the next, and then all share one scrub."""
+
+    def __init__(self, hub: Hub, proceed: Callable[[str], None]) -> None:
+        self._hub, self._proceed = hub, proceed
+        self._by_name: dict[str, tuple[Erasure, ...]] = {}
+        self._ready: list[Erasure] = []
+        self._deleted: list[Erasure] = []
+        self._deleting = self._scrubbing = False
+        self.unanswered: set[Erasure] = set()
+
+    def holding(self, name: str) -> list[Erasure]:
+        """What a conversation that comes into memory has to wait for."""
+        return [each for each in self._by_name.get(name, ()) if name in each.holds]
+
+    def begin(self, command: Forget, in_memory: Callable[[str], bool]) -> Erasure:
+        """The caller puts the erasure in the line of each conversation that it awaits."""
+        names = {command.conversation, *command.more}
+        erasure = Erasure(command, names, self._on_ready, set(filter(in_memory, names)))
+        self.unanswered.add(erasure)
+        earlier = {name: (*self._by_name[name], erasure) for name in names & self._by_name.keys()}
+        self._by_name |= dict.fromkeys(names, (erasure,)) | earlier
+        if not erasure.awaited:
+            self._on_ready(erasure)
+        return erasure
+
+    def _on_ready(self, erasure: Erasure) -> None:
+        self._ready.append(erasure)
+        self._advance()
+
+    def _advance(self) -> None:
+        if self._ready and not self._deleting:
+            batch, self._ready, self._deleting = self._ready, [], True
+            names = set[str]().union(*(each.holds for each in batch))
+            query = Query(lambda reader: reader.erasable(names))
+            self._ask(batch, StoreActor, query, self._erase_in_model)
+        elif self._deleted and not (self._deleting or self._scrubbing):
+            batch, self._deleted, self._scrubbing = self._deleted, [], True
+            self._hub.job(StoreActor, Steps(erase.scrub), partial(self._scrubbed, batch))
+
+    def _ask(
+        self, batch: list[Erasure], child: type[Child], order: Any, then: Callable[..., None]
+    ) -> None:
+        def replied(reply: Any) -> None:
+            if isinstance(reply, Broken):
+                self._end_deletion(batch, reply.error)
+            else:
+                then(batch, reply)
+
+        self._hub.job(child, order, replied)
+
+    def _erase_in_model(self, batch: list[Erasure], families: dict[str, list[str]]) -> None:
+        """The model goes first: if it fails, the store still knows which sub-agents there were."""
+        for erasure in batch:
+            busy = erasure.holds - families.keys()
+            erasure.busy |= busy
+            self._release(erasure, busy)
+        names, path = [name for each in families.values() for name in each], self._hub.setup.store
+
+        def in_model(model: Any) -> None:
+            for name in names if hasattr(model, "forget") else ():
+                model.forget(name, path)
+
+        def in_store(batch: list[Erasure], _: None) -> None:
+            steps = Steps(lambda store: erase.delete(store, names))
+            self._ask(batch, StoreActor, steps, self._end_deletion)
+
+        self._ask(batch, ModelActor, in_model, in_store)
+
+    def _end_deletion(self, batch: list[Erasure], error: BaseException | None) -> None:
+        self._deleting = False
+        for erasure in batch:
+            erased = bool(erasure.holds)
+            self._release(erasure, set(erasure.holds))
+            for name in (erasure.command.conversation, *erasure.command.more):
+                if others := tuple(e for e in self._by_name.pop(name, ()) if e is not erasure):
+                    self._by_name[name] = others
+            if erased and error is None:
+                self._deleted.append(erasure)
+            else:
+                self._answer([erasure], error)
+        self._advance()
+
+    def _release(self, erasure: Erasure, names: set[str]) -> None:
+        erasure.holds -= names
+        for name in names & erasure.blocked:
+            self._proceed(name)
+
+    def _scrubbed(self, batch: list[Erasure], reply: Broken | None) -> None:
+        self._scrubbing = False
+        self._answer(batch, reply.error if reply else None)
+        self._advance()
+
+    def _answer(self, batch: Iterable[Erasure], error: BaseException | None) -> None:
+        for erasure in batch:
+            self.unanswered.remove(erasure)
+            if error is not None:
+                refuse(erasure.command, error)
+            elif erasure.busy:
+                refuse(erasure.command, _busy(sorted(erasure.busy)))
+            else:
+                answer(erasure.command, Done(erasure.command))
+
+    def close(self, error: BaseException) -> None:
+        self._answer(list(self.unanswered), error)
+
+
+def _busy(names: list[str]) -> BusyError:
+    shown = ", ".join(map(repr, names[:MOST_NAMES_SHOWN]))
+    more = f" and {len(names) - MOST_NAMES_SHOWN} more" if len(names) > MOST_NAMES_SHOWN else ""
+    error = BusyError(
+        f"{shown}{more} could not be forgotten, though any others were: a run of that family is "
+        "running or suspended; send Stop, wait for its end, then forget it"
+    )
+    error.conversations = tuple(names)
+    return error

@@ -1,0 +1,162 @@
+"""One call of the conversation manager, whose own requests pass the run's hooks and budget."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from msgspec.structs import replace
+
+from loopl_actors.actors.hook_bus import HookChain, HookTimes, TimedHooks
+from loopl_actors.actors.job import Job
+from loopl_actors.actors.runner import Runner, Work
+from loopl_actors.cycle import assembler, endings
+from loopl_actors.cycle.effects import ReduceContext
+from loopl_actors.cycle.inputs import HooksDone, Reduced
+from loopl_actors.cycle.sliding import SlidingWindowConversationManager
+from loopl_actors.models.reading import read_reply
+from loopl_actors.protocol import stream
+from loopl_actors.protocol.config import AgentConfig
+from loopl_actors.protocol.content import Message, checked
+from loopl_actors.protocol.copies import detached
+from loopl_actors.protocol.errors import RefusedError
+from loopl_actors.protocol.hooks import (
+    AfterModelCallEvent,
+    BeforeModelCallEvent,
+    ModelStopResponse,
+)
+from loopl_actors.protocol.model import Model, ModelRequest
+from loopl_actors.protocol.records import Progress
+from loopl_actors.protocol.result import AgentResult
+
+E = TypeVar("E", BeforeModelCallEvent, AfterModelCallEvent)
+
+
+class Reduction:
+    def __init__(
+        self, job: Job, runner: Runner, hook_runner: Runner, model: Model, config: AgentConfig
+    ) -> None:
+        self._job, self._hook_runner, self._model, self._config = job, hook_runner, model, config
+        self._order: ReduceContext = job.order
+        self._spent, self._times = Progress(), HookTimes()
+        # The ending that a hook has chosen, and the error behind it.
+        self._refusal: tuple[AgentResult, BaseException | None] | None = None
+        self._work = Work(runner, job, self._reduce, self._finish, runner.timeout)
+
+    def start(self) -> None:
+        self._work.start()
+
+    def _reduce(self) -> Any:
+        manager, window = self._config.conversation_manager, self._order.window
+        if manager is None:
+            return SlidingWindowConversationManager().reduce_context(window)
+        window = replace(
+            window,
+            messages=tuple(map(detached, window.messages)),
+            model=_Guarded(self, self._model),
+            timeout=self._work.timeout,
+            guard=lambda model: _Guarded(self, model),
+            unguarded=self._model,
+        )
+        return manager.reduce_context(window)
+
+    def _finish(self, messages: Any, error: BaseException | None) -> None:
+        refusal, error = self._refusal or (None, error)
+        try:
+            usable = error is None and refusal is None
+            messages = checked(messages, tuple[Message, ...], "the new window") if usable else ()
+        except ValueError as invalid:
+            messages, error = (), invalid
+        spent, unreported = self._spent.metrics(), self._spent.unreported_tokens
+        self._job.finish(Reduced(self._order.job, messages, error, spent, unreported, refusal))
+
+    async def ask(self, model: Model, request: ModelRequest) -> ModelStopResponse:
+        """One request, between its hooks. Raises what the model does, or `RefusedError`."""
+        left, spent = self._order.tokens_left, self._spent
+        used_up = left is not None and spent.output_tokens + spent.unreported_tokens >= left
+        if self._refusal or used_up:
+            raise RefusedError("the run is ending, by a hook's wish or at its budget")
+        tokens = round(sum(map(self._order.window.tokens, request.messages)))
+        before = await self._hooks(
+            BeforeModelCallEvent(
+                list(request.messages), request.system_prompt, list(request.tools), tokens
+            )
+        )
+        if before.cancel:
+            self._refusal = (endings.by_hook(before.cancel), None)
+        request = replace(
+            request,
+            messages=tuple(before.messages),
+            system_prompt=before.system_prompt,
+            tools=tuple(before.tools),
+            max_reply_chars=self._config.limits.max_reply_chars,
+        )
+        response = error = None
+        try:
+            response = None if self._refusal else await self._call(model, request)
+        except Exception as raised:
+            error = raised
+        after = await self._hooks(AfterModelCallEvent(response, error))
+        if error is not None:
+            raise error
+        if self._refusal or after.retry or after.stop_response is None:
+            raise RefusedError("a hook refused the request or discarded its reply")
+        return after.stop_response
+
+    async def _call(self, model: Model, request: ModelRequest) -> ModelStopResponse:
+        draft, limits = assembler.Draft(), self._config.limits
+
+        def take(event: Any) -> bool:
+            nonlocal draft
+            draft, _ = assembler.fold(draft, event, limits.max_reply_chars)
+            return draft.chars <= limits.max_reply_chars
+
+        await read_reply(model, request, take)
+        message = assembler.assemble(draft, limits.max_argument_depth)
+        if usage := draft.metadata.usage:
+            self._spent.input_tokens += usage.input_tokens
+            self._spent.cached_tokens += usage.cached_tokens
+            self._spent.output_tokens += usage.output_tokens
+        else:
+            self._spent.unreported_tokens += round(self._order.window.tokens(message))
+        if draft.stop_reason is None and draft.chars <= limits.max_reply_chars:
+            raise ValueError("the model's stream ended without a MessageStop")
+        return ModelStopResponse(message, draft.stop_reason or "max_tokens")
+
+    async def _hooks(self, event: E) -> E:
+        job, task, future = self._job, self._order.task, Future[HooksDone]()
+        event.conversation, event.run_id = job.owner.conversation, task.run_id
+        event.context = task.context
+        hooks = self._order.hooks.get(type(event), ())
+
+        def done(reply: HooksDone) -> None:
+            job.busy(self._work, True)
+            future.set_result(reply)
+
+        # The manager is at rest while its hooks work, which a test's clock has to know.
+        future.set_running_or_notify_cancel()
+        job.busy(self, True)
+        job.busy(self._work, False)
+        order = TimedHooks(self._order.job, task, hooks, event, {}, self._times)
+        HookChain(self._hook_runner, job, order, done).start()
+        job.busy(self, False)
+        reply = await asyncio.wrap_future(future)
+        if reply.error is not None and not self._refusal:
+            self._refusal = (endings.hook_failed(event, reply.error), reply.error)
+        return reply.event  # type: ignore[return-value]
+
+
+class _Guarded(Model):
+    """Streams the text of a reply once the hooks have passed all of it."""
+
+    def __init__(self, reduction: Reduction, model: Model) -> None:
+        self._reduction, self._model = reduction, model
+        self.context_length = getattr(model, "context_length", Model.context_length)
+
+    async def stream(self, request: ModelRequest) -> AsyncIterator[stream.StreamEvent]:
+        response = await self._reduction.ask(self._model, request)
+        yield stream.MessageStart()
+        yield stream.ContentBlockStart()
+        yield stream.ContentBlockDelta(response.message.text)
+        yield stream.ContentBlockStop()
+        yield stream.MessageStop(response.stop_reason)
