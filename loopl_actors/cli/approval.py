@@ -27,18 +27,23 @@ async def ask(screen: Screen, approval: ApprovalNeeded) -> tuple[bool, str] | No
     asker = f" for the sub-agent {approval.conversation.split('/')[0]}" if approval.parent else ""
     screen.say(f"Approval needed{asker}:", "bold yellow")
     screen.say(f"  {lines.call(approval.tool_use)}", "bold", exact=True)
-    # What was typed before the call could be read is no answer to it.
+    try:
+        typed = await question(screen, "Allow? [y/N, or a reason] ")
+    except EOFError:
+        return False, ""
+    except KeyboardInterrupt:
+        return None
+    word = typed.lower()
+    return word in ("y", "yes"), "" if word in ("y", "yes", "n", "no") else typed
+
+
+async def question(screen: Screen, words: str) -> str:
+    """Raises `KeyboardInterrupt` for Esc or Ctrl-C, and `EOFError` for Ctrl-D."""
+    # What was typed before the question could be read is no answer to it.
     keyboard = create_input()
     termios.tcflush(sys.stdin, termios.TCIFLUSH)
     clear_typeahead(keyboard)
     session = PromptSession[str](
         input=keyboard, output=create_output(screen.stream), key_bindings=_keys
     )
-    try:
-        typed = await session.prompt_async("Allow? [y/N, or a reason] ", handle_sigint=False)
-    except EOFError:
-        return False, ""
-    except KeyboardInterrupt:
-        return None
-    word = typed.strip().lower()
-    return word in ("y", "yes"), "" if word in ("y", "yes", "n", "no") else typed.strip()
+    return (await session.prompt_async(words, handle_sigint=False)).strip()

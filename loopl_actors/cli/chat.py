@@ -14,11 +14,11 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 
 from loopl_actors.agent import Agent
-from loopl_actors.cli import lines
+from loopl_actors.cli import lines, suspended
 from loopl_actors.cli.follow import Follower
 from loopl_actors.cli.launch import open_agent
 from loopl_actors.cli.models import check_reasoning, choose_model
-from loopl_actors.cli.options import Options
+from loopl_actors.cli.options import IfSuspended, Options
 from loopl_actors.cli.reply import ReplyView
 from loopl_actors.cli.screen import Screen
 from loopl_actors.cli.terminal import UsageError, can_ask, one_line
@@ -34,7 +34,7 @@ from loopl_actors.protocol.stream import Usage
 TRIM_TURNS = 4
 RECAP_MESSAGES = 6
 HELP = f"""\
-/continue    go on after a stop or a limit
+/continue    go on after a stop, a limit or a crash
 /trim [N]    keep the first prompt and the last N turns ({TRIM_TURNS})
 /exit        leave, as does Ctrl-D
 Esc, Ctrl-C  stop the run
@@ -62,12 +62,13 @@ def converse(options: Options) -> None:
     with open_agent(options, model, AgentConfig()) as agent:
         screen = Screen(sys.stdout)
         screen.say(f"{name} · /help lists the commands")
-        asyncio.run(Chat(agent, options.conversation, model, screen).talk())
+        asyncio.run(Chat(agent, options, model, screen).talk())
 
 
 class Chat:
-    def __init__(self, agent: Agent, conversation: str, model: Model, screen: Screen) -> None:
-        self._agent, self._conversation = agent, conversation
+    def __init__(self, agent: Agent, options: Options, model: Model, screen: Screen) -> None:
+        conversation = self._conversation = options.conversation
+        self._agent, self._if_suspended = agent, options.suspended
         self._model, self._screen = model, screen
         window = agent.messages(conversation)
         asked = [printable(m.text) for m in window if m.role == "user" and m.text]
@@ -81,6 +82,8 @@ class Chat:
         for message in window[-RECAP_MESSAGES:]:
             for block in lines.transcript(message):
                 screen.say(lines.brief(block))
+        if suspended.name_them(agent, conversation, screen):
+            screen.say("/continue resumes them.", "yellow")
 
     async def talk(self) -> None:
         while True:
@@ -97,7 +100,7 @@ class Chat:
     async def _obey(self, text: str) -> None:
         if not re.match(r"/\w+(\s|$)", text):
             if text.strip():
-                await self._run(text.strip())
+                await self._send(text.strip())
             return
         match text.lower().split():
             case ["/continue"]:
@@ -114,11 +117,21 @@ class Chat:
                 self._screen.say("Not a command. To send it as text, start with a space.", "yellow")
                 self._screen.say(HELP)
 
-    async def _run(self, text: str | None) -> None:
+    async def _send(self, text: str) -> None:
+        if suspended.name_them(self._agent, self._conversation, self._screen):
+            if await suspended.choose(self._screen, self._if_suspended) is IfSuspended.DISCARD:
+                self._agent.stop(self._conversation)
+            elif not await self._run(None):
+                self._screen.say("Your prompt was not sent. The up arrow brings it back.", "yellow")
+                return
+        await self._run(text)
+
+    async def _run(self, text: str | None) -> bool:
+        """With no text, resume or continue. False if it was stopped or is left suspended."""
         view = ReplyView(self._screen)
         follower = Follower(self._agent, self._conversation, view)
         with _watching(self._session.input, follower.stop):
-            result = await follower.follow(text)
+            result = await (follower.resume() if text is None else follower.follow(text))
         if result.reason == "cancelled":
             self._screen.say("Stopped. /continue goes on.", "yellow")
         elif result.outcome == "halted":
@@ -127,6 +140,7 @@ class Chat:
             self._screen.say(one_line(result.summary), "red")
         if view.usage:
             self._screen.say(_figures(result, view.usage, self._model.context_length))
+        return result.final and not follower.stopped
 
     def _trim(self, turns: int) -> None:
         window = self._agent.messages(self._conversation)

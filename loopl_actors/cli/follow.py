@@ -2,14 +2,18 @@
 
 import asyncio
 import contextlib
+import functools
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 
 from loopl_actors import events
 from loopl_actors.agent import Agent
-from loopl_actors.cli.terminal import can_ask
+from loopl_actors.cli.terminal import PIPE_CLOSED, can_ask
 from loopl_actors.cli.views import JsonView, View
+from loopl_actors.mailbox import Mailbox
+from loopl_actors.protocol.answers import Refused
+from loopl_actors.protocol.commands import Resume
 from loopl_actors.protocol.result import AgentResult
 
 NO_TERMINAL = "It needs approval, and there is no terminal to ask at."
@@ -24,16 +28,34 @@ class Follower:
     async def follow(self, text: str | None) -> AgentResult:
         """Show a run and return its result, failed or not. SIGINT stops it."""
         stream = self._agent.stream_async(text, conversation=self._conversation)
+        async with contextlib.aclosing(stream):
+            return await self._show(functools.partial(anext, stream), runs=1)
+
+    async def resume(self) -> AgentResult:
+        """As `follow`, for the conversation's suspended runs. Returns the last one's result."""
+        self._agent.supervisor.tell(Resume(self._conversation, mailbox := Mailbox()))
+        if isinstance(answer := await mailbox.get_async(), Refused):
+            raise answer.error
+        if not answer.runs:
+            return await self.follow(None)
+        return await self._show(mailbox.get_async, len(answer.runs))
+
+    async def _show(self, take: Callable[[], Awaitable[events.Event]], runs: int) -> AgentResult:
         with self._view.screen, self._interruptible():
-            async with contextlib.aclosing(stream):
-                while True:
-                    self._view.show(event := await anext(stream))
-                    if isinstance(event, events.Terminal):
-                        return event.result
-                    if isinstance(event, events.ApprovalNeeded) and not self.stopped:
-                        await self._decide(event)
-                    # While events are waiting, nothing else would let a key or a signal in.
-                    await asyncio.sleep(0)
+            while True:
+                event = await take()
+                try:
+                    self._view.show(event)
+                except SystemExit as leaving:
+                    if leaving.code == PIPE_CLOSED:
+                        self.stop()
+                    raise
+                if isinstance(event, events.Terminal) and not (runs := runs - 1):
+                    return event.result
+                if isinstance(event, events.ApprovalNeeded) and not self.stopped:
+                    await self._decide(event)
+                # While events are waiting, nothing else would let a key or a signal in.
+                await asyncio.sleep(0)
 
     def stop(self) -> None:
         self.stopped = True

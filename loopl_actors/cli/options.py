@@ -1,12 +1,19 @@
 """The options that `run`, `chat` and `inspect` share."""
 
 import dataclasses
+import enum
 import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
+
+
+class IfSuspended(enum.StrEnum):
+    ASK = "ask"
+    RESUME = "resume"
+    DISCARD = "discard"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,6 +54,9 @@ class Options:
     conversation: Annotated[
         str, Option("--conversation", "-c", metavar="NAME", help="The conversation to add to.")
     ] = "default"
+    suspended: Annotated[
+        IfSuspended, Option(help="What a new prompt does with the conversation's suspended runs.")
+    ] = IfSuspended.ASK
     context_length: Annotated[
         int | None, Option(min=16, metavar="TOKENS", help="The size of the model's context.")
     ] = None

@@ -2,11 +2,14 @@
 
 import asyncio
 import sys
+from typing import IO
 
+from loopl_actors.agent import Agent
+from loopl_actors.cli import suspended
 from loopl_actors.cli.follow import Follower
 from loopl_actors.cli.launch import open_agent
 from loopl_actors.cli.models import check_reasoning, choose_model
-from loopl_actors.cli.options import Options
+from loopl_actors.cli.options import IfSuspended, Options
 from loopl_actors.cli.screen import Screen
 from loopl_actors.cli.terminal import (
     FAILED,
@@ -18,6 +21,7 @@ from loopl_actors.cli.terminal import (
 )
 from loopl_actors.cli.views import AnswerView, JsonView
 from loopl_actors.protocol.config import AgentConfig
+from loopl_actors.protocol.result import AgentResult
 
 
 def answer(options: Options, prompt: str | None, json: bool) -> int:
@@ -32,15 +36,44 @@ def answer(options: Options, prompt: str | None, json: bool) -> int:
     model = choose_model(options)
     check_reasoning(model)
     with claim_stdout() as out, open_agent(options, model, config) as agent:
-        view = (JsonView if json else AnswerView)(Screen(sys.stderr), out)
-        follower = Follower(agent, options.conversation, view)
-        result = asyncio.run(follower.follow(prompt))
+        try:
+            result = asyncio.run(
+                _run(agent, options, prompt, JsonView if json else AnswerView, out)
+            )
+        except EOFError:
+            return INTERRUPTED
         if result.outcome == "answered":
             return 0
         complain(result.summary)
-    if follower.stopped:
+    if result.reason == "cancelled":
         return INTERRUPTED
     return HALTED if result.outcome == "halted" else FAILED
+
+
+async def _run(
+    agent: Agent,
+    options: Options,
+    prompt: str | None,
+    view: type[JsonView | AnswerView],
+    out: IO[str],
+) -> AgentResult:
+    screen, name = Screen(sys.stderr), options.conversation
+    if suspended.name_them(agent, name, screen):
+        # To continue a conversation is to resume its runs.
+        continues = prompt is None and options.suspended is IfSuspended.ASK
+        choice = (
+            IfSuspended.RESUME if continues else await suspended.choose(screen, options.suspended)
+        )
+        if choice is IfSuspended.DISCARD:
+            agent.stop(name)
+        else:
+            # Their answers must not pass for that of the new prompt.
+            aside = prompt is not None and view is AnswerView
+            follower = Follower(agent, name, view(screen, sys.stderr if aside else out))
+            result = await follower.resume()
+            if prompt is None or follower.stopped or not result.final:
+                return result
+    return await Follower(agent, name, view(screen, out)).follow(prompt)
 
 
 def _read_stdin(limit: int) -> str:

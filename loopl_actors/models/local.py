@@ -3,6 +3,7 @@
 import itertools
 import os
 import threading
+import weakref
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -74,10 +75,14 @@ class LocalModel(Model):
                 f"kv_tokens ({kv_tokens}) must be at least context_length ({context_length})"
             )
         self.context_length = context_length
-        self._lock = threading.RLock()
         self._ids = itertools.count()
-        self._worker: Worker | None = None
         self._path: str | None = None
+        self._begin_unused()
+        _models.add(self)
+
+    def _begin_unused(self) -> None:
+        self._lock = threading.RLock()
+        self._worker: Worker | None = None
         self._users = 0
         self._closed = False
 
@@ -241,6 +246,16 @@ class LocalModel(Model):
     def _replace(self) -> None:
         with suppress(ModelCrashedError, ModelUnavailableError):
             self._running()
+
+
+def _after_fork() -> None:
+    """A worker answers to threads of the parent, so a child starts its own when it needs one."""
+    for model in _models:
+        model._begin_unused()
+
+
+_models = weakref.WeakSet[LocalModel]()
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def _last(answers: SimpleQueue[Answer], progress: Callable[[Loading], None]) -> Answer:

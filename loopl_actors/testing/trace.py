@@ -243,7 +243,7 @@ class Trace:
             **{key: value and round(value, 6) for key, value in metrics.items()},
             "messages": [said(message) for message in result.messages],
             "joined": self.name(result.run_id) if result.run_id != event.run_id else None,
-            "cause": type(cause).__name__ if cause else None,
+            "cause": None if cause is None else type(cause).__name__,
         }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import itertools
+import os
 import re
 import threading
 from collections import Counter
@@ -235,7 +236,7 @@ class _Loop:
         self.servers: list[Server] = []
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
-        self._closed, self._lock = False, threading.Lock()
+        self._closed, self._lock, self._process = False, threading.Lock(), os.getpid()
         self._thread = threading.Thread(target=self._run, name="loopl-mcp", daemon=True)
         self._thread.start()
 
@@ -248,6 +249,8 @@ class _Loop:
         await asyncio.gather(*(server.close() for server in self.servers))
 
     def submit(self, function: Callable[..., Any], *args: Any) -> concurrent.futures.Future[Any]:
+        if self._process != os.getpid():
+            raise MCPServerError("Not run: MCPTools was opened before fork(); open it after.")
         with self._lock:
             if self._closed:
                 raise MCPServerError("Not run: the MCP servers have been closed.")

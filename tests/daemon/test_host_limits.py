@@ -11,7 +11,7 @@ import pytest
 from loopl_actors import Agent, AgentConfig, Budget, Limits, Prompt, Shutdown, events, tool
 from loopl_actors.testing import ScriptedModel
 from tests.soak.children import FATAL
-from tests.soak.kit import obey, until
+from tests.soak.kit import ROOT, obey, until
 
 
 @pytest.fixture
@@ -113,6 +113,30 @@ os.wait()
 print(agent("Hi"))"""
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=90)
     assert done.stdout.split() == [b"True"] * 3 + [b"own", b"ok"], done.stderr
+
+
+def test_a_model_and_mcp_tools_from_before_a_fork_do_not_hang(tiny_gguf, tmp_path):
+    program = """import os, sys
+from loopl_actors import Agent, LocalModel, MCPTools, Prompt, ToolUse
+from loopl_actors.testing import ScriptedModel
+def speaks():
+    with Agent(model) as agent:
+        print(bool(agent.supervisor.ask(Prompt("Hello.")).result.text), flush=True)
+server = {"command": sys.executable, "args": sys.argv[2:]}
+model = LocalModel(sys.argv[1], context_length=256, max_tokens=2, threads=1)
+with model, MCPTools({"mcpServers": {"mock": server}}) as tools:
+    model.load()
+    if os.fork() == 0:
+        script = ScriptedModel([ToolUse("echo", {"text": "hi"}), "Done."])
+        print("before fork()" in str(Agent(script, tools=tools)("Go").messages))
+        speaks()
+        os._exit(0)
+    os.wait()
+    speaks()"""
+    server = ROOT / "tests" / "reach" / "mcp_by_hand.py"
+    command = [sys.executable, "-c", program, tiny_gguf, server, tmp_path / "journal"]
+    done = subprocess.run(command, capture_output=True, timeout=300)
+    assert done.stdout.split() == [b"True"] * 3, done.stderr
 
 
 def test_deadlines_that_pass_in_sleep_are_met_on_waking(start, inbox, stuck, hang, monkeypatch):

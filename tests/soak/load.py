@@ -9,12 +9,15 @@ from tests.soak.kit import PATIENCE_S, until
 
 
 class Load:
-    """Each conversation has a prompt running and one queued, until `finish`."""
+    """Each conversation has a prompt running and one queued, until `finish`.
+
+    A prompt that is suspended for want of a model is sent again.
+    """
 
     def __init__(self, agent, conversations):
         self._agent, self._numbers = agent, itertools.count()
         self._sent, self._ended, self._late = [], {}, []
-        self._open = True
+        self._open, self.outages = True, 0
         self._beats = threading.Semaphore(0)
         for number in [*range(conversations)] * 2:
             self._send(f"busy-{number}")
@@ -30,6 +33,11 @@ class Load:
             self._agent.supervisor.tell(Decide(event.approval_id, allow=True))
         elif isinstance(event, events.Text):
             self._beats.release()
+        elif isinstance(event, events.Terminal) and event.result.suspended:
+            self.outages += 1
+            self._agent.supervisor.tell(
+                Prompt(event.run_id, event.conversation, self, event.run_id)
+            )
         elif isinstance(event, events.Terminal):
             if self._open:
                 self._send(event.conversation)

@@ -37,13 +37,12 @@ def check(folder, kills=200):
         assert not any(agent.status().restarts.values())
         killed.append(model.pid)
     reasons = load.account()
-    # A reply is whole, or is cut at `max_tokens`, or has met a death at each of its six attempts.
-    assert set(reasons) <= {None, "output_limit", "throttled"}, reasons
-    assert reasons["throttled"] < reasons.total()
+    # A reply is whole, or is cut at `max_tokens`, or is empty twice.
+    assert set(reasons) <= {None, "output_limit", "no_answer"}, reasons
     assert not any(map(running, killed[1:])) and descriptors() <= before
     return [
         Figure("kills by SIGKILL, SIGSEGV or SIGTERM", kills),
-        Figure("prompts, each with one terminal event", reasons.total()),
-        Figure("of those, failed after six deaths in a row", reasons["throttled"]),
+        Figure("prompts, each with one final result", reasons.total()),
+        Figure("sent again, when six deaths in a row had suspended them", load.outages),
         Figure("median seconds from a death to new text", statistics.median(recoveries)),
     ]
