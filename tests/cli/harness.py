@@ -105,7 +105,9 @@ class Handler(BaseHTTPRequestHandler):
                 delta = {"content": part} if isinstance(part, str) else part
                 self.send(choices=[{"index": 0, "delta": delta}])
         self.send(choices=[{"index": 0, "delta": {}, "finish_reason": ending}])
-        self.send(choices=[], usage={"prompt_tokens": 800, "completion_tokens": 20})
+        # A count that did not grow with the request would pass for a truncated prompt.
+        tokens = 800 + len(json.dumps(server.requests[-1]["messages"][1:])) // 3
+        self.send(choices=[], usage={"prompt_tokens": tokens, "completion_tokens": 20})
         self.wfile.write(b"data: [DONE]\n\n")
 
     def begin(self, status, kind):

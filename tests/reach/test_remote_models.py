@@ -151,7 +151,10 @@ def test_anthropic_blocks_that_overlap_are_redacted_or_are_unknown(api):
     use = Anthropic.block(1, {"type": "tool_use", "id": "1", "name": "f"}, {"partial_json": "{}"})
     hidden = Anthropic.block(2, {"type": "redacted_thinking", "data": "xyz"})
     other = Anthropic.block(3, {"type": "server_tool_use"}, {"partial_json": "{}"})
-    api.replies += [Anthropic.chunks(*text[:2], *use, *text[2:], *hidden, *other), Anthropic.say()]
+    api.replies += [
+        Anthropic.chunks(*text[:2], *use, *text[2:], *hidden, *other),
+        Anthropic.say("ok"),
+    ]
     with Agent(Anthropic.model(api)) as agent:
         agent("go")
     assert api.bodies[1]["messages"][1]["content"] == [
