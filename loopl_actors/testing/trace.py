@@ -218,7 +218,9 @@ class Trace:
             case answers.Done(command):
                 return {"command": type(command).__name__}
             case answers.Refused(command, error):
-                return {"command": type(command).__name__, "error": str(error)}
+                name = getattr(command, "conversation", None) or "default"
+                words = str(error).replace(name, self.name(name))
+                return {"command": type(command).__name__, "error": words}
             case answers.Messages(conversation, messages):
                 return {"conversation": conversation, "messages": [said(m) for m in messages]}
             case answers.Runs(runs):
