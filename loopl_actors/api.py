@@ -66,6 +66,7 @@ from loopl_actors.protocol.errors import (
     ModelThrottledError,
     ModelUnavailableError,
     RefusedError,
+    RequestRejectedError,
     StoreError,
 )
 from loopl_actors.protocol.model import Model, ModelRequest
@@ -139,6 +140,7 @@ __all__ = [
     "Refused",
     "RefusedError",
     "ReplaceMessages",
+    "RequestRejectedError",
     "Resume",
     "Retry",
     "RunInfo",

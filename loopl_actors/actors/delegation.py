@@ -1,11 +1,10 @@
 """A sub-agent's run as its parent's job. The parent waits without a thread."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.audience import deliver
 from loopl_actors.actors.hub import Hub
 from loopl_actors.actors.job import Job
 from loopl_actors.actors.orders import Admit
@@ -13,7 +12,7 @@ from loopl_actors.cycle import endings
 from loopl_actors.cycle.effects import Delegate
 from loopl_actors.cycle.inputs import ToolDone
 from loopl_actors.protocol import events
-from loopl_actors.protocol.commands import Recipient, Stop
+from loopl_actors.protocol.commands import Stop
 from loopl_actors.protocol.records import Task
 from loopl_actors.protocol.result import AgentResult, Metrics
 
@@ -30,16 +29,15 @@ class ChildSuspended(NamedTuple):
 
 
 class _Parent:
-    def __init__(self, job: Job, listeners: Sequence[Recipient]) -> None:
-        self._job, self._listeners = job, listeners
+    def __init__(self, job: Job, forward: Callable[[events.Event], None]) -> None:
+        self._job, self._forward = job, forward
         self.timed_out = False
 
     def tell(self, message: object) -> None:
         if isinstance(message, events.Terminal):
             self._job.finish(self._reply(message))
         elif isinstance(message, FORWARDED) and not self._job.over:
-            for listener in {id(each): each for each in self._listeners}.values():
-                deliver(listener, message)
+            self._forward(message)
 
     def _reply(self, event: events.Terminal) -> ToolDone | ChildSuspended:
         order, result = self._job.order, event.result
@@ -58,9 +56,9 @@ class _Parent:
         return ToolDone(order.job, why, failed=True, spent=result.metrics)
 
 
-def delegate(hub: Hub, job: Job, listeners: Sequence[Recipient]) -> None:
+def delegate(hub: Hub, job: Job, forward: Callable[[events.Event], None]) -> None:
     order: Delegate = job.order
-    parent = _Parent(job, listeners)
+    parent = _Parent(job, forward)
 
     def time_out(_: None) -> None:
         if not job.over:
@@ -75,6 +73,6 @@ def delegate(hub: Hub, job: Job, listeners: Sequence[Recipient]) -> None:
 
 def stop_child(hub: Hub, job: Job) -> None:
     child: events.RunRef = job.order.child
-    parent, never_began = _Parent(job, ()), endings.CANCELLED
+    parent, never_began = _Parent(job, lambda event: None), endings.CANCELLED
     order = Admit(Task(child.run_id), parent, job.scope, refusal=never_began, purpose="stop")
     hub.route(child.conversation, order)

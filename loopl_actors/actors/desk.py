@@ -12,7 +12,8 @@ from loopl_actors.actors.hook_bus import HookBus, ParseOutput
 from loopl_actors.actors.hub import Hub
 from loopl_actors.actors.job import Broken
 from loopl_actors.actors.orders import Abandon, Admit, Leave
-from loopl_actors.actors.session import Route, Session
+from loopl_actors.actors.route import Route
+from loopl_actors.actors.session import Session
 from loopl_actors.actors.store import Query, StoreActor
 from loopl_actors.cycle import endings
 from loopl_actors.cycle.inputs import OutputChecked, Submit, Wake
@@ -21,8 +22,10 @@ from loopl_actors.protocol import answers, events
 from loopl_actors.protocol.commands import (
     Command,
     Decide,
+    Forget,
     GetMessages,
     GetRuns,
+    Prompt,
     ReplaceMessages,
     Stop,
 )
@@ -50,11 +53,7 @@ class Desk:
 
     def work(self, action: Callable[[], None]) -> None:
         """Act, then carry out the orders that can be. A fault of ours fails this conversation."""
-        try:
-            action()
-            self.session.follow_suspended_child()
-        except BaseException as error:
-            self.session.fail(error)
+        self._guard(action)
         while self.orders and not self._waiting:
             order = self.orders[0]
             try:
@@ -66,6 +65,13 @@ class Desk:
                     self.turn_down(self.orders.popleft(), error)
                 elif isinstance(order, Command):
                     refuse(order, error)
+        self._guard(self.session.follow_suspended_child)
+
+    def _guard(self, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except BaseException as error:
+            self.session.fail(error)
 
     def stop_early(self, stop: Stop, held: Iterable[Command]) -> None:
         """Cut a run short now, though the `Stop` has yet to wait its turn behind other commands.
@@ -76,10 +82,8 @@ class Desk:
         if not (ahead and state and state.run) or state.dormant:
             return
         asked = {call.approval.approval_id for call in state.calls if call.approval}
-        for order in ahead:
-            if getattr(order, "approval_id", None) in asked or _rejects_if_busy(order, self.name):
-                return
-        self.session.step(stop)
+        if not any(_depends_on_run(order, self.name, asked) for order in ahead):
+            self.session.step(stop)
 
     def _try(self, order: Order) -> bool:
         """Take the first order one step further. False if it must wait."""
@@ -152,15 +156,13 @@ class Desk:
         suspended = [t.task for t in stored if t.task.run_id == task.run_id and not t.closing]
         for each in suspended:
             session.revive(each)
-        listeners = [] if order.listener is None else [order.listener]
         if route := session.routes.get(task.run_id):
             same = (task.text, task.context) == (route.task.text, route.task.context)
             if route.scope is None and (same or order.purpose != "prompt"):
                 route.scope = order.scope
             route.shape = route.shape or order.shape
-            route.listeners += listeners
-            if route.accepted:
-                self._tell(order, events.Accepted())
+            if order.listener is not None:
+                route.attach(order.listener, self.name)
             if order.purpose == "stop":
                 session.step(Stop(self.name, task.run_id))
             elif suspended:
@@ -168,6 +170,7 @@ class Desk:
         elif order.refusal:
             reject(self.hub, self.name, order, order.refusal)
         else:
+            listeners = [] if order.listener is None else [order.listener]
             route = Route(task, order.scope, order.shape, listeners, starter=order.listener)
             session.routes[task.run_id] = route
             session.step(Submit(task, order.if_busy))
@@ -240,10 +243,16 @@ class Desk:
             reject(self.hub, self.name, order, endings.broken(error), error)
 
 
-def _rejects_if_busy(order: Order, name: str) -> bool:
-    return (
-        getattr(order, "if_busy", "") == "reject" and getattr(order, "conversation", name) == name
-    )
+def _depends_on_run(order: Order, name: str, approvals: set[str]) -> bool:
+    """Whether an order would be answered otherwise if the conversation's run had ended."""
+    match order:
+        case Decide(approval_id):
+            return approval_id in approvals
+        case Prompt(if_busy="reject") | ReplaceMessages():
+            return order.conversation == name
+        case Forget():
+            return name in (order.conversation, *order.more)
+    return isinstance(order, Erasure) or (isinstance(order, Admit) and order.if_busy == "reject")
 
 
 def reject(

@@ -7,7 +7,7 @@ have left, and the next command loads that.
 
 import contextvars
 import os
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from msgspec.structs import astuple, replace
@@ -15,12 +15,13 @@ from msgspec.structs import astuple, replace
 from loopl_actors.actors.audience import answer, refuse
 from loopl_actors.actors.child import Child
 from loopl_actors.actors.delegation import ChildSuspended, delegate, stop_child
-from loopl_actors.actors.hook_bus import HookBus, HookTimes, ParseOutput, TimedHooks
+from loopl_actors.actors.hook_bus import HookBus, ParseOutput, TimedHooks
 from loopl_actors.actors.hub import Hub
 from loopl_actors.actors.job import Broken, Job
 from loopl_actors.actors.model import ModelActor
 from loopl_actors.actors.orders import Abandon
 from loopl_actors.actors.outbox import Outbox
+from loopl_actors.actors.route import Route
 from loopl_actors.actors.tool_pool import ToolPool
 from loopl_actors.cycle import effects, endings, inputs
 from loopl_actors.cycle.chain import unroll
@@ -41,26 +42,6 @@ CHILDREN: dict[type, type[Child]] = {
     effects.RunTool: ToolPool,
     effects.RunHooks: HookBus,
 }
-
-
-@dataclass
-class Route:
-    """A prompt that is owed its terminal event, and what of it cannot be stored.
-
-    A suspended prompt that another sender has woken has no `scope` of its own.
-    """
-
-    task: Task
-    scope: contextvars.Context | None = None
-    shape: Shape | None = None
-    listeners: list[Recipient] = field(default_factory=list)
-    accepted: bool = False
-    # The listener whose prompt started the run, and the ids of those that have left.
-    starter: Recipient | None = None
-    gone: set[int] = field(default_factory=set)
-    hook_times: HookTimes = field(default_factory=HookTimes)
-    # For each call of the batch, the context variables as its Before hooks left them.
-    call_scopes: dict[str, contextvars.Context] = field(default_factory=dict)
 
 
 class Session:
@@ -118,9 +99,7 @@ class Session:
         """Stop a run whose caller has gone, if it was nobody else's."""
         if not (self.state and (route := self.routes.get(run_id))):
             return
-        route.gone.add(id(listener))
-        followed = any(id(each) not in route.gone for each in route.listeners)
-        if route.starter is listener and not (followed or self.state.is_steered(run_id)):
+        if route.leave(listener) and not self.state.is_steered(run_id):
             self.step(Stop(self.name, run_id))
 
     def can_progress(self, until: float) -> bool:
@@ -167,12 +146,19 @@ class Session:
         if child:
             hub.crew.send(child, job)
         elif isinstance(effect, effects.StartTimer):
-            reply = effect.reply(effect.job)
-            job.when_over(hub.clock.call_at(effect.deadline, lambda: job.finish(reply)))
+            self._start_timer(effect, job)
         elif isinstance(effect, effects.Delegate):
-            delegate(hub, job, route.listeners)
+            delegate(hub, job, route.forward)
         elif isinstance(effect, effects.StopChild):
             stop_child(hub, job)
+
+    def _start_timer(self, timer: effects.StartTimer, job: Job) -> None:
+        """A deadline follows the system's time. A backoff must not grow when that is set back."""
+        clock, ring = self.hub.clock, partial(job.finish, timer.reply(timer.job))
+        if timer.reply is inputs.BackoffOver:
+            job.when_over(clock.call_later(timer.deadline - clock.now(), ring))
+        else:
+            job.when_over(clock.call_at(timer.deadline, ring))
 
     def _scope_for(self, effect: effects.Start, route: Route) -> contextvars.Context:
         """The context variables of the prompt that the work is for, and never another sender's."""
@@ -208,11 +194,10 @@ class Session:
             self.drop(child.ending, child.cause)
 
     def publish(self, event: events.Event) -> None:
-        route = self.routes.get(event.run_id)
+        if route := self.routes.get(event.run_id):
+            route.note(event)
         if isinstance(event, events.Terminal):
             self._note_end(event, route)
-        elif route and isinstance(event, events.Accepted):
-            route.accepted = True
         elif isinstance(event, events.StateChanged) and event.state == State.IDLE:
             self._departed.clear()
         self.hub.audience.publish(event, route.listeners if route else ())

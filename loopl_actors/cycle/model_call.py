@@ -24,7 +24,7 @@ MAX_EMPTY_REPLIES = 2
 
 def begin(t: Transition) -> None:
     plan, window = t.run.plan, t.conversation.window
-    t.run.draft = assembler.Draft()
+    t.run.draft, t.run.streamed_text = assembler.Draft(), ""
     t.run.tries += 1
     t.hooks(
         hooks.BeforeModelCallEvent(
@@ -81,6 +81,7 @@ def on_ended(t: Transition, message: ModelEnded) -> None:
 def _responded(t: Transition, stop_reason: StopReason) -> None:
     run, progress = t.run, t.run.progress
     message = assembler.assemble(run.draft, t.config.limits.max_argument_depth)
+    run.streamed_text = message.text
     known = {*run.plan.tools, *(use.name for use in message.tool_uses)}
     progress.withheld = tuple(sorted(known - run.offered))
     usage, duration = run.draft.metadata.usage, run.draft.metadata.latency_s
@@ -112,6 +113,7 @@ def on_after(t: Transition, done: HooksDone, event: hooks.AfterModelCallEvent) -
     failed, response = t.hooks_refused(done), event.stop_response
     if response and not (failed or event.retry):
         if not _is_empty(response):
+            _correct_deltas(t, response.message)
             _keep(t, response.message, response.stop_reason)
             return
         t.run.empty_replies += 1
@@ -132,6 +134,14 @@ def on_after(t: Transition, done: HooksDone, event: hooks.AfterModelCallEvent) -
 def _is_empty(response: hooks.ModelStopResponse) -> bool:
     finished = response.stop_reason in ("end_turn", "stop_sequence", "tool_use")
     return finished and not (response.message.tool_uses or response.message.text.strip())
+
+
+def _correct_deltas(t: Transition, kept: Message) -> None:
+    """Whoever shows the deltas must end up with the text that the hooks left."""
+    if kept.text != t.run.streamed_text:
+        t.emit(events.Discarded())
+        if kept.text:
+            t.emit(events.Text(kept.text))
 
 
 def _keep(t: Transition, message: Message, stop_reason: StopReason) -> None:

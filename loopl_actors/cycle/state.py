@@ -57,6 +57,7 @@ class Run(msgspec.Struct):
     sent: int = 0
     offered: frozenset[str] = frozenset()
     draft: Draft = Draft()
+    streamed_text: str = ""
     empty_replies: int = 0
     text: str = ""
     stop_reason: StopReason | None = None

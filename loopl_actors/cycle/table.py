@@ -57,7 +57,8 @@ ROWS = (
     Row((*BUSY, CANCELLING), on.Wake, prompts.wake),
     Row((SUSPENDED,), Stop, prompts.stop, (IDLE, CANCELLING)),
     Row((*BUSY, CANCELLING), Stop, prompts.stop, (CANCELLING,)),
-    Row(tuple(State), Decide, calls.on_decide),
+    Row((TOOLS,), Decide, calls.on_decide, ONWARD),
+    Row(tuple(state for state in State if state is not TOOLS), Decide, calls.on_decide),
     Row(tuple(State), ReplaceMessages, prompts.replace_messages),
     # The cycle
     Row((MODEL,), on.Streamed, model_call.on_streamed),

@@ -20,6 +20,7 @@ from loopl_actors.protocol.errors import (
     LooplError,
     ModelCrashedError,
     ModelUnavailableError,
+    RequestRejectedError,
 )
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.stream import Loading, StreamEvent
@@ -149,6 +150,8 @@ class LocalModel(Model):
                     case wire.Events():
                         for event in answer.events:
                             yield event
+                    case wire.Failed(int(), "unavailable"):
+                        raise RequestRejectedError(answer.message)
                     case wire.Failed():
                         raise _ERRORS[answer.kind](answer.message)
                 if is_last(answer):

@@ -45,7 +45,7 @@ class ModelUnavailableError(LooplError):
 
 
 class RequestRejectedError(ModelUnavailableError):
-    """The model's server was reached, and will never take this request."""
+    """The model was reached, and will never take this request. The run is not suspended."""
 
 
 class StoreError(LooplError):

@@ -36,6 +36,7 @@ class StoreFile:
         path.parent.mkdir(parents=True, exist_ok=True)
         self._lock_file = _take_lock_file(path)
         try:
+            _remove(path, "-new")  # A crash in a repair leaves a copy that Forget would miss.
             if not _exists(path):
                 _install(_build(path, create_tables), path)
             self._open()

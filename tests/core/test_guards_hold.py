@@ -13,6 +13,7 @@ from loopl_actors import (
     Model,
     ModelThrottledError,
     Prompt,
+    RequestRejectedError,
     Retry,
     Tool,
     ToolUse,
@@ -21,7 +22,6 @@ from loopl_actors import (
     hooks,
     tool,
 )
-from loopl_actors.protocol.errors import RequestRejectedError
 from loopl_actors.testing import ScriptedModel
 from tests.soak.kit import Hang, Inbox, first_result, obey
 

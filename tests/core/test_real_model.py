@@ -9,6 +9,7 @@ from loopl_actors import (
     Agent,
     AgentConfig,
     Budget,
+    EventLoopError,
     LocalModel,
     Prompt,
     Tool,
@@ -90,3 +91,18 @@ def test_stop_in_the_model(tiny_gguf, phase):
         assert model.stats().prefilled_tokens < 4000
         if phase == "decoding":
             assert "Paris" in agent("Forget that. What is the capital of France?").text
+
+
+def test_a_missing_model_suspends_its_run_and_a_rejected_request_does_not(tiny_gguf, tmp_path):
+    broken = "{% for m in messages %}{{ m.content }}{{ 1 // (m.content != 'Fail.') }}{% endfor %}"
+    models = {
+        True: LocalModel(tmp_path / "missing.gguf"),
+        False: LocalModel(tiny_gguf, context_length=256, threads=1, template=broken),
+    }
+    for suspended, model in models.items():
+        with Agent(model) as agent, pytest.raises(EventLoopError) as raised:
+            agent("Fail.")
+        assert (raised.value.result.reason, raised.value.result.suspended) == (
+            "model_error",
+            suspended,
+        )

@@ -10,6 +10,7 @@ import pytest
 from loopl_actors import Agent, Prompt, Resume, Stop, ToolContext, events, hook, trace
 from loopl_actors.hooks import AfterInvocationEvent, BeforeInvocationEvent, MessageAddedEvent
 from loopl_actors.testing import ScriptedModel
+from tests.daemon import hosts
 from tests.soak.kit import Hang, Inbox, obey, until
 from tests.soak.senders import as_user, user
 
@@ -143,6 +144,15 @@ def test_leaving_cancels_only_a_run_of_ones_own_that_nobody_follows(
         agent.messages()
         office.hang.release()
         assert until(lambda: agent.runs(run_id="r")[0].result).reason == reason
+
+
+@pytest.mark.parametrize("text", [hosts.GATED, hosts.DELEGATED], ids=["own", "sub-agent's"])
+def test_a_retry_hears_of_the_approval_that_its_run_waits_for(tmp_path, text):
+    with hosts.office(tmp_path / "agent.db") as agent:
+        agent.supervisor.tell(Prompt(text, reply_to=(first := Inbox()), run_id="r"))
+        asked = first.take(events.ApprovalNeeded)
+        agent.supervisor.tell(Prompt(text, reply_to=(retry := Inbox()), run_id="r"))
+        assert retry.take(events.ApprovalNeeded) == asked
 
 
 def test_leaving_a_run_that_one_only_woke_does_not_cancel_it(office):
