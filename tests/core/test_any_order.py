@@ -89,8 +89,8 @@ class AnyOrder(RuleBasedStateMachine):
     def teardown(self):
         if not hasattr(self, "store"):
             return
-        self.send(inputs.Wake())
         for _ in range(1000):
+            self.send(inputs.Wake())
             if not (job := next((j for j in self.jobs.values() if not is_deadline(j)), None)):
                 break
             self.reply(job, "text", [], None)
