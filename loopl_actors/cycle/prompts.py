@@ -153,14 +153,13 @@ def _dequeue(t: Transition, tasks: list[Task]) -> dict[str, list[Task]]:
 def suspend(t: Transition, result: AgentResult) -> None:
     """Put the run back at the head of the queue, and tell everyone who waits to come again."""
     conversation, run = t.conversation, t.run
-    t.save_progress()
+    progress = t.save_progress()
     t.enter(State.SUSPENDED)
     _announce_end(t, run.task, result, run.cause)
     ending = AgentResult(result.outcome, result.reason, result.summary, suspended=True)
     for ticket in conversation.queue:
         _announce_end(t, ticket.task, result if ticket.progress.host else ending, run.cause)
     waiting = (replace(ticket, closing=False) for ticket in conversation.queue)
-    progress = replace(run.progress, ending=None, cycles=run.progress.cycles - run.in_cycle)
     conversation.queue = (Ticket(run.task, progress), *waiting)
     conversation.run, conversation.added, conversation.dormant = None, result.messages, True
 

@@ -41,7 +41,7 @@ class Transition:
             self.save_progress()
         return conversation, (Commit(tuple(self.writes)), *self.effects)
 
-    def save_progress(self) -> None:
+    def save_progress(self) -> records.Progress:
         run = self.run
         # A cycle whose reply is not stored starts again after a restart, and is counted then.
         cycles, wall_s = run.progress.cycles - run.in_cycle, max(self.now - run.began, 0)
@@ -53,6 +53,7 @@ class Transition:
             ending=None if self.suspending else self.ending,
         )
         self.writes.append(records.SaveProgress(run.task.run_id, progress))
+        return progress
 
     @property
     def run(self) -> Run:
