@@ -11,21 +11,21 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks import accuracy, calls, errands, loop, report
+from benchmarks import accuracy, bfcl, calls, loop, report, work
 from benchmarks.measure import ROOT, Measurement, measure
 from benchmarks.peer import server_binary
 from benchmarks.plan import Tuning
 from benchmarks.tuning import TUNED
-from benchmarks.workloads import WORKLOADS, Workload, share
+from benchmarks.workloads import WORKLOADS, Workload
 from model_worker.weights import resolve
 from tests.support.llama_source import CACHE
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
-def run(name: str, work: Workload, side: str, options: argparse.Namespace) -> Measurement:
+def run(name: str, workload: Workload, side: str, options: argparse.Namespace) -> Measurement:
     peer = None if side == "ours" else TUNED[name] if side == "tuned" else Tuning()
-    result = measure(work, options.gguf, options.threads, peer)
+    result = measure(workload, options.gguf, options.threads, peer)
     print(f"{name}, {side}: {result.seconds:.1f} s", file=sys.stderr)
     return result
 
@@ -33,36 +33,19 @@ def run(name: str, work: Workload, side: str, options: argparse.Namespace) -> Me
 def speed(names: list[str], options: argparse.Namespace) -> str:
     results: report.Results = {}
     for name in names:
-        work = WORKLOADS[name](random.Random(f"{options.seed} {name}"), options.scale)
-        results[name] = {side: run(name, work, side, options) for side in options.sides}
+        workload = WORKLOADS[name](random.Random(f"{options.seed} {name}"), options.scale)
+        results[name] = {side: run(name, workload, side, options) for side in options.sides}
         (options.out / "speed.json").write_bytes(msgspec.json.encode(results))
     (options.out / "speed.svg").write_text(report.chart(results))
     return f"{report.ratios(results)}\n{report.details(results)}"
 
 
-def tasks(options: argparse.Namespace) -> str:
-    """How many of the thirty tasks each side finishes. Tuning the peer changes only its speed."""
-    settings = list(errands.TASKS.items())[: share(len(errands.TASKS), options.scale)]
-    results, rows = {}, []
-    for side in dict.fromkeys("ours" if side == "ours" else "default" for side in options.sides):
-        runs = [
-            run(kit, Workload(some, kit=kit, max_tokens=256), side, options)
-            for kit, some in settings
-        ]
-        direct = [passed for result in runs for passed in result.passed[:-2]]
-        chained = [passed for result in runs for passed in result.passed[-2:]]
-        counts = [f"{sum(group)} of {len(group)}" for group in (direct, chained, direct + chained)]
-        rows.append([report.SIDES[side], *counts])
-        results[side] = runs
-    (options.out / "tasks.json").write_bytes(msgspec.json.encode(results))
-    return report.table(["Side", "Direct", "Needing a second call", "All"], rows)
-
-
 REPORTS = {
     "loop": lambda options: loop.report(options.scale),
     "calls": lambda options: calls.report(options.gguf, options.scale),
-    "tasks": tasks,
-    "accuracy": lambda options: accuracy.report(options.gguf, options.scale),
+    "tasks": work.tasks,
+    "leaderboard": work.leaderboard,
+    "accuracy": accuracy.report,
 }
 
 
@@ -75,7 +58,8 @@ def parse() -> argparse.Namespace:
     add("--scale", type=float, default=1.0, help="the share of each workload to run, up to 1")
     add("--seed", type=int, default=random.randrange(10**6), help="a new one by default")
     add("--threads", type=int, default=min(os.cpu_count() or 1, 4), help="for both sides")
-    add("--model", default=MODEL, help="SmolLM2 in another size or quantisation")
+    add("--model", default=MODEL, help="SmolLM2 or SmolLM3, in any size or quantisation")
+    add("--split", choices=bfcl.SPLITS, default="report", help="which of the leaderboard's rows")
     add("--out", type=Path, default=CACHE / "bench", help="the folder for the results")
     options = parser.parse_args()
     if unknown := set(options.names) - {"speed", *known}:

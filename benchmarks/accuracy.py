@@ -1,12 +1,12 @@
-"""SmolLM2-1.7B's tool calls: through us, through llama-server, and with its card's prompt."""
+"""Single replies on the leaderboard's cases: through us, and with the model card's prompt."""
 
+import argparse
 import asyncio
 import json
 import re
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from importlib.resources import files
+from functools import cache
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download
@@ -16,18 +16,21 @@ from loopl_actors.models.local import LocalModel
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.stream import ContentBlockDelta, ContentBlockStart, MessageStop
+from model_worker.llama import Vocabulary
 
-MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-TEMPLATE = files("model_worker.dialects") / "smollm2.jinja"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 PER_SET = 20
 AT_ONCE = 4
 # Where the right reply is no call, its start is enough. A call that is cut off still counts.
 MAX_TOKENS = {True: 512, False: 32}
 
 
-def report(gguf: Path, scale: float) -> str:
-    cases = bfcl.cases("report", max(1, round(PER_SET * scale)))
-    return table(cases, {label: side(gguf, cases) for label, side in SIDES.items()})
+def report(options: argparse.Namespace) -> str:
+    cases = bfcl.cases(options.split, max(1, round(PER_SET * options.scale)))
+    sides = dict.fromkeys(SIDES[side] for side in options.sides)
+    replies = {label: side(options.gguf, cases, options.threads) for label, side in sides}
+    (options.out / "accuracy.json").write_text(json.dumps(replies))
+    return table(cases, replies)
 
 
 def table(cases, replies):
@@ -43,18 +46,19 @@ def table(cases, replies):
     return "\n".join(f"| {' | '.join(map(str, row))} |" for row in rows)
 
 
-def through_us(gguf, cases):
+def through_us(gguf, cases, threads):
     replies = {}
     for wants_call, cap in MAX_TOKENS.items():
         group = [case for case in cases if bool(case.answer) == wants_call]
-        with LocalModel(gguf, temperature=0, max_tokens=cap) as model:
+        with LocalModel(gguf, temperature=0, max_tokens=cap, threads=threads) as model:
             replies |= at_once(lambda case, model=model: asyncio.run(ask_us(model, case)), group)
     return replies
 
 
 async def ask_us(model, case):
     blocks, cut = [], False
-    request = ModelRequest(case.id, (Message("user", case.question),), tools=case.tools)
+    messages = (Message("user", case.question),)
+    request = ModelRequest(case.id, messages, system_prompt=case.system_prompt, tools=case.tools)
     async for event in model.stream(request):
         if isinstance(event, ContentBlockStart):
             blocks.append((event, []))
@@ -66,61 +70,61 @@ async def ask_us(model, case):
     return [(name, None if cut else parsed(text)) for name, text in calls]
 
 
-def through_peer(gguf, cases):
-    def ask(case):
-        fields = {"tools": listed(case), "parallel_tool_calls": True}
-        message, cut = complete(server, case, [], fields)
-        calls = [call["function"] for call in message.get("tool_calls") or []]
-        return [(call["name"], None if cut else parsed(call["arguments"])) for call in calls]
-
-    with serving(gguf, "--chat-template-file", str(TEMPLATE)) as server:
-        return at_once(ask, cases)
-
-
-def with_card_prompt(gguf, cases):
-    """As the model's card shows it: its system prompt, no grammar, and a search for the tags."""
-    card = Path(hf_hub_download(MODEL, "README.md")).read_text(encoding="utf-8")
-    prompt = re.search(r'system_prompt = Template\("""(.*?)"""', card, re.DOTALL)[1]
+def with_card_prompt(gguf, cases, threads):
+    """As the model's card shows it: its prompt, no grammar, and a search for the tags."""
+    smollm3 = Vocabulary.from_file(gguf).metadata["general.architecture"] == "smollm3"
+    prompt = smollm3_card if smollm3 else smollm2_card
 
     def ask(case):
-        system = prompt.replace("{{ tools }}", json.dumps(listed(case)))
-        message, _ = complete(server, case, [{"role": "system", "content": system}], {})
-        found = re.search(r"<tool_call>(.*?)(</tool_call>|\Z)", message["content"], re.DOTALL)
-        if not found:
-            return []
-        if not found[2]:
-            return [("", None)]
-        try:
-            return [(call["name"], call["arguments"]) for call in json.loads(found[1])]
-        except (ValueError, KeyError, TypeError):
-            return [("", found[1])]
+        text, cut = complete(server, case, *prompt(case))
+        calls = []
+        for body, closer in re.findall(r"<tool_call>(.*?)(</tool_call>|\Z)", text, re.DOTALL):
+            if cut and not closer:
+                return [("", None)]
+            try:
+                found = json.loads(body)
+                found = found if isinstance(found, list) else [found]
+                calls += [(call["name"], call["arguments"]) for call in found]
+            except (ValueError, KeyError, TypeError):
+                calls.append(("", body))
+        return calls
 
-    with serving(gguf) as server:
-        return at_once(ask, cases)
-
-
-SIDES = {
-    "loopl-actors": through_us,
-    "llama-server, our prompt": through_peer,
-    "llama-server, the card's prompt": with_card_prompt,
-}
-
-
-@contextmanager
-def serving(gguf, *flags):
-    slots = ["--parallel", str(AT_ONCE), "--ctx-size", str(2048 * AT_ONCE)]
-    with peer.launch(gguf, [*slots, "--jinja", "--flash-attn", "off", *flags]) as server:
+    flags = f"--parallel {AT_ONCE} --ctx-size {4096 * AT_ONCE} --threads {threads} --flash-attn off"
+    with peer.launch(gguf, [*flags.split(), "--reasoning", "off"]) as server:
         server.wait_until_ready()
-        yield server
+        return at_once(ask, cases)
 
 
-def complete(server, case, messages, fields):
-    """The server's message, and whether it was cut off."""
+SIDES = {"ours": ("loopl-actors", through_us)} | dict.fromkeys(
+    ("default", "tuned"), ("llama-server, the model card's prompt", with_card_prompt)
+)
+
+
+def smollm2_card(case):
+    """The system prompt, and the variables for the model's template."""
+    system = smollm2_prompt().replace("{{ tools }}", json.dumps(listed(case)))
+    return f"{system}\n\n{case.system_prompt}".strip(), {}
+
+
+@cache
+def smollm2_prompt():
+    card = Path(hf_hub_download(SMOLLM2, "README.md")).read_text(encoding="utf-8")
+    return re.search(r'system_prompt = Template\("""(.*?)"""', card, re.DOTALL)[1]
+
+
+def smollm3_card(case):
+    """Its template prints each tool with Python's `str`, which llama-server's Jinja lacks."""
+    return case.system_prompt, {"xml_tools": [str(tool["function"]) for tool in listed(case)]}
+
+
+def complete(server, case, system, variables):
+    """The server's text, and whether it was cut off."""
+    said = {"system": system, "user": case.question}
     body = {
-        "messages": [*messages, {"role": "user", "content": case.question}],
+        "messages": [{"role": role, "content": text} for role, text in said.items() if text],
+        "chat_template_kwargs": variables,
         "temperature": 0,
         "max_tokens": MAX_TOKENS[bool(case.answer)],
-        **fields,
     }
     request = urllib.request.Request(
         f"{server.url}/v1/chat/completions",
@@ -129,7 +133,7 @@ def complete(server, case, messages, fields):
     )
     with peer.DIRECT.open(request, timeout=600) as response:
         choice = json.load(response)["choices"][0]
-    return choice["message"], choice["finish_reason"] == "length"
+    return choice["message"]["content"], choice["finish_reason"] == "length"
 
 
 def at_once(ask, cases):

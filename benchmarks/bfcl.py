@@ -19,7 +19,7 @@ from loopl_actors.protocol.content import ToolSpec
 from tests.support.llama_source import CACHE
 
 VERSION = "2026.3.23"
-SETS = ("simple_python", "multiple", "parallel", "parallel_multiple", "irrelevance")
+SETS = ("simple_python", "multiple", "parallel", "parallel_multiple", "irrelevance", "live_simple")
 SPLITS = {"report": 0, "tune": 2}  # a row's number, modulo 4
 TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 
@@ -27,6 +27,7 @@ TYPES = {"dict": "object", "float": "number", "tuple": "array"}
 @dataclass(frozen=True)
 class Case:
     id: str
+    system_prompt: str
     question: str
     tools: tuple[ToolSpec, ...]
     answer: list[dict]  # for each call, its name and each argument's acceptable values
@@ -38,17 +39,16 @@ class Case:
 
 def cases(split, per_set):
     """A seeded sample of even rows, taking the sets in turn. A larger one extends a smaller."""
-    with zipfile.ZipFile(wheel()) as archive:
-        samples = []
-        for name in SETS:
-            rows = [c for c in read_set(archive, name) if number(c.id) % 4 == SPLITS[split]]
-            random.Random(0).shuffle(rows)
-            samples.append(rows[:per_set])
+    samples = []
+    for name in SETS:
+        rows = [case for case in read_set(name) if number(case.id) % 4 == SPLITS[split]]
+        random.Random(0).shuffle(rows)
+        samples.append(rows[:per_set])
     return [case for group in zip(*samples, strict=False) for case in group]
 
 
 def number(case_id):
-    return int(case_id.rpartition("_")[2])
+    return int(case_id.rpartition("_")[2].partition("-")[0])
 
 
 def wheel():
@@ -59,18 +59,26 @@ def wheel():
     return path
 
 
-def read_set(archive, name):
-    def rows(folder):
-        return map(json.loads, archive.read(f"bfcl_eval/{folder}/BFCL_v4_{name}.json").splitlines())
+def read(path):
+    """The rows of a file in the leaderboard's data folder."""
+    with zipfile.ZipFile(wheel()) as archive:
+        return list(map(json.loads, archive.read(f"bfcl_eval/data/{path}").splitlines()))
 
-    answered = () if name == "irrelevance" else rows("data/possible_answer")
-    answers = {row["id"]: row["ground_truth"] for row in answered}
-    for row in rows("data"):
+
+def answers(name):
+    return {row["id"]: row["ground_truth"] for row in read(f"possible_answer/BFCL_v4_{name}.json")}
+
+
+def read_set(name):
+    expected = {} if name == "irrelevance" else answers(name)
+    for row in read(f"BFCL_v4_{name}.json"):
         tools = tuple(
             ToolSpec(tool["name"], tool["description"], json_schema(tool["parameters"]))
             for tool in row["function"]
         )
-        yield Case(row["id"], row["question"][0][-1]["content"], tools, answers.get(row["id"], []))
+        said = {message["role"]: message["content"] for message in row["question"][0]}
+        answer = expected.get(row["id"], [])
+        yield Case(row["id"], said.get("system", ""), said["user"], tools, answer)
 
 
 def json_schema(schema):

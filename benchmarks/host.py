@@ -8,30 +8,32 @@ import importlib
 import resource
 import sys
 import time
+from collections import defaultdict
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import msgspec
 
-from benchmarks import desk, errands
-from benchmarks.kit import Call, Offer
+from benchmarks import desk, errands, multi_turn
+from benchmarks.kit import CONVERSATION, Call, Offer
 from benchmarks.plan import Outcome, Plan, Reply, Side
 
 
-def recorded(tool: Offer, calls: list[Call]) -> Offer:
+def recorded(tool: Offer, calls: dict[str, list[Call]]) -> Offer:
     def function(**arguments: Any) -> str:
-        calls.append((tool.name, arguments))
+        calls[CONVERSATION.get()].append((tool.name, arguments))
         return tool.function(**arguments)
 
     function.__name__, function.__doc__ = tool.name, tool.description
     return Offer(function, tool.schema)
 
 
-async def drive(plan: Plan, opening: AbstractAsyncContextManager[Side], calls: list) -> Outcome:
+async def drive(plan: Plan, opening: AbstractAsyncContextManager[Side], calls: dict) -> Outcome:
     async def ask(conversation: str, prompt: str) -> Reply:
-        first, began = len(calls), time.monotonic()
-        answer = await side.ask(conversation, prompt)
-        return Reply(answer, calls[first:], time.monotonic() - began)
+        CONVERSATION.set(conversation)
+        began = time.monotonic()
+        answer, cut = await side.ask(conversation, prompt)
+        return Reply(answer, cut, calls.pop(conversation, []), time.monotonic() - began)
 
     async with opening as side:
         for step in plan.warm_up:
@@ -56,8 +58,10 @@ def peak_bytes() -> int:
 
 def main() -> None:
     plan = msgspec.json.decode(sys.stdin.buffer.read(), type=Plan)
-    calls: list[Call] = []
-    tools = [recorded(tool, calls) for tool in (desk.KITS | errands.KITS)[plan.kit]]
+    calls: dict[str, list[Call]] = defaultdict(list)
+    kits = desk.KITS | errands.KITS
+    kit = kits[plan.kit] if plan.kit in kits else multi_turn.kit(plan.kit)
+    tools = [recorded(tool, calls) for tool in kit]
     opening = importlib.import_module(plan.module).open_side(plan, tools)
     outcome = asyncio.run(drive(plan, opening, calls))
     outcome = msgspec.structs.replace(outcome, peak_bytes=peak_bytes())

@@ -1,12 +1,16 @@
 """Tools and tasks in a form that belongs to neither side, so both see the same schemas."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
 Call = tuple[str, dict[str, Any]]
+
+CONVERSATION: ContextVar[str] = ContextVar("conversation")
+"""The conversation that a tool is called for. Both sides carry it to their tools' threads."""
 
 
 @dataclass(frozen=True)

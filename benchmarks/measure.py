@@ -8,7 +8,9 @@ import time
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
+from benchmarks.peer import template_flags
 from benchmarks.plan import Outcome, Plan, Reply, Tuning
 from benchmarks.workloads import Workload
 
@@ -37,10 +39,8 @@ def measure(work: Workload, gguf: Path, threads: int, peer: Tuning | None) -> Me
     """Our side when `peer` is None; else Strands with those settings."""
     setup = [("main" if work.cold else "warm-up", task.prompt) for task in work.setup]
     together = work.shape == "one conversation"
-    plan = Plan(
-        module="benchmarks.side_ours" if peer is None else "benchmarks.side_strands",
-        gguf=str(gguf),
-        threads=threads,
+    plan = replace(
+        side_plan(gguf, threads, peer),
         context=work.context,
         max_tokens=work.max_tokens,
         kit=work.kit,
@@ -48,7 +48,6 @@ def measure(work: Workload, gguf: Path, threads: int, peer: Tuning | None) -> Me
         prompts=[("main" if together else f"c{n}", t.prompt) for n, t in enumerate(work.tasks)],
         at_once=work.shape == "at once",
         durable=work.cold and bool(setup),
-        tuning=peer or Tuning(),
     )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -56,7 +55,7 @@ def measure(work: Workload, gguf: Path, threads: int, peer: Tuning | None) -> Me
         for file, text in work.files.items():
             (folder / "files" / file).write_text(text)
         if plan.durable:
-            run_host(msgspec.structs.replace(plan, prompts=setup), folder)
+            run_host(replace(plan, prompts=setup), folder)
         launched = time.monotonic()
         outcome = run_host(plan, folder)
         edited = all(
@@ -74,6 +73,14 @@ def measure(work: Workload, gguf: Path, threads: int, peer: Tuning | None) -> Me
         passed=passed,
         replies=outcome.replies,
     )
+
+
+def side_plan(gguf: Path, threads: int, peer: Tuning | None) -> Plan:
+    """A plan with no work yet: for our side when `peer` is None, or else for Strands."""
+    if peer is None:
+        return Plan("benchmarks.side_ours", str(gguf), threads)
+    tuning = replace(peer, flags=(*template_flags(gguf), *peer.flags))
+    return Plan("benchmarks.side_strands", str(gguf), threads, tuning)
 
 
 def run_host(plan: Plan, folder: Path) -> Outcome:

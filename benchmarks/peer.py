@@ -39,6 +39,18 @@ def server_binary() -> Path:
     return binary
 
 
+def template_flags(gguf: Path) -> list[str]:
+    """A template in which the model can call tools and see marked results, with reasoning off."""
+    from model_worker.llama import Vocabulary  # Not in the peer's process, which is timed.
+
+    here = Path(__file__).parent
+    metadata = Vocabulary.from_file(gguf).metadata
+    if metadata["general.architecture"] != "smollm3":
+        return ["--chat-template-file", str(here.parent / "model_worker/dialects/smollm2.jinja")]
+    template = (here / "smollm3_calls.jinja").read_text() + metadata["tokenizer.chat_template"]
+    return ["--chat-template", template, "--reasoning", "off"]
+
+
 def cmake(*arguments: str | Path) -> None:
     subprocess.run(["cmake", *arguments], check=True, stdout=sys.stderr)
 

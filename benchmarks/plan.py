@@ -6,7 +6,7 @@ import msgspec
 
 from benchmarks.kit import Call
 
-MAX_CYCLES = 6
+MAX_CYCLES = 10
 
 
 class Tuning(msgspec.Struct, frozen=True):
@@ -24,18 +24,19 @@ class Plan(msgspec.Struct, frozen=True):
     module: str
     gguf: str
     threads: int
-    context: int
-    max_tokens: int
-    kit: str
-    warm_up: list[tuple[str, str]]
-    prompts: list[tuple[str, str]]
-    at_once: bool
-    durable: bool
-    tuning: Tuning
+    tuning: Tuning = Tuning()
+    context: int = 8192
+    max_tokens: int = 512
+    kit: str = "none"
+    warm_up: list[tuple[str, str]] = []
+    prompts: list[tuple[str, str]] = []
+    at_once: bool = False
+    durable: bool = False
 
 
 class Reply(msgspec.Struct, frozen=True):
     answer: str
+    cut: bool
     calls: list[Call]
     seconds: float
 
@@ -52,8 +53,8 @@ class Outcome(msgspec.Struct, frozen=True):
 
 
 class Side(Protocol):
-    async def ask(self, conversation: str, prompt: str) -> str:
-        """The final text, also when it was cut at the token limit."""
+    async def ask(self, conversation: str, prompt: str) -> tuple[str, bool]:
+        """The final text, and whether it was cut at the token limit."""
 
     def totals(self) -> tuple[int, int]:
         """The tokens that the model's process has prefilled and generated since it started."""

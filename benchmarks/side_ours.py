@@ -15,8 +15,8 @@ class Ours:
         try:
             result = await self.agent.invoke_async(prompt, conversation=conversation, budget=budget)
         except MaxTokensReachedError as error:
-            return error.result.text
-        return result.text if result.outcome == "answered" else ""
+            return error.result.text, True
+        return result.text if result.outcome == "answered" else "", False
 
     def totals(self):
         stats = self.model.stats()

@@ -8,7 +8,6 @@ from pathlib import Path
 from benchmarks.peer import DIRECT, launch
 from benchmarks.plan import MAX_CYCLES
 
-TEMPLATE = Path(__file__).parents[1] / "model_worker/dialects/smollm2.jinja"
 SLOT_FILE = "slot.bin"
 
 
@@ -45,8 +44,8 @@ class Strands:
         try:
             result = await agent.invoke_async(prompt, limits={"turns": MAX_CYCLES})
         except MaxTokensReachedException:
-            return "".join(block.get("text", "") for block in agent.messages[-1]["content"])
-        return str(result) if result.stop_reason == "end_turn" else ""
+            return "".join(block.get("text", "") for block in agent.messages[-1]["content"]), True
+        return str(result) if result.stop_reason == "end_turn" else "", False
 
     def totals(self):
         with DIRECT.open(f"{self.url}/metrics") as page:
@@ -88,7 +87,7 @@ def window(low, high):
 @asynccontextmanager
 async def open_side(plan, tools):
     flags = ["--threads", str(plan.threads), "--ctx-size", str(plan.context), "--metrics"]
-    flags += ["--chat-template-file", TEMPLATE, *plan.tuning.flags]
+    flags += plan.tuning.flags
     if plan.tuning.save_slot:
         flags += ["--slot-save-path", "."]
     with launch(Path(plan.gguf), flags, **plan.tuning.environment) as server:
