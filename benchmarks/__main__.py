@@ -43,7 +43,8 @@ def speed(names: list[str], options: argparse.Namespace) -> str:
 REPORTS = {
     "loop": lambda options: loop.report(options.scale),
     "calls": lambda options: calls.report(options.gguf, options.scale),
-    "tasks": work.tasks,
+    "tasks": lambda options: work.tasks("tasks", options),
+    "held-out": lambda options: work.tasks("held-out", options),
     "leaderboard": work.leaderboard,
     "accuracy": accuracy.report,
 }

@@ -14,7 +14,7 @@ from typing import Any
 
 import msgspec
 
-from benchmarks import desk, errands, multi_turn
+from benchmarks import desk, errands, held_out, multi_turn
 from benchmarks.kit import CONVERSATION, Call, Offer
 from benchmarks.plan import Outcome, Plan, Reply, Side
 
@@ -59,7 +59,7 @@ def peak_bytes() -> int:
 def main() -> None:
     plan = msgspec.json.decode(sys.stdin.buffer.read(), type=Plan)
     calls: dict[str, list[Call]] = defaultdict(list)
-    kits = desk.KITS | errands.KITS
+    kits = desk.KITS | errands.KITS | held_out.KITS
     kit = kits[plan.kit] if plan.kit in kits else multi_turn.kit(plan.kit)
     tools = [recorded(tool, calls) for tool in kit]
     opening = importlib.import_module(plan.module).open_side(plan, tools)

@@ -55,6 +55,11 @@ class Task:
     calls: Sequence[Call] | None = None
     says: Sequence[str] = ()
 
+    @property
+    def chained(self) -> bool:
+        """Whether it needs a second tool, with an argument that only the first one gives."""
+        return len({name for name, _ in self.calls or ()}) > 1
+
     def passed(self, answer: str, made: Sequence[Call]) -> bool:
         if not answer.strip() or (self.calls == [] and made):
             return False

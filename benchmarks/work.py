@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from benchmarks import errands, multi_turn, report
+from benchmarks import errands, held_out, multi_turn, report
 from benchmarks.measure import measure, run_host, side_plan
 from benchmarks.plan import Reply, Tuning
 from benchmarks.workloads import Workload, share
@@ -28,16 +28,19 @@ def sides(options: argparse.Namespace) -> dict[str, Tuning | None]:
     return dict(("ours", None) if s == "ours" else ("default", Tuning()) for s in options.sides)
 
 
-def tasks(options: argparse.Namespace) -> str:
-    settings = list(errands.TASKS.items())[: share(len(errands.TASKS), options.scale)]
+def tasks(name: str, options: argparse.Namespace) -> str:
+    settings = {"tasks": errands.TASKS, "held-out": held_out.TASKS}[name]
+    chosen = list(settings.items())[: share(len(settings), options.scale)]
+    works = [Workload(some, kit=kit, max_tokens=256) for kit, some in chosen]
     results, rows = {}, []
     for side, peer in sides(options).items():
-        works = (Workload(some, kit=kit, max_tokens=256) for kit, some in settings)
         runs = results[side] = [measure(w, options.gguf, options.threads, peer) for w in works]
-        direct = [passed for result in runs for passed in result.passed[:-2]]
-        chained = [passed for result in runs for passed in result.passed[-2:]]
+        direct, chained = [], []
+        for work, run in zip(works, runs, strict=True):
+            for task, passed in zip(work.tasks, run.passed, strict=True):
+                (chained if task.chained else direct).append(passed)
         rows.append([report.SIDES[side], *map(tally, (direct, chained, direct + chained))])
-    (options.out / "tasks.json").write_bytes(msgspec.json.encode(results))
+    (options.out / f"{name}.json").write_bytes(msgspec.json.encode(results))
     return report.table(["Side", "Direct", "Needing a second call", "All"], rows)
 
 

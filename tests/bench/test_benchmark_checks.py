@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks import desk, errands, report
+from benchmarks import desk, errands, held_out, report
 from benchmarks.kit import Task
 from benchmarks.measure import Measurement
 from benchmarks.workloads import WORKLOADS
@@ -32,11 +32,13 @@ def test_the_right_calls_give_what_the_answer_must_say():
         assert task.passed(tools[name](**arguments), task.calls)
 
 
-def test_the_last_two_errands_of_each_setting_depend_on_a_result():
-    assert sum(map(len, errands.TASKS.values())) == 30
-    for kit, tasks in errands.TASKS.items():
-        tools = {tool.name: tool.function for tool in errands.KITS[kit]}
-        for task in tasks[-2:]:
+@pytest.mark.parametrize(("module", "direct", "chained"), [(errands, 20, 10), (held_out, 4, 6)])
+def test_a_chained_task_depends_on_a_result(module, direct, chained):
+    kinds = [task.chained for tasks in module.TASKS.values() for task in tasks]
+    assert (kinds.count(False), kinds.count(True)) == (direct, chained)
+    for kit, tasks in module.TASKS.items():
+        tools = {tool.name: tool.function for tool in module.KITS[kit]}
+        for task in (task for task in tasks if task.chained):
             (name, arguments), (_, later) = task.calls
             link = str(next(iter(later.values())))
             assert link in tools[name](**arguments) and link not in task.prompt
