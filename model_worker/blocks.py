@@ -20,7 +20,6 @@ class Blocks:
         self._open: Kind | None = None
         self._space = ""
         self._verbatim = verbatim  # the first block continues an earlier one
-        self.called = False
 
     def prose(self, kind: Kind, text: str) -> None:
         if self._open != kind:
@@ -40,7 +39,6 @@ class Blocks:
         self.end()
         self._events.append(ContentBlockStart("tool_use", name))
         self._open = "tool_use"
-        self.called = True
 
     def delta(self, text: str) -> None:
         if self._events and isinstance(last := self._events[-1], ContentBlockDelta):

@@ -17,17 +17,15 @@ from model_worker.abilities import probe, tool_entry, turn
 from model_worker.cache import common
 from model_worker.dialects.choice import choose, written_dialect
 from model_worker.encoder import SEAM, Encoder
-from model_worker.grammar import Grammar
 from model_worker.history import History, reasoning_of
 from model_worker.llama import Vocabulary
 from model_worker.outline import outline
-from model_worker.parser import Opening, Parser
+from model_worker.parser import Opening
+from model_worker.profiles import profile
+from model_worker.replies import Replies
 from model_worker.reply import Reply
 from model_worker.schema import Schema
 from model_worker.template import Template, Turn
-
-# These can reason, but were measured to finish more work when they do not.
-_WITHOUT_REASONING = ("smollm3",)
 
 
 class Chat:
@@ -51,12 +49,10 @@ class Chat:
         entry = written_dialect(source, dialect)
         if entry and entry.template and not template:
             source = (files(dialects) / entry.template).read_text(encoding="utf-8")
-        self._vocabulary = vocabulary
-        self._stop = stop
+        self._profile = profile(vocabulary.metadata)
         if reasoning is None:
-            reasoning = vocabulary.metadata.get("general.architecture") not in _WITHOUT_REASONING
+            reasoning = self._profile.reasoning
         self.reasoning = reasoning
-        self._budget = None if reasoning is True else int(reasoning)
         self._template = Template(source, _variables(vocabulary, bool(reasoning)))
         self.dialect, self.fallback_reason = choose(self._template, vocabulary, entry, dialect)
         self._encoder = Encoder(vocabulary, self.dialect.markup)
@@ -67,7 +63,7 @@ class Chat:
         blank = "\n" if ending.endswith(f"{opener}\n\n{closer}") else ""
         self._history = History(self.dialect, self._can, self._encoder.guard, blank)
         self._shown = lru_cache(maxsize=16)(self._show_tools)
-        self._grammar = lru_cache(maxsize=16)(self._make_grammar)
+        self._replies = Replies(vocabulary, self.dialect, self._template, reasoning, stop)
 
     def prompt(self, request: ModelRequest) -> list[int]:
         return self._encoder.encode(self._render(request))
@@ -87,17 +83,12 @@ class Chat:
         return prompts[0][: common(*prompts)]
 
     def reply(self, request: ModelRequest) -> Reply:
-        dialect, structured = self.dialect, request.output_schema is not None
         _, unfinished = self._split(request)
         if unfinished:
             opening = Opening(not unfinished.text, True)
         else:
-            opening = Opening(self._ends_in_reasoning(self._render(request)))
-        tools = {tool.name: tool.input_schema for tool in request.tools}
-        parser = Parser(dialect, tools, self._stop, opening, structured)
-        grammar = self._grammar(msgspec.json.encode((tools, request.output_schema)))
-        wrap_up = dialect.think[1] + dialect.after_think
-        return Reply(self._vocabulary, parser, grammar, self._budget, wrap_up, structured)
+            opening = Opening(self.dialect.ends_in_reasoning(self._render(request)))
+        return self._replies.start(request, opening)
 
     def forget(self) -> None:
         """Drop what is cached of any conversation's text."""
@@ -112,13 +103,11 @@ class Chat:
             filter(None, (self._encoder.guard(request.system_prompt), tool_prompt))
         )
         text = self._template.render(self._history.turns(system, messages), tools)
-        return (
-            text + self._resume(unfinished, self._ends_in_reasoning(text)) if unfinished else text
-        )
-
-    def _ends_in_reasoning(self, prompt: str) -> bool:
-        """Some templates open a think block after a user's text, and none after a result."""
-        return prompt.rstrip().endswith(self.dialect.think[0])
+        if tools and not self.reasoning:
+            text = self._profile.guide(text)
+        if unfinished:
+            text += self._resume(unfinished, self.dialect.ends_in_reasoning(text))
+        return text
 
     def _split(self, request: ModelRequest) -> tuple[Sequence[Message], Message | None]:
         """The window, apart from a last reply that the model should take up where it stopped.
@@ -158,10 +147,6 @@ class Chat:
         listed = "\n".join(str(_Tool(tool)) for tool in tools)
         example = dialect.write([("tool_name", {"parameter_name": "value"}, "a1b2c3d4e")])
         return [], instructions.TOOL_PROMPT.format(tools=listed, example=example)
-
-    def _make_grammar(self, encoded: bytes) -> Grammar:
-        tools, output = msgspec.json.decode(encoded)
-        return Grammar(self._vocabulary, self.dialect, tools, output)
 
 
 class _Tool(dict[str, Any]):

@@ -77,6 +77,7 @@ class Generation:
 
     def _choose(self, logits: Logits) -> int:
         self._sampler.penalise(logits, self.tokens)
+        self._reply.bias(logits)
         try:
             token = self._sampler.pick(logits)
         except ArithmeticError as error:  # The cache may be spoilt too, so start afresh.

@@ -11,3 +11,24 @@ If no tool is needed, answer in plain text."""
 """For a template that has no place for tools."""
 
 OUTPUT_PROMPT = "Give your final answer as JSON that follows this schema:\n{schema}"
+
+REMINDER = "If I asked only about the tools themselves, say OK. Otherwise, make that call now{how}."
+"""After an answer that shows a call and makes none. The user never sees it."""
+
+PLAIN_ANSWERS = (
+    "You can also chat and answer general questions from your own knowledge, in plain words and "
+    "without any function."
+)
+"""After the tools, for a model that would refuse whatever none of them does."""
+
+FIRST_STEP = (
+    "Small talk and general knowledge need no function. For a task I call a function now, and if "
+    "an argument is unknown, I first call the one that finds it."
+)
+"""Given to a model that does not reason as its own thought, before it answers a user."""
+
+NEXT_STEP = (
+    "If part of the request is not done yet, I call its function now, without asking. If all is "
+    "done, I answer."
+)
+"""The same, before it answers a result."""

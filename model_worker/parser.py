@@ -139,7 +139,8 @@ class Parser:
         scanner, sink = self.scanner, partial(self.blocks.prose, kind)
         needles = () if self._structured and kind == "text" else self._needles
         while (yield from scanner.until(needles, sink)):
-            if (yield from scanner.sees(self._openers)) and (yield from self._calls(True)):
+            opens = (yield from scanner.sees(self._openers)) and not self._in_code()
+            if opens and (yield from self._calls(True)):
                 continue
             if (yield from scanner.sees(self._stop)):
                 self.stopped = True

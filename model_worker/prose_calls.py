@@ -10,6 +10,25 @@ _SHAPES = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_EXPLANATION = re.compile(
+    r"""\b(?:
+    explain | explanation | describe | document(?:ation)?\s+(?:of|for|the) | examples? | syntax
+    | schemas? | signatures? | snippets? | json(?<!\.json) | api | dry.run | looks?\s+like
+    | how\s+(?:to|do|does|did|would|can|could|should) | (?:what|which)\s+(?:\w+\s+)?would
+    | what\s+(?:did|have)\s+you
+    | (?:what|which|your|the|available)\s+(?:tools|functions|calls?|arguments|parameters)
+    | (?:do\s+not|don.t|never|without)\s+(?:\w+\s+)?(?:run|call|execut|invok|send|mak)\w*
+    )\b""",
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def asks_for_explanation(prompt: str) -> bool:
+    """Whether a call in the answer may be what the user wanted to read. Knows English only.
+
+    A small model cannot tell this for itself: when reminded, it makes any call that it showed.
+    """
+    return bool(_EXPLANATION.search(prompt))
 
 
 def called_in(text: str, tools: Collection[str]) -> list[str]:

@@ -1,19 +1,44 @@
 """One reply, token by token: what may come next, what must, and what it means."""
 
 import codecs
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
+from loopl_actors.protocol.content import ToolUse
 from loopl_actors.protocol.stream import MessageStop, StopReason, StreamEvent
+from model_worker.call_filter import CallFilter
 from model_worker.grammar import Grammar
 from model_worker.llama import Vocabulary
 from model_worker.parser import Hold, Parser
+from model_worker.prose_calls import called_in
 
 # How many characters into a call we keep trying to bring it under the grammar. The first try
 # fails when the model spells out a marker that it has a token for.
 _PATIENCE = 80
+
+
+class Controls(NamedTuple):
+    """The control tokens that are no part of a dialect, and so must never be read as text."""
+
+    barred: frozenset[int]
+    turn_marks: frozenset[int]
+    """Those that frame a turn. A model that writes one after its answer has finished."""
+
+
+class Reminder(NamedTuple):
+    """How to ask a model whether it meant to make a call that it wrote as text."""
+
+    tools: Collection[str]
+    """Those that it is asked about."""
+    earlier: Sequence[ToolUse]
+    """Calls that it must not be led to make again."""
+    question: list[int]
+    """From the end of the model's turn, through a user's, to where the model's next one begins."""
+    parser: Callable[[], Parser]
 
 
 class Reply:
@@ -21,6 +46,9 @@ class Reply:
 
     After `budget` tokens of reasoning, the markup `wrap_up` is forced. When `structured`, the
     turn cannot end before its answer.
+
+    If the turn ends with a call that is only text, the `reminder` is forced, once. Calls in the
+    model's next turn are added to this reply. Nothing else of that exchange is seen.
     """
 
     def __init__(
@@ -28,9 +56,14 @@ class Reply:
         vocabulary: Vocabulary,
         parser: Parser,
         grammar: Grammar,
+        *,
         budget: int | None,
         wrap_up: str,
         structured: bool,
+        controls: Controls,
+        reminder: Reminder | None,
+        one_call: bool,
+        first_bias: Mapping[int, float],
     ) -> None:
         self.ended: StopReason | None = None
         self._vocabulary = vocabulary
@@ -39,12 +72,23 @@ class Reply:
         self._budget = budget
         self._wrap_up = wrap_up
         self._structured = structured
+        self._controls = controls
+        self._reminder = reminder
+        self._first_bias = first_bias
+        self._filter = CallFilter(one_call)
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._hold: Hold | None = None
         self._matcher: LLMatcher | None = None
         self._owed: list[int] = []
+        self._asking = False  # The reminder's question is what is owed.
         self._thought = 0
         self._follow_parser()
+
+    def bias(self, logits: NDArray[np.float32]) -> None:
+        """Add `first_bias` to the logits of the reply's first token, in place."""
+        if not self._parser.scanner.text:
+            for token, bias in self._first_bias.items():
+                logits[token] += bias
 
     def allows(self, token: int) -> bool:
         """Whether `token` may come next. Never looks at the rest of the vocabulary."""
@@ -54,6 +98,9 @@ class Reply:
             if self._matcher:
                 return self._matcher.is_accepting()
             return not (self._structured and self._parser.thinking)
+        if token in self._controls.barred:
+            answered = bool(self._filter.text) and not (self._matcher or self._parser.thinking)
+            return answered and token in self._controls.turn_marks
         return self._matcher is None or self._matcher.validate_tokens([token]) == 1
 
     def mask(self, logits: NDArray[np.float32]) -> None:
@@ -66,10 +113,9 @@ class Reply:
             allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(np.bool_)
             if self._matcher.is_error():
                 self._matcher = None  # past llguidance's limits; the loop still checks the call
-                return
-        else:
+        if not (self._owed or self._matcher):
             allowed[:] = True
-        for token in self._vocabulary.eog:
+        for token in self._vocabulary.eog | self._controls.barred:
             allowed[token] = self.allows(token)
         logits[~allowed] = -np.inf
 
@@ -84,30 +130,53 @@ class Reply:
 
     def push(self, token: int) -> list[StreamEvent]:
         """Accept the next token. One that `allows` refuses is read too, and lifts the grammar."""
-        if token in self._vocabulary.eog:
-            self.ended = self._reason("end_turn")
-            return []
         self._owed = self._owed[1:] if self._owed[:1] == [token] else []
+        if self._asking:
+            self._asking = bool(self._owed)
+            self._follow_parser()
+            return []
+        if token in self._vocabulary.eog or token in self._controls.barred:
+            return self._end_turn()
         self._thought += self._parser.thinking
         if self._matcher and not self._matcher.try_consume_tokens([token]):
             self._matcher = None
-        events = self._parser.feed(self._decoder.decode(self._vocabulary.piece(token)))
+        text = self._decoder.decode(self._vocabulary.piece(token))
+        events = self._filter.take(self._parser.feed(text))
         self._follow_parser()
+        complete = self._matcher and self._matcher.is_stopped() and not self._matcher.is_error()
         if self._parser.stopped:
             self.ended = self._reason("stop_sequence")
-        elif self._matcher and self._matcher.is_stopped() and not self._matcher.is_error():
+        elif complete or self._filter.done:
             self.ended = self._reason("end_turn")
         return events
 
     def close(self, reason: StopReason) -> list[StreamEvent]:
         """The events still owed, ending with `MessageStop`."""
-        events = self._parser.feed(self._decoder.decode(b"", final=True))
-        events += self._parser.close(cut=reason == "max_tokens")
+        events = self._flush(cut=reason == "max_tokens")
+        if self._filter.calls_only and not self._filter.called:
+            reason = "end_turn"  # The answer was whole, even if the reminder had no room.
         return [*events, MessageStop(self._reason(reason))]
+
+    def _flush(self, cut: bool) -> list[StreamEvent]:
+        events = self._parser.feed(self._decoder.decode(b"", final=True))
+        return self._filter.take(events + self._parser.close(cut))
+
+    def _end_turn(self) -> list[StreamEvent]:
+        events = self._flush(cut=False)
+        reminder, self._reminder = self._reminder, None
+        answer = "" if self._filter.called else "".join(self._filter.text)
+        if reminder and called_in(answer, reminder.tools):
+            self._parser, self._owed = reminder.parser(), list(reminder.question)
+            self._filter.pass_only_calls(reminder.earlier)
+            self._asking = True
+            self._budget, self._hold, self._matcher = 0, None, None
+        else:
+            self.ended = self._reason("end_turn")
+        return events
 
     def _reason(self, reason: StopReason) -> StopReason:
         finished = reason in ("end_turn", "stop_sequence")
-        return "tool_use" if finished and self._parser.blocks.called else reason
+        return "tool_use" if finished and self._filter.called else reason
 
     def _follow_parser(self) -> None:
         hold, text = self._parser.hold, self._parser.scanner.text

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loopl_actors.protocol.wire import Settings
+from model_worker.profiles import profile
 
 Logits = NDArray[np.float32]
 
@@ -33,7 +34,11 @@ class Sampling(msgspec.Struct, frozen=True):
 
     @classmethod
     def choose(cls, settings: Settings, metadata: Mapping[str, str]) -> Sampling:
-        """Each value is the user's, or else the GGUF's if it is in range, or else ours."""
+        """Each value is the user's, or the profile's, or the GGUF's if it is in range, or ours."""
+        measured = profile(metadata)
+        reasons = measured.reasoning if settings.reasoning is None else settings.reasoning
+        if settings.temperature is None and not reasons:
+            settings = msgspec.structs.replace(settings, temperature=measured.temperature)
         chosen = {}
         for name, key in _GGUF_KEYS.items():
             value = getattr(settings, name)

@@ -73,6 +73,10 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
         written = ("".join(holes.get(part, part) for part in parts) for holes in fillings)
         return self.before + (self.between or "").join(written) + self.after
 
+    def ends_in_reasoning(self, prompt: str) -> bool:
+        """Some templates open a think block after a user's text, and none after a result."""
+        return prompt.rstrip().endswith(self.think[0])
+
     @property
     def markup(self) -> set[str]:
         """The tags that carry meaning, whether or not a vocabulary has tokens for them."""

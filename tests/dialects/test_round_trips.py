@@ -98,7 +98,8 @@ def test_rendered_calls_fit_the_grammar_and_parse_back_wherever_cut(name, kinds,
         lambda key: st.tuples(st.just(key), kinds[key][1].filter(lambda a: survives(name, a)))
     )
     most = 1 if model.chat.dialect.between is None else 3
-    calls = data.draw(st.lists(one_call, min_size=1, max_size=most))
+    drawn = data.draw(st.lists(one_call, min_size=1, max_size=most))
+    calls = [call for n, call in enumerate(drawn) if call not in drawn[:n]]  # A repeat is dropped.
     text, expected = rendered(model, tools, calls), [use(*call) for call in calls]
 
     assert model.generate(text, tools=tools) == (expected, "tool_use")

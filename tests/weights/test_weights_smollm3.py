@@ -1,6 +1,7 @@
 """Importing SmolLM3: toy weights in its layout, and its real tokenizer and template."""
 
 import json
+import re
 import shutil
 
 import msgspec
@@ -8,12 +9,17 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from loopl_actors.protocol.content import Message, ToolResult, ToolUse
 from loopl_actors.protocol.errors import ModelUnavailableError
-from model_worker import llama
+from loopl_actors.protocol.model import ModelRequest
+from loopl_actors.protocol.wire import Settings
+from model_worker import instructions, llama
 from model_worker.chat import Chat
+from model_worker.sampling import Sampling
 from model_worker.weights import resolve
 from model_worker.weights.hub import hf_hub_download
 from model_worker.weights.settings import read_settings
+from tests.dialects.families import assemble, tool, use
 from tests.support.llama_source import llama_source
 from tests.support.toy_weights import SMOLLM3, write_smollm3
 from tests.worker.rig import request
@@ -83,12 +89,17 @@ def test_the_logits_are_those_of_a_network_with_no_positions_in_its_fourth_layer
     assert abs(logits - forward(folder, [1] * 5)).max() > 0.05
 
 
-def test_the_real_tokenizer_and_template_carry_over(real, tmp_path):
-    config = read_settings(real, "SmolLM3").config
-    folder = write_smollm3(tmp_path / "toy", vocab_size=config.vocab_size)
+@pytest.fixture(scope="module")
+def vocabulary(real, tmp_path_factory):
+    config, scratch = read_settings(real, "SmolLM3").config, tmp_path_factory.mktemp("imported")
+    folder = write_smollm3(scratch / "toy", vocab_size=config.vocab_size)
     shutil.copytree(real, folder, ignore=shutil.ignore_patterns("config.json"), dirs_exist_ok=True)
-    vocabulary = llama.Vocabulary.from_file(imported(f"{folder}:F16"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOOPL_CACHE", str(scratch / "cache"))
+        return llama.Vocabulary.from_file(imported(f"{folder}:F16"))
 
+
+def test_the_real_tokenizer_and_template_carry_over(vocabulary):
     # It has Llama 3's words, for which llama.cpp keeps the original tokenizer's answers.
     samples = llama_source() / "models/ggml-vocab-llama-bpe.gguf"
     texts = samples.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
@@ -103,6 +114,66 @@ def test_the_real_tokenizer_and_template_carry_over(real, tmp_path):
     assert float(vocabulary.metadata["general.sampling.temp"]) == pytest.approx(0.6)
     prompt = b"".join(map(vocabulary.piece, Chat(vocabulary).prompt(request("Hi"))))
     assert b"Reasoning Mode: /" in prompt and b"user\nHi<|im_end|>" in prompt
+
+
+def steps(status="success"):
+    """A prompt, two calls, and a result for each."""
+    messages = [Message("user", "Go.")]
+    for call in (ToolUse("ping", {"n": 1}), ToolUse("ping", {"n": 2})):
+        results = [ToolResult(call.id, "pong", status)]
+        messages += [Message("assistant", [call]), Message("user", results)]
+    return messages
+
+
+def asking(messages):
+    return ModelRequest("c", tuple(messages), tools=(tool("ping", n={"type": "integer"}),))
+
+
+def test_it_is_given_a_thought_after_the_prompt_and_after_the_last_result(vocabulary):
+    def shown(**options):
+        tokens = Chat(vocabulary, **options).prompt(asking(steps()))
+        return b"".join(map(vocabulary.piece, tokens)).decode()
+
+    thoughts = re.findall(r"<think>\n(.*)\n</think>", shown())
+    assert thoughts == [instructions.FIRST_STEP, "", instructions.NEXT_STEP]
+    assert f"{instructions.PLAIN_ANSWERS}<|im_end|>\n<|im_start|>user\nGo." in shown()
+    assert shown().count("user\n<tool_response>\npong\n</tool_response>") == 2
+    assert instructions.NEXT_STEP not in shown(reasoning=True)
+
+
+@pytest.mark.parametrize(
+    ("messages", "reasoning", "bias"),
+    [
+        (steps()[:1], None, 3),
+        (steps(), None, 3.5),
+        (steps("error"), None, 0),
+        (steps(), True, 0),
+        ([Message("user", "Explain ping.")], None, 0),
+    ],
+)
+def test_it_leans_towards_a_call_only_where_one_may_be_due(vocabulary, messages, reasoning, bias):
+    reply = Chat(vocabulary, reasoning=reasoning).reply(asking(messages))
+    logits = np.zeros(vocabulary.size, np.float32)
+    reply.bias(logits)
+    reply.push(vocabulary.tokenize("So", False)[0])
+    reply.bias(logits)
+    assert logits[vocabulary.markers["<tool_call>"]] == logits.sum() == bias
+
+
+def test_its_reply_ends_after_one_call(vocabulary):
+    chat = Chat(vocabulary)
+    reply, events = chat.reply(asking(steps()[:1])), []
+    for token in vocabulary.tokenize(
+        chat.dialect.write(("ping", {"n": n}, "") for n in (1, 2)), True
+    ):
+        events += [] if reply.ended else reply.push(token)
+    assert assemble([*events, *reply.close(reply.ended)]) == ([use("ping", {"n": 1})], "tool_use")
+
+
+def test_it_is_greedy_unless_it_reasons_or_the_user_says_otherwise(vocabulary):
+    given = (Settings(), Settings(reasoning=True), Settings(temperature=1))
+    chosen = [Sampling.choose(settings, vocabulary.metadata).temperature for settings in given]
+    assert chosen == pytest.approx([0, 0.6, 1])
 
 
 @pytest.mark.parametrize(

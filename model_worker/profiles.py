@@ -1,0 +1,53 @@
+"""Defaults that were measured on a model's real weights. `docs/accuracy.md` has the figures."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from model_worker import instructions
+
+
+class Profile(NamedTuple):
+    reasoning: bool = True
+    """Whether the model reasons, unless the user says."""
+    temperature: float | None = None
+    """With reasoning off, this comes before the GGUF's advice."""
+    one_call: bool = False
+    """End a reply after one call, since the model would guess a second one's arguments."""
+    first_call_bias: float = 0.0
+    """Added to the logit of the token that opens a call, at the start of a reply to a user."""
+    next_call_bias: float = 0.0
+    """The same after a result. There is none after an error, where it only repeats the call."""
+    guide: Callable[[str], str] = str
+    """Rewrites a prompt that has tools. Like the biases, it is used only with reasoning off."""
+
+
+def _guide_smollm3(prompt: str) -> str:
+    """Add to the system block, and give the model a thought where its think block is empty.
+
+    It heeds its own thought far more than an instruction. An earlier reply to a result loses its
+    thought again: seeing that followed by a call, the model would never stop calling.
+    """
+    prompt = prompt.replace("<|im_end|>", instructions.PLAIN_ANSWERS + "<|im_end|>", 1)
+    *parts, rest = prompt.split("<think>\n\n</think>")
+    for index, part in enumerate(parts):
+        thought = instructions.FIRST_STEP
+        if "</tool_response>" in part:
+            thought = instructions.NEXT_STEP if index == len(parts) - 1 else ""
+        parts[index] = f"{part}<think>\n{thought}\n</think>"
+    return "".join((*parts, rest))
+
+
+_BY_ARCHITECTURE = {
+    "smollm3": Profile(
+        reasoning=False,
+        temperature=0.0,
+        one_call=True,
+        first_call_bias=3.0,
+        next_call_bias=3.5,
+        guide=_guide_smollm3,
+    )
+}
+
+
+def profile(metadata: Mapping[str, str]) -> Profile:
+    return _BY_ARCHITECTURE.get(metadata.get("general.architecture", ""), Profile())

@@ -1,0 +1,107 @@
+"""Starts the `Reply` to a request, with the parser, grammar and safeguards that it needs."""
+
+from collections.abc import Sequence
+from functools import cached_property, lru_cache, partial
+
+import msgspec
+
+from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.model import ModelRequest
+from model_worker import instructions
+from model_worker.abilities import turn
+from model_worker.dialects.dialect import MARKER, Dialect
+from model_worker.grammar import Grammar
+from model_worker.llama import Vocabulary
+from model_worker.parser import Opening, Parser
+from model_worker.profiles import profile
+from model_worker.prose_calls import asks_for_explanation
+from model_worker.reply import Controls, Reminder, Reply
+from model_worker.template import Template
+
+_ANSWER = "@@"  # Stands for the model's answer, so that we can find what a template puts after it.
+
+
+class Replies:
+    """`reasoning` is on, off, or a budget of tokens."""
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        dialect: Dialect,
+        template: Template,
+        reasoning: bool | int,
+        stop: Sequence[str],
+    ) -> None:
+        self._vocabulary = vocabulary
+        self._dialect = dialect
+        self._template = template
+        self._reasoning = reasoning
+        self._stop = stop
+        self._profile = profile(vocabulary.metadata)
+        self._grammar = lru_cache(maxsize=16)(self._make_grammar)
+
+    def start(self, request: ModelRequest, opening: Opening) -> Reply:
+        dialect, structured = self._dialect, request.output_schema is not None
+        tools = {tool.name: tool.input_schema for tool in request.tools}
+        prompt, since = _latest_prompt(request.messages)
+        wants_calls = bool(tools) and not asks_for_explanation(prompt)
+        reminder = None
+        if wants_calls and not structured:
+            # An answer that shows a call to a tool that has just run is a report of that call.
+            unused = tools.keys() - {use.name for message in since for use in message.tool_uses}
+            earlier = [use for message in request.messages for use in message.tool_uses]
+            question, thinking = self._question
+            parser = partial(Parser, dialect, tools, opening=Opening(thinking))
+            reminder = Reminder(unused, earlier, question, parser)
+        return Reply(
+            self._vocabulary,
+            Parser(dialect, tools, self._stop, opening, structured),
+            self._grammar(msgspec.json.encode((tools, request.output_schema))),
+            budget=None if self._reasoning is True else int(self._reasoning),
+            wrap_up=dialect.think[1] + dialect.after_think,
+            structured=structured,
+            controls=self._controls,
+            reminder=reminder,
+            one_call=self._profile.one_call,
+            first_bias=self._call_bias(since) if wants_calls and not opening.continuing else {},
+        )
+
+    def _call_bias(self, since_prompt: Sequence[Message]) -> dict[int, float]:
+        results = since_prompt[-1].tool_results if since_prompt else ()
+        bias = self._profile.next_call_bias if results else self._profile.first_call_bias
+        if not bias or self._reasoning or any(result.status == "error" for result in results):
+            return {}
+        markers = self._vocabulary.markers.items()
+        return {token: bias for name, token in markers if name.startswith(self._dialect.openers)}
+
+    @cached_property
+    def _question(self) -> tuple[list[int], bool]:
+        """The reminder, as tokens to follow a turn's last, and whether they open a think block."""
+        tag = MARKER.search(self._dialect.before + self._dialect.forms[0])
+        reminder = instructions.REMINDER.format(how=f" in {tag[0]} tags" if tag else "")
+        turns = [turn("user", "u"), turn("assistant", _ANSWER), turn("user", reminder)]
+        text = self._template.render(turns).partition(_ANSWER)[2]
+        tokens = self._vocabulary.tokenize(text, special=True)
+        # The model has written the token that ends its turn. White space may come before that.
+        ends = (n + 1 for n, token in enumerate(tokens[:3]) if token in self._vocabulary.eog)
+        return tokens[next(ends, 0) :], self._dialect.ends_in_reasoning(text)
+
+    @cached_property
+    def _controls(self) -> Controls:
+        vocabulary, dialect = self._vocabulary, self._dialect
+        spoken = repr(msgspec.structs.replace(dialect, signs=()))  # Every field with markup.
+        known = {token for spelling, token in vocabulary.markers.items() if spelling in spoken}
+        barred = vocabulary.controls - vocabulary.eog - known
+        return Controls(barred, barred.intersection(self._question[0]))
+
+    def _make_grammar(self, encoded: bytes) -> Grammar:
+        tools, output = msgspec.json.decode(encoded)
+        return Grammar(self._vocabulary, self._dialect, tools, output)
+
+
+def _latest_prompt(messages: Sequence[Message]) -> tuple[str, Sequence[Message]]:
+    """The user's last words, and the messages that came after them."""
+    for index in reversed(range(len(messages))):
+        if messages[index].role == "user" and messages[index].text:
+            return messages[index].text, messages[index + 1 :]
+    return "", messages
