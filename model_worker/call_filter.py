@@ -1,7 +1,7 @@
 """Which of a reply's blocks are passed on, and when the reply has said enough."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 
 from loopl_actors.protocol.content import ToolUse
@@ -24,8 +24,9 @@ class CallFilter:
         self.done = False
         self.called = False
         self.calls_only = False
-        self.text: list[str] = []
+        self.text = ""
         self._one_call = one_call
+        self._barred: Collection[str] = ()
         self._calls: list[tuple[str, object]] = []
         self._block = ContentBlockStart("text")
         self._arguments: list[str] = []
@@ -34,21 +35,22 @@ class CallFilter:
     def take(self, events: list[StreamEvent]) -> list[StreamEvent]:
         return [passed for event in events if not self.done for passed in self._take(event)]
 
-    def pass_only_calls(self, earlier: Iterable[ToolUse]) -> None:
-        """From now on drop reasoning, and be `done` at any text or at one of these calls."""
+    def pass_only_calls(self, earlier: Iterable[ToolUse], barred: Collection[str]) -> None:
+        """From now on drop reasoning. Be `done` at text, an `earlier` call or a `barred` tool."""
         self.calls_only = True
+        self._barred = barred
         self._calls += [(use.name, use.arguments) for use in earlier]
 
     def _take(self, event: StreamEvent) -> list[StreamEvent]:
         if isinstance(event, ContentBlockStart):
             self._block = event
-        if self._block.kind == "tool_use":
+        if self._block.kind == "tool_use" and self._block.name not in self._barred:
             return self._call(event)
         if self.calls_only:
-            self.done = self._block.kind == "text"
+            self.done = self._block.kind != "reasoning"
             return []
         if self._block.kind == "text" and isinstance(event, ContentBlockDelta):
-            self.text.append(event.delta)
+            self.text += event.delta
         return [event]
 
     def _call(self, event: StreamEvent) -> list[StreamEvent]:

@@ -53,7 +53,7 @@ class Chat:
         if reasoning is None:
             reasoning = self._profile.reasoning
         self.reasoning = reasoning
-        self._template = Template(source, _variables(vocabulary, bool(reasoning)))
+        self._template = Template(source, _variables(source, vocabulary, bool(reasoning)))
         self.dialect, self.fallback_reason = choose(self._template, vocabulary, entry, dialect)
         self._encoder = Encoder(vocabulary, self.dialect.markup)
         self._can = probe(self._template, self.dialect.own_prompt)
@@ -85,7 +85,7 @@ class Chat:
     def reply(self, request: ModelRequest) -> Reply:
         _, unfinished = self._split(request)
         if unfinished:
-            opening = Opening(not unfinished.text, True)
+            opening = Opening(not unfinished.text, True, unfinished.text)
         else:
             opening = Opening(self.dialect.ends_in_reasoning(self._render(request)))
         return self._replies.start(request, opening)
@@ -165,7 +165,10 @@ def _own_template(vocabulary: Vocabulary) -> str:
     )
 
 
-def _variables(vocabulary: Vocabulary, thinking: bool) -> dict[str, object]:
+def _variables(source: str, vocabulary: Vocabulary, thinking: bool) -> dict[str, object]:
+    # Hy3 has a level of effort for no reasoning, and takes that one unless it is given another.
+    on, off = ("high", "no_think") if "'no_think'" in source else (None, "low")
+    effort = on if thinking else off
     ends = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
     return {
         **{
@@ -173,7 +176,7 @@ def _variables(vocabulary: Vocabulary, thinking: bool) -> dict[str, object]:
             for name, token in ends.items()
         },
         "enable_thinking": thinking,
-        **({} if thinking else {"reasoning_effort": "low"}),
+        **({"reasoning_effort": effort} if effort else {}),
         # Llama 3 would otherwise put the tools in the first user message, which a trim replaces.
         "tools_in_user_message": False,
     }

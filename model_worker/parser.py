@@ -34,6 +34,25 @@ class Opening(NamedTuple):
 
     thinking: bool = False
     continuing: bool = False
+    answer: str = ""
+    """The text that is being continued."""
+
+
+class _Code:
+    """Follows the Markdown of an answer: the text `before`, then a scanner's from `start` on."""
+
+    def __init__(self, start: int, before: str = "") -> None:
+        self._read = start
+        self._line = before
+        self._fences = 0  # before that line
+
+    def is_open(self, scanner: Scanner) -> bool:
+        """Whether the scanner has stopped inside a fence or a code span."""
+        unread, self._read = scanner.text[self._read : scanner.at], scanner.at
+        lines, _, self._line = (self._line + unread).rpartition("\n")
+        self._fences += len(_FENCE.findall(lines))
+        fences = self._fences + bool(_FENCE.match(self._line))
+        return fences % 2 == 1 or self._line.replace("```", "").count("`") % 2 == 1
 
 
 class Parser:
@@ -41,6 +60,7 @@ class Parser:
 
     Without `tools`, nothing is a call. When `structured`, an answer is JSON and holds no markup.
     Otherwise a marker that is out of place is dropped, unless the answer quotes it as code.
+    `controls` spell more such markers, which may be only a part of the dialect's tags.
     """
 
     def __init__(
@@ -50,6 +70,7 @@ class Parser:
         stop: Sequence[str] = (),
         opening: Opening = Opening(),  # noqa: B008
         structured: bool = False,
+        controls: Iterable[str] = (),
     ) -> None:
         self.thinking = opening.thinking
         self.stopped = False  # by a stop sequence
@@ -61,9 +82,10 @@ class Parser:
         self._openers = dialect.openers if tools else ()
         self._stop = tuple(sorted(filter(None, stop), key=len))
         self._silent = _longest_first(dialect.silent)
-        self._strays = _longest_first({*dialect.markers, *filter(MARKER.search, dialect.think)})
+        think = filter(MARKER.search, dialect.think)
+        self._strays = _longest_first({*dialect.markers, *think, *controls})
         self._needles = (*self._openers, *self._stop, *self._silent, *self._strays)
-        self._answer_start = 0
+        self._code = _Code(0, opening.answer)
         self._structured = structured
         self._cut = False
         self._reading = self._reply(opening.continuing)
@@ -139,7 +161,7 @@ class Parser:
         scanner, sink = self.scanner, partial(self.blocks.prose, kind)
         needles = () if self._structured and kind == "text" else self._needles
         while (yield from scanner.until(needles, sink)):
-            opens = (yield from scanner.sees(self._openers)) and not self._in_code()
+            opens = (yield from scanner.sees(self._openers)) and not self._code.is_open(scanner)
             if opens and (yield from self._calls(True)):
                 continue
             if (yield from scanner.sees(self._stop)):
@@ -148,7 +170,7 @@ class Parser:
             silent = yield from scanner.sees(self._silent)
             if MARKER.search(silent):
                 return
-            if not self._in_code():
+            if not self._code.is_open(scanner):
                 # After a space, the opener is a word of the sentence and opens nothing.
                 spaced = scanner.text.endswith(" ", 0, scanner.at)
                 if silent or (not spaced and (yield from scanner.sees(self._dialect.think[:1]))):
@@ -157,12 +179,6 @@ class Parser:
                     continue
             sink(scanner.text[scanner.at])
             scanner.at += 1
-
-    def _in_code(self) -> bool:
-        """Whether the answer so far leaves a Markdown fence or code span open."""
-        text = self.scanner.text[self._answer_start : self.scanner.at]
-        line = text.rpartition("\n")[2].replace("```", "")
-        return len(_FENCE.findall(text)) % 2 == 1 or line.count("`") % 2 == 1
 
     def _reasoning(self) -> Reading[None]:
         """A call in here is a draft, unless the turn ends with the block still open."""
@@ -184,7 +200,7 @@ class Parser:
                 scanner.at = start + len(found)
             sink(scanner.text[start : scanner.at])
         yield from scanner.accept(closer)
-        self._answer_start = scanner.at
+        self._code = _Code(scanner.at)
         self.blocks.end()
         self.thinking = False
         if self._structured:

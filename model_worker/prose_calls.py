@@ -10,6 +10,9 @@ _SHAPES = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+_STEP_NUMBER = re.compile(r"^([ #*]*(?:\w+ )?)\d+(?=[.:)])", re.MULTILINE)
+_REPEATS, _REPEATED_CHARS = 4, 600  # Fewer of either may be what an answer has to say.
+_LOOP_CHARS = 6000  # How far back a loop is looked for.
 _EXPLANATION = re.compile(
     r"""\b(?:
     explain | explanation | describe | document(?:ation)?\s+(?:of|for|the) | examples? | syntax
@@ -35,3 +38,17 @@ def called_in(text: str, tools: Collection[str]) -> list[str]:
     """The tools that `text` shows a call to, in order. Merely naming a tool does not count."""
     names = (found["labelled"] or found["applied"] for found in _SHAPES.finditer(text))
     return [name for spelled in names if (name := spelled.removeprefix("functions.")) in tools]
+
+
+def loops_on_call(text: str, tools: Collection[str]) -> bool:
+    """Whether `text` ends in one passage over and over, step numbers aside, that shows a call.
+
+    Calls that differ in an argument, or in the words between them, are no loop.
+    """
+    text = _STEP_NUMBER.sub(r"\1", text[-_LOOP_CHARS:])
+    ending = text[-_REPEATED_CHARS // _REPEATS :]
+    if not text or (previous := text.rfind(ending, 0, -1)) < 0:
+        return False
+    passage = text[previous + len(ending) :]
+    loop = passage * max(_REPEATS, _REPEATED_CHARS // len(passage))
+    return text.endswith(loop) and bool(called_in(loop, tools))

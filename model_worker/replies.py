@@ -46,16 +46,15 @@ class Replies:
         prompt, since = _latest_prompt(request.messages)
         wants_calls = bool(tools) and not asks_for_explanation(prompt)
         reminder = None
-        if wants_calls and not structured:
-            # An answer that shows a call to a tool that has just run is a report of that call.
-            unused = tools.keys() - {use.name for message in since for use in message.tool_uses}
+        end_of_turn, question, thinking = self._question
+        if wants_calls and question and not structured:
+            used = {use.name for message in since for use in message.tool_uses}
             earlier = [use for message in request.messages for use in message.tool_uses]
-            question, thinking = self._question
             parser = partial(Parser, dialect, tools, opening=Opening(thinking))
-            reminder = Reminder(unused, earlier, question, parser)
+            reminder = Reminder(tools.keys(), used, earlier, end_of_turn, question, parser)
         return Reply(
             self._vocabulary,
-            Parser(dialect, tools, self._stop, opening, structured),
+            Parser(dialect, tools, self._stop, opening, structured, self._spoken),
             self._grammar(msgspec.json.encode((tools, request.output_schema))),
             budget=None if self._reasoning is True else int(self._reasoning),
             wrap_up=dialect.think[1] + dialect.after_think,
@@ -75,24 +74,32 @@ class Replies:
         return {token: bias for name, token in markers if name.startswith(self._dialect.openers)}
 
     @cached_property
-    def _question(self) -> tuple[list[int], bool]:
-        """The reminder, as tokens to follow a turn's last, and whether they open a think block."""
+    def _question(self) -> tuple[list[int], list[int], bool]:
+        """The tokens that end a turn, those of the reminder, and whether it opens a think block.
+
+        There are none if the template cannot show a second turn.
+        """
         tag = MARKER.search(self._dialect.before + self._dialect.forms[0])
         reminder = instructions.REMINDER.format(how=f" in {tag[0]} tags" if tag else "")
         turns = [turn("user", "u"), turn("assistant", _ANSWER), turn("user", reminder)]
-        text = self._template.render(turns).partition(_ANSWER)[2]
+        text = self._template.attempt(turns).partition(_ANSWER)[2]
         tokens = self._vocabulary.tokenize(text, special=True)
-        # The model has written the token that ends its turn. White space may come before that.
+        # White space may come before the token that ends a turn.
         ends = (n + 1 for n, token in enumerate(tokens[:3]) if token in self._vocabulary.eog)
-        return tokens[next(ends, 0) :], self._dialect.ends_in_reasoning(text)
+        end = next(ends, 0)
+        return tokens[:end], tokens[end:], self._dialect.ends_in_reasoning(text)
+
+    @cached_property
+    def _spoken(self) -> dict[str, int]:
+        """The control tokens that the dialect is written with, by their spelling."""
+        markup = repr(msgspec.structs.replace(self._dialect, signs=()))  # Every field with markup.
+        markers, controls = self._vocabulary.markers.items(), self._vocabulary.controls
+        return {s: token for s, token in markers if s and s in markup and token in controls}
 
     @cached_property
     def _controls(self) -> Controls:
-        vocabulary, dialect = self._vocabulary, self._dialect
-        spoken = repr(msgspec.structs.replace(dialect, signs=()))  # Every field with markup.
-        known = {token for spelling, token in vocabulary.markers.items() if spelling in spoken}
-        barred = vocabulary.controls - vocabulary.eog - known
-        return Controls(barred, barred.intersection(self._question[0]))
+        barred = self._vocabulary.controls.difference(self._vocabulary.eog, self._spoken.values())
+        return Controls(barred, barred.intersection(self._question[1]))
 
     def _make_grammar(self, encoded: bytes) -> Grammar:
         tools, output = msgspec.json.decode(encoded)

@@ -1,7 +1,7 @@
 """One reply, token by token: what may come next, what must, and what it means."""
 
 import codecs
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +14,13 @@ from model_worker.call_filter import CallFilter
 from model_worker.grammar import Grammar
 from model_worker.llama import Vocabulary
 from model_worker.parser import Hold, Parser
-from model_worker.prose_calls import called_in
+from model_worker.prose_calls import called_in, loops_on_call
 
 # How many characters into a call we keep trying to bring it under the grammar. The first try
 # fails when the model spells out a marker that it has a token for.
 _PATIENCE = 80
+# A loop is looked for, and so ended, only where a call or a line can end.
+_BREAKS = frozenset(")}>\n")
 
 
 class Controls(NamedTuple):
@@ -32,10 +34,13 @@ class Controls(NamedTuple):
 class Reminder(NamedTuple):
     """How to ask a model whether it meant to make a call that it wrote as text."""
 
-    tools: Collection[str]
-    """Those that it is asked about."""
+    tools: Set[str]
+    used: Set[str]
+    """The tools that have run since the prompt. An answer that shows one only reports it."""
     earlier: Sequence[ToolUse]
     """Calls that it must not be led to make again."""
+    end_of_turn: list[int]
+    """For a model that has not ended its turn itself."""
     question: list[int]
     """From the end of the model's turn, through a user's, to where the model's next one begins."""
     parser: Callable[[], Parser]
@@ -48,7 +53,8 @@ class Reply:
     turn cannot end before its answer.
 
     If the turn ends with a call that is only text, the `reminder` is forced, once. Calls in the
-    model's next turn are added to this reply. Nothing else of that exchange is seen.
+    model's next turn are added to this reply. Nothing else of that exchange is seen. A turn that
+    writes such a call over and over is ended for it.
     """
 
     def __init__(
@@ -148,6 +154,8 @@ class Reply:
             self.ended = self._reason("stop_sequence")
         elif complete or self._filter.done:
             self.ended = self._reason("end_turn")
+        elif events and not _BREAKS.isdisjoint(text) and self._loops():
+            events += self._end_turn(interrupted=True)
         return events
 
     def close(self, reason: StopReason) -> list[StreamEvent]:
@@ -161,13 +169,19 @@ class Reply:
         events = self._parser.feed(self._decoder.decode(b"", final=True))
         return self._filter.take(events + self._parser.close(cut))
 
-    def _end_turn(self) -> list[StreamEvent]:
+    def _loops(self) -> bool:
+        if not self._reminder or self._filter.called or self._parser.hold or self._parser.thinking:
+            return False
+        return loops_on_call(self._filter.text, self._reminder.tools)
+
+    def _end_turn(self, interrupted: bool = False) -> list[StreamEvent]:
         events = self._flush(cut=False)
         reminder, self._reminder = self._reminder, None
-        answer = "" if self._filter.called else "".join(self._filter.text)
-        if reminder and called_in(answer, reminder.tools):
-            self._parser, self._owed = reminder.parser(), list(reminder.question)
-            self._filter.pass_only_calls(reminder.earlier)
+        answer = "" if self._filter.called else self._filter.text
+        if reminder and called_in(answer, reminder.tools - reminder.used):
+            self._parser = reminder.parser()
+            self._owed = (reminder.end_of_turn if interrupted else []) + reminder.question
+            self._filter.pass_only_calls(reminder.earlier, reminder.used)
             self._asking = True
             self._budget, self._hold, self._matcher = 0, None, None
         else:

@@ -143,7 +143,8 @@ def test_the_grammar_refuses_a_wrong_argument(name):
 @pytest.mark.parametrize("thought", ["", "Um."])
 def test_its_answer_is_read_without_its_markup(name, thought):
     model = family(name)
-    source = Template(template(name), {"enable_thinking": True, "eos_token": "</s>"})
+    variables = {"enable_thinking": True, "reasoning_effort": "high", "eos_token": "</s>"}
+    source = Template(template(name), variables)
     asked = [turn("user", "u")]
     answer = turn("assistant", "Yes.", **dict.fromkeys(REASONING_KEYS, thought))
     later = source.render([*asked, answer], add_generation_prompt=False)
@@ -165,6 +166,48 @@ def test_no_stray_marker_reaches_the_answer(name):
         events = [event for token in tokens if not reply.ended for event in reply.push(token)]
         blocks, _ = assemble([*events, *reply.close("end_turn")])
         assert blocks in ([TextBlock("A B")], [TextBlock("A ")]), marker
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_no_control_token_that_it_may_write_reaches_the_answer(name):
+    model = family(name)
+    for control in model.vocabulary.controls:
+        reply = model.chat.reply(request())
+        events = [
+            e for t in model.tokens(f"{model.chat.dialect.think[1]}A ") for e in reply.push(t)
+        ]
+        if reply.allows(control):
+            events += reply.push(control)
+        blocks, _ = assemble([*events, *reply.close("end_turn")])
+        assert model.spelled([control]) not in Message("assistant", blocks).text
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_call_that_it_writes_as_text_is_asked_for_and_made(name):
+    model = family(name)
+    dialect, eos = model.chat.dialect, model.vocabulary.eos
+    reply = model.chat.reply(request(tools=TOOLS))
+    answer = f"{dialect.think[1]}{dialect.after_think}{dialect.before_answer}Use files()."
+    events = [event for token in [*model.tokens(answer), eos] for event in reply.push(token)]
+    assert "make that call now" in model.spelled(reply.forced())
+    while forced := reply.forced():
+        events += [event for token in forced for event in reply.push(token)]
+    for token in [*model.tokens(dialect.write([("files", {}, "a1b2c3d4e")])), eos]:
+        if not reply.ended:
+            assert reply.allows(token)
+            events += reply.push(token)
+    expected = [TextBlock("Use files()."), use("files", {})]
+    assert assemble([*events, *reply.close(reply.ended)]) == (expected, "tool_use")
+
+
+@pytest.mark.parametrize(
+    ("reasoning", "effort"), [(True, "high"), (9, "high"), (False, "no_think")]
+)
+def test_hy3_reasons_only_when_it_is_asked_to(reasoning, effort):
+    model = family("tencent-Hy3", reasoning=reasoning)
+    assert f"reasoning_effort:{effort}" in model.prompt()
+    assert model.generate("Hm")[0] == [(ReasoningBlock if reasoning else TextBlock)("Hm")]
+    assert round_trip(model, CALLS) == ([use(*call) for call in CALLS], "tool_use")
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -5,7 +5,7 @@ import pytest
 
 from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolUse
 from model_worker.prose_calls import asks_for_explanation, called_in
-from tests.dialects.families import FAMILIES, assemble, family, request, tool, use
+from tests.dialects.families import FAMILIES, Family, assemble, family, request, tool, use
 
 TOOLS = (tool("pay", amount={"type": "integer"}), tool("ping"))
 PAY = ("pay", {"amount": 5})
@@ -119,6 +119,82 @@ def test_the_reminder_never_repeats_a_call_of_an_earlier_turn(amount, made):
     writer.call(("pay", {"amount": amount}))
     blocks, reason = writer.result()
     assert (len(blocks), reason) == ((2, "tool_use") if made else (1, "end_turn"))
+
+
+def test_the_reminder_never_runs_a_tool_that_has_just_run():
+    writer = Writer("qwen3", *paid())
+    assert writer.turn("I ran pay(amount=5). You can check it with ping().")
+    writer.call(("pay", {"amount": 500}))
+    blocks, reason = writer.result()
+    assert (len(blocks), reason) == (1, "end_turn")
+
+
+LOOPS = [PROSE + "\n\n", "pay(amount=5) ", "Step #: I call pay(amount=5).\n"]
+
+
+def repeated(passage):
+    return "".join(passage.replace("#", str(n)) for n in range(1, 61)).strip()
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3.1", "gpt-oss"])
+@pytest.mark.parametrize("passage", LOOPS)
+def test_a_loop_of_one_call_as_text_is_ended_and_asked_about(name, passage):
+    writer = Writer(name, Message("user", "Pay 5."))
+    for token in writer.model.tokens(repeated(passage)):
+        if not writer.reply.forced():
+            writer.push([token])
+    forced = writer.take_forced()
+    assert forced.startswith(("<|im_end|>", "<|eot_id|>", "<|end|>"))
+    assert "make that call now" in forced
+    writer.call(PAY)
+    (text, call), reason = writer.result()
+    assert (call, reason) == (use(*PAY), "tool_use")
+    assert repeated(passage).startswith(text.text)
+    assert len(text.text) < 900
+
+
+def test_a_loop_that_reports_a_call_is_ended_and_runs_nothing():
+    writer = Writer("qwen3", *paid())
+    assert writer.turn(repeated("I ran pay(amount=5).\n")) == ""
+    (text,), reason = writer.result()
+    assert (len(text.text) < 900, reason) == (True, "end_turn")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer"),
+    [
+        ("Explain how to pay 5 sixty times.", repeated("pay(amount=5)\n")),
+        ("Plan the payments.", repeated("pay(amount=#)\n")),
+        ("Write the tests.", repeated("def test_#():\n    assert pay(amount=5)\n\n")),
+        ("Write the lines.", repeated("I will pay (one day).\n")),
+        ("Pay 5 three times.", "\n".join([PROSE] * 3)),
+    ],
+    ids=range(5),
+)
+def test_an_answer_that_is_no_such_loop_stays_whole(prompt, answer):
+    writer = Writer("qwen3", Message("user", prompt))
+    writer.turn(answer)
+    assert writer.result("end_turn")[0] == [TextBlock(answer)]
+
+
+@pytest.mark.parametrize("other_turns", ["", "{{ raise_exception('one turn only') }}"])
+def test_a_template_with_no_second_turn_answers_without_the_reminder(other_turns):
+    source = f"{{% if messages[1] %}}{other_turns}{{% endif %}}{{{{ messages[-1].content }}}}"
+    model = Family("qwen3", template=source)
+    reply = model.chat.reply(request(tools=TOOLS))
+    tokens = [*model.tokens(PROSE), model.vocabulary.eos]
+    events = [event for token in tokens for event in reply.push(token)]
+    assert reply.ended
+    assert assemble([*events, *reply.close(reply.ended)]) == ([TextBlock(PROSE)], "end_turn")
+
+
+def test_a_continued_answer_is_still_inside_its_fence():
+    model = family("qwen3", reasoning=False)
+    begun = Message("user", "How would I pay 5?"), Message("assistant", "Like this:\n```\n")
+    shown = model.call(PAY) + "\n```"
+    assert model.generate(shown, messages=begun, tools=TOOLS) == ([TextBlock(shown)], "end_turn")
+    blocks, _ = model.generate(f"pay\n```\n{model.call(PAY)}", messages=begun, tools=TOOLS)
+    assert blocks == [TextBlock("pay\n```"), use(*PAY)]
 
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3-coder", "mistral-nemo", "lfm2", "smollm2"])
