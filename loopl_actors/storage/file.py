@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import sqlite3
 import sys
 from collections.abc import Callable
@@ -19,8 +20,9 @@ from loopl_actors.storage.locks import LockedFile
 OPEN_IN_STORE, OPEN_IN_INDEX = (0x40000002, 510), (128, 1)
 # The byte after SQLite's own, which stands for the right to write.
 WRITER = (0x40000200, 1)
-# Where the file's header counts changes to its tables.
-SCHEMA_COOKIE = 40
+# Where the file's header has the schema's version. We raise it between checkpoints, so that it
+# tells this store from its own earlier copies, and start it at random, to tell it from others.
+VERSION_OFFSET, FIRST_VERSIONS = 40, range(2**16, 2**30)
 # Whoever deletes the store's files may still be at it while they are written again.
 REPAIR_ATTEMPTS = 5
 
@@ -31,6 +33,7 @@ class StoreFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._displaced: str | None = None
+        self._stamped: int | None = None
         if _exists(path):
             check(path)
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -61,11 +64,14 @@ class StoreFile:
                 PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;"""
             )
             migrate(db)
+            if _version(db) < FIRST_VERSIONS.start:  # It is new, migrated or made by a backup.
+                db.execute(f"PRAGMA schema_version = {secrets.choice(FIRST_VERSIONS)}")
+                db.execute("PRAGMA wal_checkpoint(PASSIVE)")
             wal, index = hold("-wal"), hold("-shm")
             main.lock(*OPEN_IN_STORE, exclusive=False)
             index.lock(*OPEN_IN_INDEX, exclusive=False)
             self.main, self.db, self._log_files = main, db, (wal, index)
-            self._seen, self._opened = self._fingerprint(), stack.pop_all()
+            self._seen, self._opened = self._version_in_file(), stack.pop_all()
 
     def verify(self) -> None:
         """Make sure that the next start will find all that is committed, or raise `StoreError`.
@@ -81,20 +87,24 @@ class StoreFile:
         if not (in_place and all(each.in_place for each in self._log_files)):
             self._write_back()
 
-    def _fingerprint(self) -> tuple[int, int]:
-        cookie = os.pread(self.main.descriptor, 4, SCHEMA_COOKIE)
-        return int.from_bytes(cookie), os.fstat(self.main.descriptor).st_size
+    def stamp(self) -> None:
+        """In a transaction that writes: have the next checkpoint change the file's version."""
+        if _version(self.db) == self._seen:
+            self._stamped = self._seen + 2  # A copy by VACUUM INTO has the one in between.
+            self.db.execute(f"PRAGMA schema_version = {self._stamped}")
+
+    def _version_in_file(self) -> int:
+        return int.from_bytes(os.pread(self.main.descriptor, 4, VERSION_OFFSET))
 
     def _overwritten(self) -> bool:
-        """SQLite changes the cookie only to the schema's version, and shrinks a file only then."""
-        (cookie, size), (old_cookie, old_size) = (now := self._fingerprint()), self._seen
-        if cookie == old_cookie:
-            overwritten = size < old_size
-        else:
-            overwritten = (cookie,) != self.db.execute("PRAGMA schema_version").fetchone()
-        if not overwritten:
-            self._seen = now
-        return overwritten
+        """A checkpoint gives the file the log's version, which others may have raised since."""
+        if (found := self._version_in_file()) <= self._seen:
+            return found < self._seen
+        newest = _version(self.db)
+        if found > newest or found < newest == self._stamped:
+            return True
+        self._seen = found
+        return False
 
     def _write_back(self) -> None:
         """The old connection may be all that is left, so it is kept until a new one is open."""
@@ -138,6 +148,10 @@ class StoreFile:
             self.main.unlock(*OPEN_IN_STORE)
         self._opened.close()
         self._lock_file.close()
+
+
+def _version(db: sqlite3.Connection) -> int:
+    return int(db.execute("PRAGMA schema_version").fetchone()[0])
 
 
 def _exists(path: Path) -> bool:

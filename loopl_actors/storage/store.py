@@ -79,7 +79,10 @@ class Store(Reader):
         with store_errors(self.path):
             with self.db:
                 self.db.execute("BEGIN IMMEDIATE")
+                changes = self.db.total_changes
                 yield
+                if self.file and self.db.total_changes != changes:
+                    self.file.stamp()
             self.verify()
 
     def commit(self, batches: Sequence[records.Batch]) -> None:

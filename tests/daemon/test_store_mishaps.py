@@ -107,13 +107,48 @@ def test_a_store_that_is_replaced_stops_the_writing_and_the_new_file_stays_whole
         assert [run.text for run in start(store=rescued).runs()] == ["backed up", "later"]
 
 
+def upkeep(store, statement):
+    with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as db:
+        db.execute(statement).fetchall()
+
+
+@pytest.mark.parametrize("source", ["cp", "VACUUM INTO", "another store", "a restored backup"])
+def test_a_file_of_the_same_size_and_tables_is_noticed_when_copied_over(start, store, source):
+    other = store.with_name("other.db")
+    with start(store=other if source == "another store" else store) as agent:
+        agent("first")
+    if source == "cp":
+        shutil.copy(store, other)
+    elif source == "VACUUM INTO":
+        upkeep(store, f"VACUUM INTO '{other}'")
+    elif source == "a restored backup":
+        shutil.copy(other := meddling.back_up(store), store)
+    agent = start(store=store)
+    agent("later")
+    if source == "cp":  # Until a checkpoint, the copy has the very bytes of the store.
+        upkeep(store, "PRAGMA wal_checkpoint(TRUNCATE)")
+        agent("latest")
+    shutil.copy(other, store)
+    with pytest.raises(EventLoopError, match="was replaced while in use"):
+        agent("refused")
+    agent.shutdown()
+    assert [run.text for run in start(store=store).runs()] == ["first"]
+
+
+def test_upkeep_in_several_parts_is_not_taken_for_a_replacement(start, store):
+    agent = start(store=store)
+    for text in ("first", "second"):
+        for statement in ("VACUUM", "PRAGMA wal_checkpoint(TRUNCATE)", "VACUUM"):
+            upkeep(store, statement)
+        assert agent(text).text == text
+
+
 def test_upkeep_by_another_program_is_not_taken_for_a_replacement(start, store):
     agent = start(store=store)
     agent("word " * 1000, conversation="gone")
     agent.forget("gone")
     for statement in ("VACUUM", "ANALYZE", "PRAGMA wal_checkpoint(TRUNCATE)"):
-        with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as db:
-            db.execute(statement).fetchall()
+        upkeep(store, statement)
         assert agent(statement).text == statement
 
 
