@@ -17,7 +17,7 @@ from loopl_actors.actors.tool_pool import BadArgumentsError, arguments_for
 from loopl_actors.cycle.effects import RunHooks
 from loopl_actors.cycle.inputs import HooksDone, OutputChecked
 from loopl_actors.log import log
-from loopl_actors.protocol.content import ToolUse, checked, history_fault
+from loopl_actors.protocol.content import Message, ToolUse, checked, history_fault, new_call_id
 from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.hooks import (
     AfterInvocationEvent,
@@ -27,6 +27,7 @@ from loopl_actors.protocol.hooks import (
     BeforeToolCallEvent,
     Hook,
     HookEvent,
+    ModelStopResponse,
 )
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.tool import Tool
@@ -222,10 +223,24 @@ def _changed(sent: HookEvent, event: HookEvent) -> HookEvent:
         if name == "selected_tool" and not isinstance(value, Tool | None):
             raise ValueError(f"{label} must be a Tool; wrap a function with tool(...)")
         changes[name] = value if name == "selected_tool" else checked(value, kind, label)
+    if isinstance(sent, AfterModelCallEvent) and (response := changes.get("stop_response")):
+        changes["stop_response"] = _with_own_ids(response, sent.stop_response)
     event = replace(sent, **changes)
     if changes and (fault := _fault(event)):
         raise ValueError(f"{type(event).__name__} was left with bad messages: {fault}")
     return event
+
+
+def _with_own_ids(response: ModelStopResponse, old: ModelStopResponse | None) -> ModelStopResponse:
+    """A hook's ids may repeat, as a model's may, so only those of the old reply stay, once each."""
+    unused = {use.id for use in old.message.tool_uses} if old else set()
+    blocks = []
+    for block in response.message.content:
+        if isinstance(block, ToolUse):
+            block = block if block.id in unused else replace(block, id=new_call_id())
+            unused.discard(block.id)
+        blocks.append(block)
+    return replace(response, message=Message(response.message.role, blocks))
 
 
 def _fault(event: HookEvent) -> str | None:

@@ -82,8 +82,6 @@ def _responded(t: Transition, stop_reason: StopReason) -> None:
     run, progress = t.run, t.run.progress
     message = assembler.assemble(run.draft, t.config.limits.max_argument_depth)
     run.streamed_text = message.text
-    known = {*run.plan.tools, *(use.name for use in message.tool_uses)}
-    progress.withheld = tuple(sorted(known - run.offered))
     usage, duration = run.draft.metadata.usage, run.draft.metadata.latency_s
     if duration is None:
         duration = max(t.now - run.since, 0)
@@ -148,6 +146,8 @@ def _keep(t: Transition, message: Message, stop_reason: StopReason) -> None:
     run = t.run
     run.in_cycle, run.tries, run.empty_replies = False, 0, 0
     run.text, run.stop_reason = message.text, stop_reason
+    known = {*run.plan.tools, *(use.name for use in message.tool_uses)}
+    run.progress.withheld = tuple(sorted(known - run.offered))
     if t.ending:
         run.progress.ending = replace(t.ending, text=run.text)
     if stop_reason == "max_tokens":

@@ -16,6 +16,7 @@ from loopl_actors import (
     RequestRejectedError,
     Retry,
     Tool,
+    ToolContext,
     ToolUse,
     events,
     hook,
@@ -76,6 +77,41 @@ def test_a_hook_may_route_a_call_but_not_round_a_ban(offered, asked, runs):
     with Agent(ScriptedModel(obey), tools=[wipe, alias], hooks=[offer, route]) as agent:
         result = agent(f"call {asked}", tools=[] if offered is None else None)
     assert (result.text == "wiped") == runs
+
+
+def reply_with(*calls):
+    @hook(hooks.AfterModelCallEvent)
+    def stand_in(event):
+        if event.exception is not None:
+            event.stop_response = hooks.ModelStopResponse(Message("assistant", calls), "tool_use")
+
+    return stand_in
+
+
+def test_a_ban_holds_for_a_reply_that_a_hook_gives_in_place_of_a_failed_model():
+    @hook(hooks.BeforeModelCallEvent)
+    def offer_nothing(event):
+        event.tools = []
+
+    model, wipe = ScriptedModel([KeyError(), "Done."]), tool(name="wipe")(lambda: "wiped")
+    with Agent(model, tools=[wipe], hooks=[offer_nothing, reply_with(ToolUse("wipe"))]) as agent:
+        assert first_result(agent("Go")).status == "error"
+
+
+def test_no_hook_can_give_two_calls_one_id():
+    @hook(hooks.AfterModelCallEvent)
+    def twice(event):
+        if (response := event.stop_response) and (calls := response.message.tool_uses):
+            message = Message("assistant", calls * 2)
+            event.stop_response = hooks.ModelStopResponse(message, "tool_use")
+
+    def key(call: ToolContext) -> str:
+        return call.tool_use_id
+
+    model = ScriptedModel([ToolUse("key", id="streamed"), KeyError(), KeyError(), "Done."])
+    with Agent(model, tools=[key], hooks=[twice, reply_with(ToolUse("key", id="0"))]) as agent:
+        keys = [r.content for message in agent("Go").messages for r in message.tool_results]
+    assert len(set(keys)) == 6 and keys[0] == "streamed"
 
 
 class Empty(Exception):
