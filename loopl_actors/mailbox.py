@@ -8,13 +8,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.audience import deliver
+from loopl_actors.actors.audience import Waiter, deliver
 from loopl_actors.actors.threads import blocking
 from loopl_actors.protocol.commands import Recipient
 from loopl_actors.protocol.events import Delta, Event, Terminal
 
 
-class Mailbox:
+class Mailbox(Waiter):
     """One reader, blocking or async. While it lags, adjacent deltas of a block become one.
 
     Unless it is `streaming`, the reader is woken only by answers and terminal events.
@@ -22,6 +22,7 @@ class Mailbox:
 
     def __init__(self, streaming: bool = True, also: Recipient | None = None) -> None:
         self._streaming, self._also = streaming, also
+        self.follows_events = streaming or also is not None
         self._closed = False
         self._items: deque[tuple[Any, list[str]]] = deque()
         self._arrived = threading.Condition()

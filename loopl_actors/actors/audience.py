@@ -14,8 +14,17 @@ from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.errors import LooplError, RefusedError, describe
 
 
+class Waiter:
+    """A recipient of ours that may want no events but terminal ones, so none is copied for it."""
+
+    follows_events = False
+
+
 def deliver(recipient: Recipient | None, message: Any) -> bool:
     """Each recipient gets a copy of its own. False if it is dead."""
+    skips = isinstance(recipient, Waiter) and not recipient.follows_events
+    if skips and isinstance(message, events.Event) and not isinstance(message, events.Terminal):
+        return True
     try:
         if recipient is not None:
             recipient.tell(detached(message))

@@ -11,13 +11,13 @@ import pykka
 from msgspec.structs import replace
 from pykka._envelope import Envelope
 
+from loopl_actors.actors.audience import Waiter
 from loopl_actors.actors.inbox import Inbox
 from loopl_actors.actors.job import within
 from loopl_actors.cycle import endings
 from loopl_actors.protocol.commands import Command, IfBusy, Prompt, Recipient, Stop
 from loopl_actors.protocol.config import Limits
 from loopl_actors.protocol.errors import RefusedError, describe
-from loopl_actors.protocol.events import Event, Terminal
 from loopl_actors.protocol.records import Task
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.tools.shape import Shape
@@ -101,14 +101,14 @@ def admission(prompt: Prompt, sent: Sent, limits: Limits) -> Admit:
     return Admit(task, prompt.reply_to, sent.scope, prompt.if_busy, shape, refusal)
 
 
-class _Asker:
+class _Asker(Waiter):
     """Gives an `ask` its command's answer, or its prompt's terminal event."""
 
     def __init__(self, future: pykka.Future[Any]) -> None:
         self._future: pykka.Future[Any] | None = future
 
     def tell(self, message: Any) -> None:
-        if self._future and (isinstance(message, Terminal) or not isinstance(message, Event)):
+        if self._future:
             future, self._future = self._future, None
             future.set(message)
 

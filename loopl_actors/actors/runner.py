@@ -39,6 +39,8 @@ class Runner:
 
     def check_abandoned(self, conversation: str) -> None:
         """For the others, one conversation counts for half the limit at most."""
+        if len(self.abandoned) < self.max_abandoned:
+            return
         hung = Counter(work.job.owner.conversation for work in self.abandoned.copy())
         own, half = hung.pop(conversation, 0), max(self.max_abandoned // 2, 1)
         if own + sum(min(count, half) for count in hung.values()) >= self.max_abandoned:

@@ -53,8 +53,8 @@ class _Reader:
         for name, value in given.items():
             allowed = self._forms(_property(option, name) for option in options)
             value = self.read(value, allowed)
-            optional = any(name not in _required(option) for option in options)
-            if value is not None or not (optional and allowed) or _allowing(None, allowed):
+            optional = value is None and any(name not in _required(o) for o in options)
+            if not (optional and allowed) or _allowing(None, allowed):
                 result[name] = value
             elif self._defaults and allowed[0].get("default") is not None:
                 result[name] = msgspec.json.decode(msgspec.json.encode(allowed[0]["default"]))
