@@ -44,6 +44,12 @@ def _delete_part(store: Store, name: str, room: int) -> int:
     if room <= 0:
         return 0
     db = store.db
+    # Only the conversations that were named are held back, and not their sub-agents'.
+    if db.execute("SELECT 1 FROM progress WHERE conversation = ? LIMIT 1", (name,)).fetchall():
+        raise StoreError(
+            f"{name!r} got a prompt while its family was being erased; "
+            "wait for that run's end, then forget it again"
+        )
     for file in state_files(str(store.path), name) if store.path else ():
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             file.unlink()
@@ -86,15 +92,16 @@ def scrub(store: Store) -> Iterator[None]:
 
 def _zero_gaps(descriptor: int, offset: int, page_size: int) -> None:
     """No byte that SQLite reads is changed, so neither a reader nor a torn write can tell."""
-    pages = bytearray(os.pread(descriptor, STEP_BYTES, offset))
+    pages = bytearray(found := os.pread(descriptor, STEP_BYTES, offset))
     for page in range(0, len(pages), page_size):
         if header := HEADER_SIZES.get(pages[page]):
             cells, content = struct.unpack_from(">HH", pages, page + 3)
             start, end = page + header + 2 * cells, page + (content or 2**16)
             if start < end <= page + page_size:
                 pages[start:end] = bytes(end - start)
-    os.pwrite(descriptor, pages, offset)
-    os.fsync(descriptor)
+    if pages != found:
+        os.pwrite(descriptor, pages, offset)
+        os.fsync(descriptor)
 
 
 def _checkpoint(store: Store, mode: str) -> Iterator[None]:

@@ -5,14 +5,27 @@ import sqlite3
 
 import pytest
 
-from loopl_actors import BusyError, Done, Forget, Message, Prompt, Stop, events, hook, sub_agent
+from loopl_actors import (
+    Agent,
+    BusyError,
+    Done,
+    Forget,
+    Message,
+    Prompt,
+    Stop,
+    events,
+    hook,
+    sub_agent,
+    tool,
+)
 from loopl_actors.hooks import BeforeInvocationEvent
 from loopl_actors.protocol import records
 from loopl_actors.storage import erase
 from loopl_actors.storage.store import Store
+from loopl_actors.testing import ScriptedModel
 from tests.daemon.hosts import DELEGATED, GATED, office
 from tests.soak import forgets
-from tests.soak.kit import until
+from tests.soak.kit import Inbox, obey, until
 
 
 def names(agent):
@@ -121,6 +134,23 @@ def test_a_store_with_pointer_map_pages_is_scrubbed_without_harm(start, store):
     assert names(agent) == ["KEPT"] and b"GONE" not in store.read_bytes()
 
 
+def test_a_store_that_shrinks_as_it_is_erased_goes_on(start, store):
+    forgets.fill(store, ["KEPT", "GONE"], 4 * erase.STEP_BYTES)
+    with contextlib.closing(sqlite3.connect(store, isolation_level=None)) as db:
+        db.executescript("PRAGMA auto_vacuum = FULL; VACUUM;")
+    (agent := start(store=store)).forget("GONE")
+    assert names(agent) == ["KEPT"]
+
+
+def test_a_scrub_writes_only_the_parts_that_have_something_to_zero(store, monkeypatch):
+    forgets.fill(store, ["KEPT"], 2 * erase.STEP_BYTES)
+    with contextlib.closing(Store(store)) as opened:
+        list(erase.scrub(opened))
+        written = []
+        monkeypatch.setattr(erase.os, "pwrite", lambda *arguments: written.append(arguments))
+        assert len(list(erase.scrub(opened))) > 1 and not written
+
+
 def keep(store, revision):
     write = records.KeepMessages((Message("user", "A summary."),))
     store.commit([records.Batch("long", revision + 1, 0, (write,))])
@@ -150,3 +180,23 @@ def test_a_small_job_takes_as_many_steps_in_a_large_store(job):
             return len(taken)
 
     assert steps(400) == steps(20)
+
+
+def test_a_prompt_to_a_sub_agent_outlasts_a_forget_of_its_parent_that_has_begun(store, inbox, hang):
+    class Slow(ScriptedModel):
+        def forget(self, conversation, store):
+            hang()
+
+    gated = tool(name="gated", needs_approval=True)(lambda: "ran")
+    with Agent(Slow(obey), tools=[sub_agent("helper", "Help."), gated], store=store) as agent:
+        agent('call helper {"task": "hello"}')
+        child = agent.runs()[1].conversation
+        agent.supervisor.tell(Forget("default", forgotten := Inbox()))
+        hang.reached()
+        agent.supervisor.tell(Prompt("call gated", child, inbox))
+        asked = inbox.take(events.ApprovalNeeded)
+        hang.release()
+        assert "forget it again" in str(forgotten.take().error)
+        assert agent.decide(asked.approval_id, True) == "applied" and inbox.result().text == "ran"
+        agent.forget("default")
+        assert names(agent) == []
