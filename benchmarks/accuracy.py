@@ -5,7 +5,6 @@ import asyncio
 import json
 import re
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
@@ -19,8 +18,7 @@ from loopl_actors.protocol.stream import ContentBlockDelta, ContentBlockStart, M
 from model_worker.llama import Vocabulary
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-PER_SET = 20
-AT_ONCE = 4
+PER_SET = 17
 # Where the right reply is no call, its start is enough. A call that is cut off still counts.
 MAX_TOKENS = {True: 512, False: 32}
 
@@ -51,7 +49,7 @@ def through_us(gguf, cases, threads):
     for wants_call, cap in MAX_TOKENS.items():
         group = [case for case in cases if bool(case.answer) == wants_call]
         with LocalModel(gguf, temperature=0, max_tokens=cap, threads=threads) as model:
-            replies |= at_once(lambda case, model=model: asyncio.run(ask_us(model, case)), group)
+            replies |= {case.id: asyncio.run(ask_us(model, case)) for case in group}
     return replies
 
 
@@ -89,10 +87,10 @@ def with_card_prompt(gguf, cases, threads):
                 calls.append(("", body))
         return calls
 
-    flags = f"--parallel {AT_ONCE} --ctx-size {4096 * AT_ONCE} --threads {threads} --flash-attn off"
+    flags = f"--parallel 1 --ctx-size 4096 --threads {threads} --flash-attn off --cache-ram 0"
     with peer.launch(gguf, [*flags.split(), "--reasoning", "off"]) as server:
         server.wait_until_ready()
-        return at_once(ask, cases)
+        return {case.id: ask(case) for case in cases}
 
 
 SIDES = {"ours": ("loopl-actors", through_us)} | dict.fromkeys(
@@ -134,11 +132,6 @@ def complete(server, case, system, variables):
     with peer.DIRECT.open(request, timeout=600) as response:
         choice = json.load(response)["choices"][0]
     return choice["message"]["content"], choice["finish_reason"] == "length"
-
-
-def at_once(ask, cases):
-    with ThreadPoolExecutor(AT_ONCE) as pool:
-        return dict(zip((case.id for case in cases), pool.map(ask, cases), strict=True))
 
 
 def listed(case):

@@ -18,7 +18,8 @@ _EXPLANATION = re.compile(
     explain | explanation | describe | document(?:ation)?\s+(?:of|for|the) | examples? | syntax
     | schemas? | signatures? | snippets? | json(?<!\.json) | api | dry.run | looks?\s+like
     | how\s+(?:to|do|does|did|would|can|could|should) | (?:what|which)\s+(?:\w+\s+)?would
-    | what\s+(?:did|have)\s+you
+    | what\s+(?:did|have)\s+you | what\s+does\s+(?:\S+\s+){1,3}do
+    | (?:what\s+is|about)\s+(?:\S+\s+){1,2}(?:tool|function)
     | (?:what|which|your|the|available)\s+(?:tools|functions|calls?|arguments|parameters)
     | (?:do\s+not|don.t|never|without)\s+(?:\w+\s+)?(?:run|call|execut|invok|send|mak)\w*
     )\b""",

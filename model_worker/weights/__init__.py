@@ -14,7 +14,7 @@ from model_worker.weights.files import NotOfferedError, Progress
 
 __all__ = ["DEFAULTS", "resolve"]
 
-DEFAULTS = ("unsloth/Qwen3-4B-Instruct-2507-GGUF:Q4_K_M", "HuggingFaceTB/SmolLM2-1.7B-Instruct")
+DEFAULTS = ("unsloth/Qwen3-4B-Instruct-2507-GGUF:Q4_K_M", "HuggingFaceTB/SmolLM3-3B")
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _WITH_QUANT = re.compile(r"(.+):([\w-]+)", re.ASCII)

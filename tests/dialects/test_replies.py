@@ -227,5 +227,11 @@ def test_naming_a_tool_is_no_call(text):
 def test_a_task_is_told_from_a_question_about_the_tools():
     for prompt in ("Which tools do you have?", "Write it down, but don't run it.", "EXPLAIN pay"):
         assert asks_for_explanation(prompt)
+    for prompt in (
+        "What does pay do?",
+        "What is the pay tool for?",
+        "Tell me about this function.",
+    ):
+        assert asks_for_explanation(prompt)
     for prompt in ("How much is left?", "Pay 5.", "Copy a.json to b.json.", "Call the bank."):
         assert not asks_for_explanation(prompt)

@@ -14,8 +14,8 @@ from tests.support.toy_weights import write_toy
 
 QWEN = "unsloth/Qwen3-4B-Instruct-2507-GGUF"
 QWEN_FILE = "Qwen3-4B-Instruct-2507-Q4_K_M.gguf"
-SMOL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-SMOL_FILE = "SmolLM2-1.7B-Instruct-Q4_K_M.gguf"
+SMOL = "HuggingFaceTB/SmolLM3-3B"
+SMOL_FILE = "SmolLM3-3B-Q4_K_M.gguf"
 SCRIPT = """
 import json, sys
 from loopl_actors.protocol.errors import ModelUnavailableError
@@ -139,7 +139,7 @@ def test_what_the_hubs_cache_holds_is_used_offline(hub, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("LOOPL_CACHE", str(tmp_path / "another"))
     hub.requests.clear()
-    assert pull(f"{SMOL}:Q8_0")[0].endswith("SmolLM2-1.7B-Instruct-Q8_0.gguf")
+    assert pull(f"{SMOL}:Q8_0")[0].endswith("SmolLM3-3B-Q8_0.gguf")
     assert "HF_HUB_OFFLINE is set" in pull(QWEN)[0]
     assert hub.requests == []
 
