@@ -16,7 +16,12 @@ class Profile(NamedTuple):
     first_call_bias: float = 0.0
     """Added to the logit of the token that opens a call, at the start of a reply to a user."""
     next_call_bias: float = 0.0
-    """The same after a result. There is none after an error, where it only repeats the call."""
+    """The same after a prompt's first result, unless that is an error.
+
+    Kept up for longer, it made the model repeat calls and take steps that nobody had asked for.
+    """
+    reminder_bias: float = 0.0
+    """The same after the reminder, for a model that would only write its call as text again."""
     guide: Callable[[str], str] = str
     """Rewrites a prompt that has tools. Like the biases, it is used only with reasoning off."""
 
@@ -44,6 +49,7 @@ _BY_ARCHITECTURE = {
         one_call=True,
         first_call_bias=3.0,
         next_call_bias=3.5,
+        reminder_bias=8.0,
         guide=_guide_smollm3,
     )
 }

@@ -1,5 +1,6 @@
 """Starts the `Reply` to a request, with the parser, grammar and safeguards that it needs."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property, lru_cache, partial
 
@@ -18,6 +19,7 @@ from model_worker.prose_calls import asks_for_explanation
 from model_worker.reply import Controls, Reminder, Reply
 from model_worker.template import Template
 
+_ERROR = re.compile(r"\W*error", re.IGNORECASE)  # Many tools return one instead of raising it.
 _ANSWER = "@@"  # Stands for the model's answer, so that we can find what a template puts after it.
 
 
@@ -51,7 +53,9 @@ class Replies:
             used = {use.name for message in since for use in message.tool_uses}
             earlier = [use for message in request.messages for use in message.tool_uses]
             parser = partial(Parser, dialect, tools, opening=Opening(thinking))
-            reminder = Reminder(tools.keys(), used, earlier, end_of_turn, question, parser)
+            urge = self._on_openers(self._profile.reminder_bias)
+            reminder = Reminder(tools.keys(), used, earlier, end_of_turn, question, parser, urge)
+        bias = self._call_bias(since) if wants_calls and not opening.continuing else 0
         return Reply(
             self._vocabulary,
             Parser(dialect, tools, self._stop, opening, structured, self._spoken),
@@ -62,13 +66,18 @@ class Replies:
             controls=self._controls,
             reminder=reminder,
             one_call=self._profile.one_call,
-            first_bias=self._call_bias(since) if wants_calls and not opening.continuing else {},
+            first_bias=self._on_openers(bias),
         )
 
-    def _call_bias(self, since_prompt: Sequence[Message]) -> dict[int, float]:
-        results = since_prompt[-1].tool_results if since_prompt else ()
-        bias = self._profile.next_call_bias if results else self._profile.first_call_bias
-        if not bias or self._reasoning or any(result.status == "error" for result in results):
+    def _call_bias(self, since_prompt: Sequence[Message]) -> float:
+        results = [result for message in since_prompt for result in message.tool_results]
+        if not results:
+            return self._profile.first_call_bias
+        first_went_well = len(results) == 1 and not _ERROR.match(results[0].marked)
+        return self._profile.next_call_bias if first_went_well else 0
+
+    def _on_openers(self, bias: float) -> dict[int, float]:
+        if not bias or self._reasoning:
             return {}
         markers = self._vocabulary.markers.items()
         return {token: bias for name, token in markers if name.startswith(self._dialect.openers)}

@@ -44,6 +44,7 @@ class Reminder(NamedTuple):
     question: list[int]
     """From the end of the model's turn, through a user's, to where the model's next one begins."""
     parser: Callable[[], Parser]
+    first_bias: Mapping[int, float]
 
 
 class Reply:
@@ -179,7 +180,7 @@ class Reply:
         reminder, self._reminder = self._reminder, None
         answer = "" if self._filter.called else self._filter.text
         if reminder and called_in(answer, reminder.tools - reminder.used):
-            self._parser = reminder.parser()
+            self._parser, self._first_bias = reminder.parser(), reminder.first_bias
             self._owed = (reminder.end_of_turn if interrupted else []) + reminder.question
             self._filter.pass_only_calls(reminder.earlier, reminder.used)
             self._asking = True

@@ -116,11 +116,11 @@ def test_the_real_tokenizer_and_template_carry_over(vocabulary):
     assert b"Reasoning Mode: /" in prompt and b"user\nHi<|im_end|>" in prompt
 
 
-def steps(status="success"):
+def steps(status="success", text="pong"):
     """A prompt, two calls, and a result for each."""
     messages = [Message("user", "Go.")]
     for call in (ToolUse("ping", {"n": 1}), ToolUse("ping", {"n": 2})):
-        results = [ToolResult(call.id, "pong", status)]
+        results = [ToolResult(call.id, text, status)]
         messages += [Message("assistant", [call]), Message("user", results)]
     return messages
 
@@ -145,9 +145,11 @@ def test_it_is_given_a_thought_after_the_prompt_and_after_the_last_result(vocabu
     ("messages", "reasoning", "bias"),
     [
         (steps()[:1], None, 3),
-        (steps(), None, 3.5),
-        (steps("error"), None, 0),
-        (steps(), True, 0),
+        (steps()[:3], None, 3.5),
+        (steps(), None, 0),
+        (steps("error")[:3], None, 0),
+        (steps(text='{"error": "no route"}')[:3], None, 0),
+        (steps()[:3], True, 0),
         ([Message("user", "Explain ping.")], None, 0),
     ],
 )
@@ -158,6 +160,17 @@ def test_it_leans_towards_a_call_only_where_one_may_be_due(vocabulary, messages,
     reply.push(vocabulary.tokenize("So", False)[0])
     reply.bias(logits)
     assert logits[vocabulary.markers["<tool_call>"]] == logits.sum() == bias
+
+
+def test_it_leans_further_towards_a_call_after_the_reminder(vocabulary):
+    reply = Chat(vocabulary).reply(asking(steps()[:1]))
+    for token in (*vocabulary.tokenize("Use ping(n=1).", False), vocabulary.eos):
+        reply.push(token)
+    for token in reply.forced():
+        reply.push(token)
+    logits = np.zeros(vocabulary.size, np.float32)
+    reply.bias(logits)
+    assert logits[vocabulary.markers["<tool_call>"]] == 8
 
 
 def test_its_reply_ends_after_one_call(vocabulary):
