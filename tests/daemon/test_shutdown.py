@@ -109,7 +109,9 @@ def test_the_worker_ends_too_and_its_saved_state_is_private(start, store, tiny_g
     assert len(inbox.all(events.Terminal)) == 1
     saved = list(store.parent.glob("agent.db-kv/*"))
     assert saved and not any(path.stat().st_mode & 0o077 for path in store.parent.rglob("*"))
-    start(LocalModel(tiny_gguf), store=store).forget("default")
+    agent = start(LocalModel(tiny_gguf), store=store)
+    agent.stop()  # A suspended run keeps its conversation from being forgotten.
+    agent.forget("default")
     assert not any(path.exists() for path in saved)
 
 
