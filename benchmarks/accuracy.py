@@ -11,7 +11,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download
 
 from benchmarks import bfcl, peer
-from loopl_actors.models.local import LocalModel
+from loopl_actors.models.local.model import LocalModel
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.stream import ContentBlockDelta, ContentBlockStart, MessageStop

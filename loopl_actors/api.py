@@ -3,12 +3,11 @@
 from loopl_actors import events, hooks
 from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.agent import Agent
-from loopl_actors.cycle.sliding import SlidingWindowConversationManager, trim_history
 from loopl_actors.extras import MissingExtraError
 from loopl_actors.hooks import hook
-from loopl_actors.models.anthropic import AnthropicModel
-from loopl_actors.models.local import LocalModel
-from loopl_actors.models.openai import OpenAIModel
+from loopl_actors.models.local.model import LocalModel
+from loopl_actors.models.remote.anthropic import AnthropicModel
+from loopl_actors.models.remote.openai import OpenAIModel
 from loopl_actors.protocol.answers import (
     Approvals,
     ConversationInfo,
@@ -83,10 +82,11 @@ from loopl_actors.protocol.stream import (
     Usage,
 )
 from loopl_actors.protocol.tool import Tool, ToolContext
-from loopl_actors.summary import SummarizingConversationManager
 from loopl_actors.tools import calculator, current_time, sub_agent, tool
-from loopl_actors.tools.mcp import MCPServerError, MCPTools
+from loopl_actors.tools.mcp.tools import MCPServerError, MCPTools
 from loopl_actors.tracing import trace
+from loopl_actors.window.sliding import SlidingWindowConversationManager, trim_history
+from loopl_actors.window.summarizing import SummarizingConversationManager
 
 __all__ = [
     "AddHook",

@@ -8,10 +8,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.audience import Waiter, deliver
-from loopl_actors.actors.threads import blocking
 from loopl_actors.protocol.commands import Recipient
 from loopl_actors.protocol.events import Delta, Event, Terminal
+from loopl_actors.runtime.subscribers import Waiter, deliver
+from loopl_actors.runtime.threads import blocking
 
 
 class Mailbox(Waiter):

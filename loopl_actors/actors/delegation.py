@@ -6,15 +6,15 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from loopl_actors.actors.hub import Hub
-from loopl_actors.actors.job import Job
 from loopl_actors.actors.orders import Admit
-from loopl_actors.cycle import endings
+from loopl_actors.cycle import results
 from loopl_actors.cycle.effects import Delegate
 from loopl_actors.cycle.inputs import ToolDone
 from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Stop
 from loopl_actors.protocol.records import Task
 from loopl_actors.protocol.result import AgentResult, Metrics
+from loopl_actors.runtime.job import Job
 
 # What the parent's `reply_to` sees of a child. Its text or its end would pass for the parent's.
 FORWARDED = (events.ApprovalNeeded, events.ToolStarted, events.ToolFinished)
@@ -73,6 +73,6 @@ def delegate(hub: Hub, job: Job, forward: Callable[[events.Event], None]) -> Non
 
 def stop_child(hub: Hub, job: Job) -> None:
     child: events.RunRef = job.order.child
-    parent, never_began = _Parent(job, lambda event: None), endings.CANCELLED
+    parent, never_began = _Parent(job, lambda event: None), results.CANCELLED
     order = Admit(Task(child.run_id), parent, job.scope, refusal=never_began, purpose="stop")
     hub.route(child.conversation, order)

@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from loopl_actors.actors.audience import answer, refuse
-from loopl_actors.actors.child import Child
 from loopl_actors.actors.hub import Hub
-from loopl_actors.actors.job import Broken
 from loopl_actors.actors.model import ModelActor
 from loopl_actors.actors.store import Query, Steps, StoreActor
 from loopl_actors.protocol.answers import Done
 from loopl_actors.protocol.commands import Forget
 from loopl_actors.protocol.errors import BusyError
-from loopl_actors.storage import erase
+from loopl_actors.runtime.child import Child
+from loopl_actors.runtime.job import Broken
+from loopl_actors.runtime.subscribers import answer, refuse
+from loopl_actors.storage.sqlite import erase
 
 MOST_NAMES_SHOWN = 20
 

@@ -10,9 +10,6 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from loopl_actors.actors.child import Starter
-from loopl_actors.actors.job import Job
-from loopl_actors.actors.runner import Runner, TimedOutError, Work
 from loopl_actors.actors.tool_pool import BadArgumentsError, arguments_for
 from loopl_actors.cycle.effects import RunHooks
 from loopl_actors.cycle.inputs import HooksDone, OutputChecked
@@ -31,6 +28,9 @@ from loopl_actors.protocol.hooks import (
 )
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.tool import Tool
+from loopl_actors.runtime.child import Starter
+from loopl_actors.runtime.executor import Runner, TimedOutError, Work
+from loopl_actors.runtime.job import Job
 from loopl_actors.tools.coercion import coerce
 from loopl_actors.tools.shape import Shape
 

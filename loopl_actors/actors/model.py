@@ -6,10 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.child import ChildDied, Starter
-from loopl_actors.actors.job import Broken, Job
 from loopl_actors.actors.reduction import Reduction
-from loopl_actors.actors.runner import Runner, Work
 from loopl_actors.cycle.effects import CallModel, ReduceContext
 from loopl_actors.cycle.inputs import ModelEnded
 from loopl_actors.models.reading import read
@@ -17,6 +14,9 @@ from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import checked, clean, new_call_id
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.stream import ContentBlockDelta, ContentBlockStart, Loading, StreamEvent
+from loopl_actors.runtime.child import ChildDied, Starter
+from loopl_actors.runtime.executor import Runner, Work
+from loopl_actors.runtime.job import Broken, Job
 
 
 class ModelActor(Starter):

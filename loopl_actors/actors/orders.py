@@ -11,15 +11,15 @@ import pykka
 from msgspec.structs import replace
 from pykka._envelope import Envelope
 
-from loopl_actors.actors.audience import Waiter
-from loopl_actors.actors.inbox import Inbox
-from loopl_actors.actors.job import within
-from loopl_actors.cycle import endings
+from loopl_actors.cycle import results
 from loopl_actors.protocol.commands import Command, IfBusy, Prompt, Recipient, Stop
 from loopl_actors.protocol.config import Limits
 from loopl_actors.protocol.errors import RefusedError, describe
 from loopl_actors.protocol.records import Task
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.runtime.inbox import Inbox
+from loopl_actors.runtime.job import within
+from loopl_actors.runtime.subscribers import Waiter
 from loopl_actors.tools.shape import Shape
 
 
@@ -77,7 +77,7 @@ def admission(prompt: Prompt, sent: Sent, limits: Limits) -> Admit:
     """A prompt as an order, with the refusal if it can be refused at sight."""
     shape, refusal = sent.output, None
     if isinstance(shape, BaseException):
-        refusal = endings.refused("bad_output", f"its output is no JSON type ({describe(shape)})")
+        refusal = results.refused("bad_output", f"its output is no JSON type ({describe(shape)})")
         shape = None
     schema = shape.schema if shape else None
     tools = None if prompt.tools is None else tuple(prompt.tools)
@@ -97,7 +97,7 @@ def admission(prompt: Prompt, sent: Sent, limits: Limits) -> Admit:
             f"it has {size} characters, and max_prompt_chars is {limits.max_prompt_chars}; "
             "shorten it or raise that limit"
         )
-        refusal = endings.refused("too_large", why)
+        refusal = results.refused("too_large", why)
     return Admit(task, prompt.reply_to, sent.scope, prompt.if_busy, shape, refusal)
 
 

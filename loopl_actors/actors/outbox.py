@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, Protocol
 
 from loopl_actors.actors.hub import Hub
-from loopl_actors.actors.job import Broken
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.cycle.effects import Commit, Effect
 from loopl_actors.protocol.errors import describe
 from loopl_actors.protocol.records import AddRun, Batch, EndRun, Write
+from loopl_actors.runtime.job import Broken
 
 # The most writes that are put off: a few milliseconds of work for the store.
 MOST_UNSAVED = 1000

@@ -8,12 +8,9 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from loopl_actors.actors.hook_bus import HookChain, HookTimes, TimedHooks
-from loopl_actors.actors.job import Job
-from loopl_actors.actors.runner import Runner, Work
-from loopl_actors.cycle import assembler, endings
+from loopl_actors.cycle import assembler, results
 from loopl_actors.cycle.effects import ReduceContext
 from loopl_actors.cycle.inputs import HooksDone, Reduced
-from loopl_actors.cycle.sliding import SlidingWindowConversationManager
 from loopl_actors.models.reading import read_reply
 from loopl_actors.protocol import stream
 from loopl_actors.protocol.config import AgentConfig
@@ -28,6 +25,9 @@ from loopl_actors.protocol.hooks import (
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.records import Progress
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.runtime.executor import Runner, Work
+from loopl_actors.runtime.job import Job
+from loopl_actors.window.sliding import SlidingWindowConversationManager
 
 E = TypeVar("E", BeforeModelCallEvent, AfterModelCallEvent)
 
@@ -83,7 +83,7 @@ class Reduction:
             )
         )
         if before.cancel:
-            self._refusal = (endings.by_hook(before.cancel), None)
+            self._refusal = (results.by_hook(before.cancel), None)
         request = replace(
             request,
             messages=tuple(before.messages),
@@ -142,7 +142,7 @@ class Reduction:
         job.busy(self, False)
         reply = await asyncio.wrap_future(future)
         if reply.error is not None and not self._refusal:
-            self._refusal = (endings.hook_failed(event, reply.error), reply.error)
+            self._refusal = (results.hook_failed(event, reply.error), reply.error)
         return reply.event  # type: ignore[return-value]
 
 

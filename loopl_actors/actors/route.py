@@ -3,11 +3,11 @@
 import contextvars
 from dataclasses import dataclass, field
 
-from loopl_actors.actors.audience import deliver
 from loopl_actors.actors.hook_bus import HookTimes
 from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Recipient
 from loopl_actors.protocol.records import Task
+from loopl_actors.runtime.subscribers import deliver
 from loopl_actors.tools.shape import Shape
 
 

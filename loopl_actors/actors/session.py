@@ -12,19 +12,16 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
-from loopl_actors.actors.audience import answer, refuse
-from loopl_actors.actors.child import Child
 from loopl_actors.actors.delegation import ChildSuspended, delegate, stop_child
 from loopl_actors.actors.hook_bus import HookBus, ParseOutput, TimedHooks
 from loopl_actors.actors.hub import Hub
-from loopl_actors.actors.job import Broken, Job
 from loopl_actors.actors.model import ModelActor
 from loopl_actors.actors.orders import Abandon
 from loopl_actors.actors.outbox import Outbox
 from loopl_actors.actors.route import Route
 from loopl_actors.actors.tool_pool import ToolPool
-from loopl_actors.cycle import effects, endings, inputs
-from loopl_actors.cycle.chain import unroll
+from loopl_actors.cycle import effects, inputs, results
+from loopl_actors.cycle.linked_list import unroll
 from loopl_actors.cycle.state import Conversation, State, restore
 from loopl_actors.cycle.table import step
 from loopl_actors.log import log
@@ -34,6 +31,9 @@ from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.hooks import BeforeToolCallEvent
 from loopl_actors.protocol.records import Snapshot, Task
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.runtime.child import Child
+from loopl_actors.runtime.job import Broken, Job
+from loopl_actors.runtime.subscribers import answer, refuse
 from loopl_actors.tools.shape import Shape
 
 CHILDREN: dict[type, type[Child]] = {
@@ -216,7 +216,7 @@ class Session:
     def fail(self, error: BaseException) -> None:
         log.error("conversation_failed", conversation=self.name, exc_info=error)
         orders = [job.order for job in self._jobs.values()]
-        self.drop(endings.broken(error), error)
+        self.drop(results.broken(error), error)
         for order in orders:
             if isinstance(order, effects.Delegate):
                 self.hub.route(order.conversation, Abandon(error))

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from loopl_actors.actors.child import Child, ChildDied
-from loopl_actors.actors.job import Broken, Job
-from loopl_actors.actors.threads import Threads
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.records import Batch
-from loopl_actors.storage.reader import Reader, store_errors
-from loopl_actors.storage.store import Store
+from loopl_actors.runtime.child import Child, ChildDied
+from loopl_actors.runtime.job import Broken, Job
+from loopl_actors.runtime.threads import Threads
+from loopl_actors.storage.sqlite.reader import Reader, store_errors
+from loopl_actors.storage.sqlite.store import Store
 
 # The most jobs to take before the commits among them are synced.
 GROUP = 256

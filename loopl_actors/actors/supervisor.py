@@ -14,18 +14,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.audience import answer, refuse
-from loopl_actors.actors.child import ChildDied
-from loopl_actors.actors.crew import CLOSE_TIMEOUT_S, Crew
-from loopl_actors.actors.desk import Desk, Order, reject
+from loopl_actors.actors.conversation import Desk, Order, reject
 from loopl_actors.actors.eraser import Eraser
 from loopl_actors.actors.hub import Hub
-from loopl_actors.actors.inbox import Actor
-from loopl_actors.actors.job import Broken, Job
 from loopl_actors.actors.orders import Admit, CommandInbox, Sent, UseLoop, admission
 from loopl_actors.actors.store import Query, StoreActor
-from loopl_actors.actors.timers import Clock, SystemClock
-from loopl_actors.cycle import endings
+from loopl_actors.cycle import results
 from loopl_actors.cycle.setup import Setup
 from loopl_actors.hooks import register
 from loopl_actors.log import log
@@ -39,8 +33,14 @@ from loopl_actors.protocol.hooks import BeforeModelCallEvent
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.records import Task
 from loopl_actors.protocol.tool import Tool
-from loopl_actors.storage.reader import Reader, store_errors
-from loopl_actors.storage.store import Store
+from loopl_actors.runtime.child import ChildDied
+from loopl_actors.runtime.child_supervisor import CLOSE_TIMEOUT_S, Crew
+from loopl_actors.runtime.clock import Clock, SystemClock
+from loopl_actors.runtime.inbox import Actor
+from loopl_actors.runtime.job import Broken, Job
+from loopl_actors.runtime.subscribers import answer, refuse
+from loopl_actors.storage.sqlite.reader import Reader, store_errors
+from loopl_actors.storage.sqlite.store import Store
 from loopl_actors.tools.decorator import by_name
 
 SHUTTING_DOWN = "the supervisor is shutting down; send it to a new one"
@@ -131,7 +131,7 @@ class Supervisor(Actor):
             except BaseException as error:
                 if isinstance(prompt := sent.command, commands.Prompt):
                     order = Admit(Task(prompt.run_id), prompt.reply_to, sent.scope)
-                    reject(self._hub, prompt.conversation, order, endings.broken(error), error)
+                    reject(self._hub, prompt.conversation, order, results.broken(error), error)
                 else:
                     refuse(sent.command, error)
         if self._shutdowns and self._drained():
@@ -199,7 +199,7 @@ class Supervisor(Actor):
             case commands.Prompt():
                 order = admission(command, sent, hub.setup.config.limits)
                 if self._shutdowns or hub.closing:
-                    order.refusal = endings.refused("shutdown", SHUTTING_DOWN)
+                    order.refusal = results.refused("shutdown", SHUTTING_DOWN)
                 self._route(command.conversation, order)
             case commands.Shutdown(drain):
                 self._shutdowns.append(command)
@@ -284,7 +284,7 @@ class Supervisor(Actor):
     ) -> None:
         suspended = tuple(run for run in self._runs(runs).runs if run.state == "suspended")
         answer(command, answers.Runs(suspended))
-        gone = endings.refused("refused", "its conversation was forgotten before it was resumed")
+        gone = results.refused("refused", "its conversation was forgotten before it was resumed")
         for run in suspended:
             order = Admit(Task(run.run_id), command.reply_to, scope, refusal=gone, purpose="resume")
             self._route(run.conversation, order)
@@ -348,12 +348,12 @@ class Supervisor(Actor):
             log.exception("shutdown_step_failed")
 
     def _end_runs(self) -> None:
-        hub, ending = self._hub, endings.suspended(durable=self._hub.setup.store is not None)
+        hub, ending = self._hub, results.suspended(durable=self._hub.setup.store is not None)
         error: BaseException = RefusedError(SHUTTING_DOWN)
         if self._crash is not None:
             error = self._crash
             log.error("supervisor_failed", exc_info=self._crash)
-            ending = endings.failed("internal_error", "The supervisor stopped", self._crash)
+            ending = results.failed("internal_error", "The supervisor stopped", self._crash)
         # After a crash, the store may never answer what the held commands wait for.
         while job := next((job for job in hub.crew.owed if not job.owner.conversation), None):
             job.finish(Broken(error))

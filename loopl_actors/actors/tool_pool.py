@@ -8,15 +8,15 @@ from weakref import WeakKeyDictionary
 
 import msgspec
 
-from loopl_actors.actors.child import Starter
-from loopl_actors.actors.job import Job
-from loopl_actors.actors.runner import TimedOutError, Work
 from loopl_actors.cycle.effects import RunTool
 from loopl_actors.cycle.inputs import ToolDone
 from loopl_actors.protocol.content import ToolResult, clean, clip
 from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.errors import LooplError, describe
 from loopl_actors.protocol.tool import Tool, ToolContext
+from loopl_actors.runtime.child import Starter
+from loopl_actors.runtime.executor import TimedOutError, Work
+from loopl_actors.runtime.job import Job
 from loopl_actors.tools.credentials import masked
 from loopl_actors.tools.encoding import to_text
 from loopl_actors.tools.shape import Shape

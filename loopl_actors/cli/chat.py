@@ -22,14 +22,14 @@ from loopl_actors.cli.options import IfSuspended, Options
 from loopl_actors.cli.reply import ReplyView
 from loopl_actors.cli.screen import Screen
 from loopl_actors.cli.terminal import UsageError, can_ask, one_line
-from loopl_actors.cycle.sliding import trim_history
-from loopl_actors.models.local import LocalModel
+from loopl_actors.models.local.model import LocalModel
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import printable
 from loopl_actors.protocol.errors import LooplError
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.stream import Usage
+from loopl_actors.window.sliding import trim_history
 
 TRIM_TURNS = 4
 RECAP_MESSAGES = 6

@@ -13,7 +13,7 @@ from loopl_actors.cli.terminal import write
 from loopl_actors.protocol.answers import ConversationInfo
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.errors import LooplError
-from loopl_actors.storage.reader import Reader
+from loopl_actors.storage.sqlite.reader import Reader
 
 PAGE = 500
 

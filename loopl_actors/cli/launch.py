@@ -48,7 +48,7 @@ def open_tools(options: Options, stack: contextlib.ExitStack) -> tuple[list[Tool
     """The tools and the hooks. MCP servers run until `stack` closes."""
     tools, hooks = toolfile.load(options.tools or ())
     if options.mcp:
-        from loopl_actors.tools.mcp import MCPTools
+        from loopl_actors.tools.mcp.tools import MCPTools
 
         taken = [tool.name for tool in tools]
         servers = MCPTools(*options.mcp, taken=taken, needs_approval=options.ask or False)

@@ -10,7 +10,7 @@ from typing import Any
 from loopl_actors.cli.options import Options
 from loopl_actors.cli.screen import Screen
 from loopl_actors.cli.terminal import UsageError, write
-from loopl_actors.models.local import LocalModel
+from loopl_actors.models.local.model import LocalModel
 from loopl_actors.protocol.content import Message, TextBlock
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.wire import Inspection
@@ -27,7 +27,7 @@ def choose_model(options: Options) -> Model:
     if local := _given(options, *_LOCAL_SETTINGS):
         flag = "--" + next(iter(local)).replace("_", "-")
         raise UsageError(f"{flag} is for local models, not {options.model}; leave it out")
-    kind = getattr(importlib.import_module(f"loopl_actors.models.{vendor}"), REMOTE[vendor])
+    kind = getattr(importlib.import_module(f"loopl_actors.models.remote.{vendor}"), REMOTE[vendor])
     name = (options.model or "").partition(":")[2]
     url = options.base_url or os.environ.get(f"{vendor.upper()}_BASE_URL")
     # With no server named, it would go to the vendor, whose key it is not.

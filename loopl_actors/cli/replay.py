@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 from loopl_actors.cli.terminal import FAILED, USAGE, UsageError, complain, write
-from loopl_actors.testing.mark import is_scenario
+from loopl_actors.testing.scenario.detect import is_scenario
 
 
 def replay(
@@ -71,9 +71,9 @@ def _is_hidden(path: Path) -> bool:
 
 
 def _replay(file: Path, real: dict[str, Any], update: bool, trace: bool) -> str:
-    from loopl_actors.testing import report, scenario, stage
+    from loopl_actors.testing.scenario import file, report, stage
 
-    loaded = scenario.load(file)
+    loaded = file.load(file)
     if loaded.story.actors:
         write(sys.stdout, f"{file}: skipped, since it is for a test that brings its own actors\n")
         return "skipped"

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from loopl_actors.cycle.chain import Link, unroll
+from loopl_actors.cycle.linked_list import Link, unroll
 from loopl_actors.protocol import events, stream
 from loopl_actors.protocol.content import (
     CUT_CALL_NOTE,

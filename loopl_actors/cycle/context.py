@@ -1,10 +1,10 @@
 """Reducing the window: before it is too large, or after the model has said that it is."""
 
-from loopl_actors.cycle import endings, guards
+from loopl_actors.cycle import guards, results
 from loopl_actors.cycle.effects import ReduceContext
 from loopl_actors.cycle.inputs import Reduced
-from loopl_actors.cycle.measure import size_of
 from loopl_actors.cycle.state import State
+from loopl_actors.cycle.tokens import size_of
 from loopl_actors.cycle.transition import Transition
 from loopl_actors.protocol.config import Window
 from loopl_actors.protocol.content import Message, history_fault
@@ -44,20 +44,20 @@ def on_reduced(t: Transition, reply: Reduced) -> None:
         return
     if (left := guards.tokens_left(run.plan.budget, run.progress)) is not None and left <= 0:
         most = run.plan.budget.max_generated_tokens
-        t.end(endings.out_of_budget(f"max_generated_tokens={most}"))
+        t.end(results.out_of_budget(f"max_generated_tokens={most}"))
     task = _find([conversation.window[index] for index in conversation.task], reply.messages)
     fault = history_fault(reply.messages)
     if len(task) < len(conversation.task) or not reply.messages:
         fault = "it dropped the user's task; keep the messages at window.task"
     error = ValueError(fault) if fault and reply.error is None else reply.error
     if error is not None:
-        t.end(endings.failed("manager_error", "The conversation manager failed", error), error)
+        t.end(results.failed("manager_error", "The conversation manager failed", error), error)
     elif sum(map(size_of, reply.messages)) < conversation.size:
         before = t.request_tokens()
         t.set_window(reply.messages, task)
         t.emit(ContextReduced(before, t.request_tokens()))
     elif run.overflowed:
-        t.end(endings.OVERFLOW, run.cause)
+        t.end(results.OVERFLOW, run.cause)
         if run.progress.cycles == 1 and run.task.text is not None:
             # A prompt that can never fit should not cost the conversation its window.
             t.set_window(*run.origin)

@@ -2,7 +2,7 @@
 
 from msgspec.structs import astuple, replace
 
-from loopl_actors.cycle import assembler, context, endings, guards, measure
+from loopl_actors.cycle import assembler, context, guards, results, tokens
 from loopl_actors.cycle.effects import CallModel, Cancel, StartTimer
 from loopl_actors.cycle.inputs import BackoffOver, HooksDone, ModelEnded, Streamed
 from loopl_actors.cycle.state import State
@@ -94,7 +94,7 @@ def _responded(t: Transition, stop_reason: StopReason) -> None:
         progress.timed_s += duration
         if usage.input_tokens:
             gauge = t.conversation.gauge
-            t.conversation.gauge = measure.calibrate(gauge, run.sent, usage.input_tokens)
+            t.conversation.gauge = tokens.calibrate(gauge, run.sent, usage.input_tokens)
     else:
         progress.unreported_tokens += round(run.draft.chars * t.conversation.gauge.rate)
     t.emit(events.ModelResponded(stop_reason, usage, duration))
@@ -117,7 +117,7 @@ def on_after(t: Transition, done: HooksDone, event: hooks.AfterModelCallEvent) -
         t.run.empty_replies += 1
         if t.run.empty_replies >= MAX_EMPTY_REPLIES:
             t.run.text, t.run.stop_reason = "", response.stop_reason
-            t.end(endings.NO_ANSWER)
+            t.end(results.NO_ANSWER)
     if t.run.draft.chars:
         t.emit(events.Discarded())
     if t.ending:
@@ -152,12 +152,12 @@ def _keep(t: Transition, message: Message, stop_reason: StopReason) -> None:
         run.progress.ending = replace(t.ending, text=run.text)
     if stop_reason == "max_tokens":
         message = assembler.recovered(message)
-        t.end(endings.OUTPUT_LIMIT)
+        t.end(results.OUTPUT_LIMIT)
     elif stop_reason == "cancelled":
         message = Message("assistant", [b for b in message.content if not isinstance(b, ToolUse)])
-        t.end(endings.CANCELLED)
+        t.end(results.CANCELLED)
     elif stop_reason == "content_filtered":
-        t.end(endings.FILTERED)
+        t.end(results.FILTERED)
     elif not message.tool_uses:
         t.answer()
     if message.content:
@@ -170,12 +170,12 @@ def _recover(t: Transition, error: BaseException) -> None:
         run.cause = error
         context.reduce(t, overflowed=True)
     elif isinstance(error, ModelUnavailableError) and not isinstance(error, RequestRejectedError):
-        t.end(endings.outage("model_error", "The model failed", error), error)
+        t.end(results.outage("model_error", "The model failed", error), error)
     elif not isinstance(error, ModelThrottledError):
-        t.end(endings.failed("model_error", "The model failed", error), error)
+        t.end(results.failed("model_error", "The model failed", error), error)
     elif run.attempts + 1 >= retry.max_attempts:
         what = f"The model failed {retry.max_attempts} times in a row, so try again later"
-        t.end(endings.outage("throttled", what, error), error)
+        t.end(results.outage("throttled", what, error), error)
     else:
         run.attempts += 1
         delay = guards.backoff(retry, run.attempts, error.retry_after)

@@ -2,7 +2,7 @@
 
 import re
 
-from loopl_actors.cycle import endings
+from loopl_actors.cycle import results
 from loopl_actors.cycle.effects import CheckOutput
 from loopl_actors.cycle.inputs import OutputChecked
 from loopl_actors.cycle.state import State
@@ -47,4 +47,4 @@ def on_checked(t: Transition, reply: OutputChecked) -> None:
         t.append(Message("user", [TextBlock(text)]))
     else:
         what = "The model's answer never fitted the output type, so simplify or describe it"
-        t.end(endings.failed("invalid_output", what, reply.error), reply.error)
+        t.end(results.failed("invalid_output", what, reply.error), reply.error)

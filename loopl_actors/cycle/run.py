@@ -4,10 +4,10 @@ from copy import copy
 
 from msgspec.structs import replace
 
-from loopl_actors.cycle import batch, context, endings, guards, model_call, output, prompts
-from loopl_actors.cycle.chain import Link, unroll
+from loopl_actors.cycle import context, guards, model_call, output, queue, results, tool_batch
 from loopl_actors.cycle.effects import Cancel, StartTimer
 from loopl_actors.cycle.inputs import HooksDone, OutOfTime
+from loopl_actors.cycle.linked_list import Link, unroll
 from loopl_actors.cycle.setup import plan_for
 from loopl_actors.cycle.state import Run, State
 from loopl_actors.cycle.transition import Transition
@@ -25,14 +25,14 @@ def advance(t: Transition) -> bool:
     if run.job:
         return False
     if run.in_tools:
-        return batch.advance(t)
+        return tool_batch.advance(t)
     if conversation.unannounced:
         message, sender = conversation.unannounced[0]
         t.hooks(hooks.MessageAddedEvent(message), sender)
     elif run.results:
         t.hooks(hooks.AfterToolsEvent(run.results))
     elif conversation.calls:
-        batch.begin(t)
+        tool_batch.begin(t)
     elif t.ending:
         _finish(t)
     elif run.unchecked:
@@ -46,7 +46,7 @@ def _approach_model(t: Transition) -> None:
     run = t.run
     between_cycles = run.progress.cycles and not run.in_cycle
     if between_cycles and (limit := guards.exhausted(run.plan.budget, run.progress)):
-        t.end(endings.out_of_budget(limit))
+        t.end(results.out_of_budget(limit))
     elif guest := next((ticket for ticket in t.conversation.queue if ticket.steers), None):
         _requeue(t, replace(guest, steers=False))
         _open(t, guest.task, guest.task.text)
@@ -71,7 +71,7 @@ def _take_next(t: Transition) -> bool:
     if conversation.dormant and not ticket.closing:
         t.enter(State.SUSPENDED, task=ticket.task)
     elif progress.ending and not progress.started and progress.ending.reason != "superseded":
-        prompts.close(t, ticket.task, prompts.result_of(t, ticket.task, progress.ending, progress))
+        queue.close(t, ticket.task, queue.result_of(t, ticket.task, progress.ending, progress))
     else:
         _begin(t, ticket)
     return True
@@ -101,7 +101,7 @@ def _recover(t: Transition) -> None:
         run.added = Link(message, run.added)
     if owed := run.progress.unannounced:
         t.conversation.unannounced = tuple((message, run.task) for message in added[-owed:])
-    batch.recover(t)
+    tool_batch.recover(t)
     replied = added and added[-1].role == "assistant" and not added[-1].tool_uses
     if replied and (not t.ending or t.ending.outcome == "answered"):
         run.text, run.stop_reason = added[-1].text, "end_turn"
@@ -126,7 +126,7 @@ def on_opened(t: Transition, done: HooksDone, event: hooks.BeforeInvocationEvent
         run.progress.started = True
         _add_to_task(t, task, event.messages)
         if not t.conversation.window:
-            t.end(endings.NOTHING_TO_CONTINUE)
+            t.end(results.NOTHING_TO_CONTINUE)
 
 
 def _keep_only_what_passed(t: Transition, task: Task, messages: list[Message]) -> Task:
@@ -151,10 +151,10 @@ def _join(t: Transition, task: Task, done: HooksDone, event: hooks.BeforeInvocat
     if not any(ticket.task.run_id == task.run_id for ticket in t.conversation.queue):
         return
     if done.error is not None or event.cancel:
-        ending = endings.by_hook(event.cancel)
+        ending = results.by_hook(event.cancel)
         if done.error is not None:
-            ending = endings.hook_failed(event, done.error)
-        prompts.close(t, task, prompts.result_of(t, task, ending), done.error)
+            ending = results.hook_failed(event, done.error)
+        queue.close(t, task, queue.result_of(t, task, ending), done.error)
     elif not t.ending:
         joined = Progress(host=t.run.task.run_id)
         _requeue(t, Ticket(task, joined))
@@ -193,9 +193,9 @@ def _finish(t: Transition) -> None:
     t.conversation.queue = tuple(replace(other, steers=False) for other in t.conversation.queue)
     t.enter(State.IDLE)
     if t.suspending:
-        prompts.suspend(t, _result(t))
+        queue.suspend(t, _result(t))
         return
-    prompts.close(t, run.task, _result(t), run.cause)
+    queue.close(t, run.task, _result(t), run.cause)
     t.conversation.run = None
 
 
@@ -209,4 +209,4 @@ def _result(t: Transition) -> AgentResult:
     assert t.ending is not None
     run.progress.wall_s = max(t.now - run.began, 0)
     ending = replace(t.ending, output=run.output)
-    return prompts.result_of(t, run.task, ending, run.progress, unroll(run.added))
+    return queue.result_of(t, run.task, ending, run.progress, unroll(run.added))

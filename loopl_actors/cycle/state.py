@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from loopl_actors.cycle.assembler import Draft
-from loopl_actors.cycle.chain import Link
 from loopl_actors.cycle.guards import Streaks
-from loopl_actors.cycle.measure import size_of
+from loopl_actors.cycle.linked_list import Link
 from loopl_actors.cycle.setup import Plan, Setup
+from loopl_actors.cycle.tokens import size_of
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.records import Call, Gauge, Progress, Snapshot, Task, Ticket
 from loopl_actors.protocol.stream import StopReason

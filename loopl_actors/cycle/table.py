@@ -7,7 +7,7 @@ something to wait for. A pair that has no row, or a reply that nothing waits for
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from loopl_actors.cycle import batch, calls, context, model_call, output, prompts, run
+from loopl_actors.cycle import context, model_call, output, queue, run, tool_batch, tool_call
 from loopl_actors.cycle import inputs as on
 from loopl_actors.cycle.effects import Dropped, Effect
 from loopl_actors.cycle.state import Conversation, State
@@ -25,10 +25,10 @@ AFTER_HOOKS: dict[type[hooks.HookEvent], Callable[[Transition, on.HooksDone, Any
     hooks.MessageAddedEvent: run.on_announced,
     hooks.BeforeModelCallEvent: model_call.on_before,
     hooks.AfterModelCallEvent: model_call.on_after,
-    hooks.BeforeToolsEvent: batch.on_before,
-    hooks.BeforeToolCallEvent: calls.on_before,
-    hooks.AfterToolCallEvent: calls.on_after,
-    hooks.AfterToolsEvent: batch.on_after,
+    hooks.BeforeToolsEvent: tool_batch.on_before,
+    hooks.BeforeToolCallEvent: tool_call.on_before,
+    hooks.AfterToolCallEvent: tool_call.on_after,
+    hooks.AfterToolsEvent: tool_batch.on_after,
     hooks.AfterInvocationEvent: run.on_closed,
 }
 
@@ -50,26 +50,26 @@ class Row(NamedTuple):
 
 ROWS = (
     # Commands
-    Row((IDLE,), on.Submit, prompts.submit, ONWARD),
-    Row((SUSPENDED,), on.Submit, prompts.submit, (IDLE,)),
-    Row((*BUSY, CANCELLING), on.Submit, prompts.submit, (CANCELLING,)),
-    Row((SUSPENDED,), on.Wake, prompts.wake, (IDLE,)),
-    Row((*BUSY, CANCELLING), on.Wake, prompts.wake),
-    Row((SUSPENDED,), Stop, prompts.stop, (IDLE, CANCELLING)),
-    Row((*BUSY, CANCELLING), Stop, prompts.stop, (CANCELLING,)),
-    Row((TOOLS,), Decide, calls.on_decide, ONWARD),
-    Row(tuple(state for state in State if state is not TOOLS), Decide, calls.on_decide),
-    Row(tuple(State), ReplaceMessages, prompts.replace_messages),
+    Row((IDLE,), on.Submit, queue.submit, ONWARD),
+    Row((SUSPENDED,), on.Submit, queue.submit, (IDLE,)),
+    Row((*BUSY, CANCELLING), on.Submit, queue.submit, (CANCELLING,)),
+    Row((SUSPENDED,), on.Wake, queue.wake, (IDLE,)),
+    Row((*BUSY, CANCELLING), on.Wake, queue.wake),
+    Row((SUSPENDED,), Stop, queue.stop, (IDLE, CANCELLING)),
+    Row((*BUSY, CANCELLING), Stop, queue.stop, (CANCELLING,)),
+    Row((TOOLS,), Decide, tool_call.on_decide, ONWARD),
+    Row(tuple(state for state in State if state is not TOOLS), Decide, tool_call.on_decide),
+    Row(tuple(State), ReplaceMessages, queue.replace_messages),
     # The cycle
     Row((MODEL,), on.Streamed, model_call.on_streamed),
     Row((MODEL,), on.ModelEnded, model_call.on_ended, (TOOLS, BACKOFF, REDUCING, CHECKING, IDLE)),
     Row((BACKOFF,), on.BackoffOver, model_call.on_backoff_over, ONWARD),
     Row((REDUCING,), on.Reduced, context.on_reduced, ONWARD),
-    Row((TOOLS,), on.ToolDone, calls.on_done, ONWARD),
-    Row((CANCELLING,), on.ToolDone, calls.on_done, (IDLE,)),
-    Row((TOOLS,), on.ApprovalExpired, calls.on_expired, ONWARD),
+    Row((TOOLS,), on.ToolDone, tool_call.on_done, ONWARD),
+    Row((CANCELLING,), on.ToolDone, tool_call.on_done, (IDLE,)),
+    Row((TOOLS,), on.ApprovalExpired, tool_call.on_expired, ONWARD),
     Row((CHECKING,), on.OutputChecked, output.on_checked, ONWARD),
-    Row((*BUSY, CANCELLING), on.OutOfTime, prompts.out_of_time, (CANCELLING,)),
+    Row((*BUSY, CANCELLING), on.OutOfTime, queue.out_of_time, (CANCELLING,)),
     # Hooks
     Row((HOOKS,), on.HooksDone, after_hooks, (*BUSY, IDLE)),
     Row((TOOLS,), on.HooksDone, after_hooks, ONWARD),

@@ -5,10 +5,10 @@ from copy import copy
 
 from msgspec.structs import force_setattr, replace
 
-from loopl_actors.cycle import endings, measure
-from loopl_actors.cycle.chain import Link
+from loopl_actors.cycle import results, tokens
 from loopl_actors.cycle.effects import Commit, Effect, RunHooks, Start
 from loopl_actors.cycle.inputs import HooksDone
+from loopl_actors.cycle.linked_list import Link
 from loopl_actors.cycle.state import Conversation, Run, State
 from loopl_actors.protocol import events, records
 from loopl_actors.protocol.content import Message
@@ -89,9 +89,9 @@ class Transition:
     def hooks_refused(self, done: HooksDone, cancel: bool | str = False) -> bool:
         """End the run if a hook raised or cancelled."""
         if done.error is not None:
-            self.end(endings.hook_failed(done.event, done.error), done.error)
+            self.end(results.hook_failed(done.event, done.error), done.error)
         elif cancel:
-            self.end(endings.by_hook(cancel))
+            self.end(results.by_hook(cancel))
         return done.error is not None or bool(cancel)
 
     def emit(self, event: events.Event, task: Task | None = None) -> None:
@@ -147,7 +147,7 @@ class Transition:
         """Add a message to the history and the window. `sender` is a prompt that steers the run."""
         conversation, run = self.conversation, self.run
         conversation.window += (message,)
-        conversation.size += measure.size_of(message)
+        conversation.size += tokens.size_of(message)
         conversation.calls = [Call(use) for use in message.tool_uses]
         self.writes.append(records.AddMessage(run.task.run_id, message))
         self.emit(events.MessageAdded(message))
@@ -160,7 +160,7 @@ class Transition:
 
     def set_window(self, messages: tuple[Message, ...], task: tuple[int, ...]) -> None:
         self.conversation.window, self.conversation.task = messages, task
-        self.conversation.size = sum(map(measure.size_of, messages))
+        self.conversation.size = sum(map(tokens.size_of, messages))
         self.writes.append(records.SetWindow(messages))
 
     def window_tokens(self) -> float:
@@ -168,11 +168,11 @@ class Transition:
 
     def request_tokens(self) -> int:
         size = self.run.plan.size + self.conversation.size
-        return measure.estimate(self.conversation.gauge, size)
+        return tokens.estimate(self.conversation.gauge, size)
 
     def window_limit(self) -> int:
         gauge, setup = self.conversation.gauge, self.conversation.setup
-        return measure.window_limit(gauge, self.run.plan.size, setup.context_length)
+        return tokens.window_limit(gauge, self.run.plan.size, setup.context_length)
 
     def request(self) -> ModelRequest:
         conversation, plan = self.conversation, self.run.plan

@@ -8,20 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from loopl_actors.testing.clock import VirtualClock
-    from loopl_actors.testing.reading import ScenarioError
-    from loopl_actors.testing.recording import RecordingAgent
-    from loopl_actors.testing.report import Report
-    from loopl_actors.testing.scripted import ScriptedModel
-    from loopl_actors.testing.stage import Stage, replay
+    from loopl_actors.testing.record.agent import RecordingAgent
+    from loopl_actors.testing.scenario.report import Report
+    from loopl_actors.testing.scenario.stage import Stage, replay
+    from loopl_actors.testing.scenario.yaml_reader import ScenarioError
+    from loopl_actors.testing.scripted_model import ScriptedModel
 else:
     _HOMES = {
-        "RecordingAgent": "recording",
-        "Report": "report",
-        "ScenarioError": "reading",
-        "ScriptedModel": "scripted",
-        "Stage": "stage",
+        "RecordingAgent": "record.agent",
+        "Report": "scenario.report",
+        "ScenarioError": "scenario.yaml_reader",
+        "ScriptedModel": "scripted_model",
+        "Stage": "scenario.stage",
         "VirtualClock": "clock",
-        "replay": "stage",
+        "replay": "scenario.stage",
     }
 
     def __getattr__(name: str) -> Any:

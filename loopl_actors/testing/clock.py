@@ -7,8 +7,8 @@ import threading
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
-from loopl_actors.actors.job import Job, within
-from loopl_actors.actors.threads import blocking
+from loopl_actors.runtime.job import Job, within
+from loopl_actors.runtime.threads import blocking
 
 
 class Agenda:

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from loopl_actors.testing.mark import is_scenario
+from loopl_actors.testing.scenario.detect import is_scenario
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -64,7 +64,7 @@ def _replay(
     loopl_config: Any,
 ) -> None:
     from loopl_actors.testing import ScenarioError, replay
-    from loopl_actors.testing.scenario import load
+    from loopl_actors.testing.scenario.file import load
 
     real = {"tools": loopl_tools, "hooks": loopl_hooks}
     if all(isinstance(given, _Unset) and not given for given in real.values()):

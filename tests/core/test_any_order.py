@@ -40,8 +40,8 @@ from loopl_actors.cycle.state import State, restore
 from loopl_actors.cycle.table import TRANSITIONS, step
 from loopl_actors.protocol.content import history_fault
 from loopl_actors.protocol.records import Batch, Task
-from loopl_actors.storage.store import Store
-from loopl_actors.testing.scripted import play
+from loopl_actors.storage.sqlite.store import Store
+from loopl_actors.testing.scripted_model import play
 
 TOOLS = {
     "plain": Tool("plain", "", {}, print),

@@ -20,7 +20,7 @@ from loopl_actors import (
 from loopl_actors.actors.session import Session
 from loopl_actors.cycle import table
 from loopl_actors.cycle.inputs import ToolDone
-from loopl_actors.storage.store import Store
+from loopl_actors.storage.sqlite.store import Store
 from loopl_actors.testing import ScriptedModel, VirtualClock
 from tests.core.helpers import Heard, results
 

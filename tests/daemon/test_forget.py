@@ -20,8 +20,8 @@ from loopl_actors import (
 )
 from loopl_actors.hooks import BeforeInvocationEvent
 from loopl_actors.protocol import records
-from loopl_actors.storage import erase
-from loopl_actors.storage.store import Store
+from loopl_actors.storage.sqlite import erase
+from loopl_actors.storage.sqlite.store import Store
 from loopl_actors.testing import ScriptedModel
 from tests.daemon.hosts import DELEGATED, GATED, office
 from tests.soak import forgets

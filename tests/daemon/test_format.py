@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 from loopl_actors import AgentConfig, Budget, Message, Prompt, events
-from loopl_actors.storage.format import FORMAT
-from loopl_actors.storage.reader import Reader
+from loopl_actors.storage.sqlite.format import FORMAT
+from loopl_actors.storage.sqlite.reader import Reader
 from tests.daemon.hosts import DELEGATED, GATED, office, sent
 from tests.soak.kit import Inbox
 

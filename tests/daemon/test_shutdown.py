@@ -24,8 +24,8 @@ from loopl_actors import (
     hook,
     tool,
 )
-from loopl_actors.actors.inbox import join
 from loopl_actors.hooks import MessageAddedEvent
+from loopl_actors.runtime.inbox import join
 from tests.soak.kit import PATIENCE_S, descriptors, running, until
 
 WAYS = {

@@ -10,7 +10,7 @@ import pytest
 
 from loopl_actors import EventLoopError, Prompt, RefusedError, StoreError, events, hook, sub_agent
 from loopl_actors.hooks import BeforeToolCallEvent
-from loopl_actors.storage.reader import Reader
+from loopl_actors.storage.sqlite.reader import Reader
 from tests.soak.kit import Inbox, first_result
 
 

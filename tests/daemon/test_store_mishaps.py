@@ -21,8 +21,8 @@ from loopl_actors import (
     sub_agent,
 )
 from loopl_actors.protocol import records
-from loopl_actors.storage.reader import Reader
-from loopl_actors.storage.store import Store
+from loopl_actors.storage.sqlite.reader import Reader
+from loopl_actors.storage.sqlite.store import Store
 from tests.daemon.hosts import GATED, office, sent
 from tests.soak import meddling
 from tests.soak.kit import PATIENCE_S, Inbox
@@ -59,7 +59,7 @@ def test_a_second_writer_is_refused_whatever_became_of_the_lock_file(start, host
 
 def test_a_forked_child_does_not_keep_the_lock_of_a_parent_that_died(start, store):
     program = """import os, sys
-from loopl_actors.storage.store import Store
+from loopl_actors.storage.sqlite.store import Store
 store = Store(sys.argv[1])
 if os.fork() == 0:
     print(flush=True)

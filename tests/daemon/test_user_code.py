@@ -23,7 +23,7 @@ from loopl_actors import (
 )
 from loopl_actors.hooks import BeforeToolCallEvent, HookEvent
 from loopl_actors.testing import ScriptedModel
-from loopl_actors.testing.scripted import play
+from loopl_actors.testing.scripted_model import play
 from tests.soak.kit import Inbox, first_result, obey, until
 
 CALL = {"text": "call act"}

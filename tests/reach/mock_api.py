@@ -6,8 +6,8 @@ import json
 import threading
 from dataclasses import dataclass, field
 
-from loopl_actors.models.anthropic import AnthropicModel
-from loopl_actors.models.openai import OpenAIModel
+from loopl_actors.models.remote.anthropic import AnthropicModel
+from loopl_actors.models.remote.openai import OpenAIModel
 
 # In place of a chunk: wait for the client to hang up, or drop the connection.
 STALL, DROP = object(), object()

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from loopl_actors.extras import REQUIREMENTS, MissingExtraError
-from loopl_actors.models.anthropic import AnthropicModel
-from loopl_actors.models.openai import OpenAIModel
-from loopl_actors.tools.mcp import MCPTools
+from loopl_actors.models.remote.anthropic import AnthropicModel
+from loopl_actors.models.remote.openai import OpenAIModel
+from loopl_actors.tools.mcp.tools import MCPTools
 from loopl_actors.tracing import trace
 
 USES = {
@@ -35,8 +35,8 @@ def test_a_missing_sdk_gives_the_command_that_installs_it(module, monkeypatch):
 
 def test_no_sdk_is_imported_before_it_is_used():
     program = (
-        "import sys, loopl_actors.api, loopl_actors.tracing, loopl_actors.tools.mcp\n"
-        "import loopl_actors.models.openai, loopl_actors.models.anthropic; print(*sys.modules)"
+        "import sys, loopl_actors.api, loopl_actors.tracing, loopl_actors.tools.mcp.tools\n"
+        "import loopl_actors.models.remote.openai, loopl_actors.models.remote.anthropic; print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {*REQUIREMENTS, "httpx2", "pydantic"}.intersection(loaded)

@@ -16,7 +16,7 @@ import pytest
 
 from loopl_actors import Agent, ToolUse, events
 from loopl_actors.testing import ScriptedModel
-from loopl_actors.tools.mcp import MCPServerError, MCPTools
+from loopl_actors.tools.mcp.tools import MCPServerError, MCPTools
 
 BY_HAND = str(Path(__file__).with_name("mcp_by_hand.py"))
 BY_SDK = str(Path(__file__).with_name("mcp_by_sdk.py"))
@@ -340,7 +340,7 @@ def test_a_failed_start_names_its_cause_and_leaves_nothing(journal):
 
 def test_no_server_outlives_a_killed_host_or_writes_to_its_terminal(journal):
     program = (
-        "import json, sys; from loopl_actors.tools.mcp import MCPTools\n"
+        "import json, sys; from loopl_actors.tools.mcp.tools import MCPTools\n"
         "with MCPTools(json.loads(sys.argv[1])): print('up', flush=True); input()"
     )
     config = json.dumps(journal.config("stubborn", "parent", "noisy"))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from loopl_actors.tools.mcp_config import ServerConfig, load
+from loopl_actors.tools.mcp.config import ServerConfig, load
 
 SERVER = {"command": "npx", "args": ["-y", "/Users/zoë"], "env": {"Key": "1"}}
 EXPECTED = {"files": ServerConfig("npx", ("-y", "/Users/zoë"), {"Key": "1"})}

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from loopl_actors.tools.mcp import MCPTools
+from loopl_actors.tools.mcp.tools import MCPTools
 from tests.reach.test_mcp import use
 
 RESULTS = {

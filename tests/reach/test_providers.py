@@ -25,9 +25,9 @@ from loopl_actors import (
     events,
     tool,
 )
-from loopl_actors.models import http
+from loopl_actors.models.remote import http
 from loopl_actors.testing import ScriptedModel
-from loopl_actors.testing.scripted import play
+from loopl_actors.testing.scripted_model import play
 from tests.reach.mock_api import Anthropic, OpenAI, Refusal
 from tests.reach.test_remote_models import HI, drain, error, piece
 

@@ -27,8 +27,8 @@ from loopl_actors import (
     ToolUse,
     events,
 )
-from loopl_actors.models.anthropic import AnthropicModel
-from loopl_actors.models.openai import OpenAIModel
+from loopl_actors.models.remote.anthropic import AnthropicModel
+from loopl_actors.models.remote.openai import OpenAIModel
 from tests.reach.mock_api import DROP, STALL, Anthropic, OpenAI, Refusal
 
 KEY = "sk-very-secret-0123456789"

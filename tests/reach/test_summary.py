@@ -23,8 +23,8 @@ from loopl_actors import (
     hook,
 )
 from loopl_actors.hooks import AfterModelCallEvent, BeforeModelCallEvent
-from loopl_actors.summary import HEADING, SummarizingConversationManager
 from loopl_actors.testing import ScriptedModel
+from loopl_actors.window.summarizing import HEADING, SummarizingConversationManager
 
 CONTEXT = 1000
 FILLER = "Nothing much happened today. " * 14

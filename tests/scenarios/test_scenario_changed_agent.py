@@ -14,7 +14,8 @@ from msgspec.structs import replace
 from loopl_actors import AgentConfig, Message, Prompt, ToolUse, hook, hooks, tool
 from loopl_actors.cli import toolfile
 from loopl_actors.cli.replay import replay as command
-from loopl_actors.testing import RecordingAgent, ScenarioError, ScriptedModel, cast, replay
+from loopl_actors.testing import RecordingAgent, ScenarioError, ScriptedModel, replay
+from loopl_actors.testing.scenario import doubles
 
 SOURCE = Path(__file__).with_name("ops_agent.py")
 RELEASED = Path(__file__).with_name("released")
@@ -201,7 +202,7 @@ def test_a_difference_deep_in_a_long_entry_is_shown(tmp_path):
 
 def test_real_code_that_outlasts_its_timeout_fails(write, monkeypatch):
     now = [0]
-    monkeypatch.setattr(cast, "monotonic", lambda: now[0])
+    monkeypatch.setattr(doubles, "monotonic", lambda: now[0])
 
     def slow(event=None):
         now[0] += 6

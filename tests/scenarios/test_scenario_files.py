@@ -7,11 +7,12 @@ from pathlib import Path
 import pytest
 
 from loopl_actors import Metrics
-from loopl_actors.testing import ScenarioError, replay, script
-from loopl_actors.testing.scenario import MAX_BYTES, load
-from loopl_actors.testing.steps import STEPS
-from loopl_actors.testing.story import Story
-from loopl_actors.testing.trace import FIELDS
+from loopl_actors.testing import ScenarioError, replay
+from loopl_actors.testing.scenario import script
+from loopl_actors.testing.scenario.file import MAX_BYTES, load
+from loopl_actors.testing.scenario.spec import Story
+from loopl_actors.testing.scenario.steps import STEPS
+from loopl_actors.testing.scenario.trace import FIELDS
 
 STORY = """\
 loopl: 1

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loopl_actors.testing import ScenarioError, replay
-from loopl_actors.testing.scenario import parse
-from loopl_actors.testing.trace import fits
-from loopl_actors.testing.writing import flow
+from loopl_actors.testing.scenario.file import parse
+from loopl_actors.testing.scenario.trace import fits
+from loopl_actors.testing.scenario.yaml_writer import flow
 
 SCRIPT = """\
 tools: {add: {returns: 3, takes: 2}}

@@ -26,8 +26,9 @@ from loopl_actors import (
     tool,
 )
 from loopl_actors.hooks import BeforeToolCallEvent
-from loopl_actors.testing import Report, ScriptedModel, Stage, VirtualClock, replay, stage
-from loopl_actors.testing.scenario import Scenario, load
+from loopl_actors.testing import Report, ScriptedModel, Stage, VirtualClock, replay
+from loopl_actors.testing.scenario import stage
+from loopl_actors.testing.scenario.file import Scenario, load
 
 STORIES = sorted((Path(__file__).parents[2] / "scenarios").rglob("*.yaml"))
 REPEATS = int(os.environ.get("LOOPL_REPEATS", "3"))

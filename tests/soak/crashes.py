@@ -9,7 +9,7 @@ import time
 import msgspec
 
 from loopl_actors import events
-from loopl_actors.storage.reader import Reader
+from loopl_actors.storage.sqlite.reader import Reader
 from tests.soak import daemon, meddling, workload
 from tests.soak.kit import Figure, python
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from loopl_actors import Agent, Decide, Prompt, events
-from loopl_actors.storage.store import Store
+from loopl_actors.storage.sqlite.store import Store
 from loopl_actors.testing import ScriptedModel
 from tests.soak import workload
 from tests.soak.kit import Inbox

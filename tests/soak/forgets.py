@@ -8,7 +8,7 @@ import time
 
 from loopl_actors import Agent, AgentResult, Done, Forget, Message, Prompt, Refused, events
 from loopl_actors.protocol import records
-from loopl_actors.storage.store import Store
+from loopl_actors.storage.sqlite.store import Store
 from loopl_actors.testing import ScriptedModel
 from tests.soak.kit import Figure, Inbox, obey
 from tests.soak.stops import LIMIT_MS, Timed, p99

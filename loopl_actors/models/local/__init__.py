@@ -1,0 +1,1 @@
+"""A llama.cpp model in a process of its own."""

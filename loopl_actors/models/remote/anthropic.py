@@ -1,0 +1,229 @@
+"""Anthropic's Messages API."""
+
+import contextlib
+import re
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from loopl_actors.models.remote.base import RemoteModel, safe_name
+from loopl_actors.protocol import stream
+from loopl_actors.protocol.content import (
+    Block,
+    Message,
+    ReasoningBlock,
+    TextBlock,
+    ToolResult,
+    ToolUse,
+)
+from loopl_actors.protocol.errors import ModelThrottledError
+from loopl_actors.protocol.model import ModelRequest
+
+STOP_REASONS: dict[str, stream.StopReason] = {
+    "end_turn": "end_turn",
+    "stop_sequence": "stop_sequence",
+    "tool_use": "tool_use",
+    "max_tokens": "max_tokens",
+    "model_context_window_exceeded": "max_tokens",
+    "pause_turn": "max_tokens",
+    "refusal": "content_filtered",
+}
+MAX_TOKENS = 16_384
+# These start a signature, so that the reasoning of other providers is never sent here.
+SIGNED, REDACTED = "thinking:", "redacted_thinking:"
+# The signature of an empty block that notes, in the history, that older reasoning was refused.
+FRESH_START = "earlier_thinking_refused"
+
+
+class AnthropicModel(RemoteModel):
+    """A model at Anthropic or, with a `base_url`, at a server like it."""
+
+    provider = "anthropic"
+    vendor_url = "https://api.anthropic.com"
+    vendor_context_length = 200_000
+    path = "/v1/messages"
+    ids_span_turns = True
+
+    def _new_client(self, **options: Any) -> Any:
+        # The SDK adds the version to the address, and its spans would repeat ours.
+        options["base_url"] = options["base_url"].removesuffix("/v1")
+        return self._sdk.AsyncAnthropic(open_telemetry=False, **options)
+
+    def _reader(self) -> "_Reader":
+        return _Reader()
+
+    async def _events(self, request: ModelRequest) -> AsyncGenerator[stream.StreamEvent, None]:
+        """Reasoning is signed for what preceded it, so it may be refused once the window is cut.
+
+        Only the server knows whether it will be, and older models need theirs back. So a refused
+        request is repeated without any, and the reply is marked to keep that reasoning out.
+        """
+        marked = (n for n, message in enumerate(request.messages) if _starts_afresh(message))
+        usual = _without_reasoning(request, before=max(marked, default=0))
+        bare = _without_reasoning(request, before=len(request.messages))
+        mark: list[stream.StreamEvent] = []
+        for attempt in (usual, bare):
+            try:
+                async with contextlib.aclosing(super()._events(attempt)) as events:
+                    async for event in events:
+                        while mark:
+                            yield mark.pop(0)
+                        yield event
+                return
+            except self._sdk.BadRequestError as error:
+                if attempt == bare or not re.search("thinking|signature", error.message):
+                    raise
+            mark = [stream.ContentBlockStart("reasoning"), stream.ContentBlockStop(FRESH_START)]
+
+    def _body(self, request: ModelRequest) -> dict[str, Any]:
+        messages = [
+            {"role": message.role, "content": blocks}
+            for message in request.messages
+            if (blocks := [sent for block in message.content if (sent := _block(block))])
+        ]
+        tools = [
+            {
+                "name": safe_name(tool.name),
+                "description": tool.description,
+                "input_schema": tool.input_schema,
+            }
+            for tool in request.tools
+        ]
+        return {
+            "system": request.system_prompt or None,
+            "messages": messages,
+            "tools": tools or None,
+            # The window leaves a fifth of the context for the reply.
+            "max_tokens": self.max_tokens or min(MAX_TOKENS, self.context_length // 5),
+            "cache_control": {"type": "ephemeral"} if self._at_vendor else None,
+        }
+
+
+def _starts_afresh(message: Message) -> bool:
+    return any(
+        isinstance(b, ReasoningBlock) and b.signature == FRESH_START for b in message.content
+    )
+
+
+def _without_reasoning(request: ModelRequest, before: int) -> ModelRequest:
+    older = (
+        Message(message.role, [b for b in message.content if not isinstance(b, ReasoningBlock)])
+        for message in request.messages[:before]
+    )
+    return replace(request, messages=(*older, *request.messages[before:]))
+
+
+def _block(block: Block) -> dict[str, Any] | None:
+    """`None` for what the API refuses: blank text, and reasoning that it did not sign."""
+    match block:
+        case TextBlock(text) if text.strip():
+            return {"type": "text", "text": text}
+        case ReasoningBlock(text, seal) if seal.startswith(SIGNED):
+            return {"type": "thinking", "thinking": text, "signature": seal.removeprefix(SIGNED)}
+        case ReasoningBlock(_, seal) if seal.startswith(REDACTED):
+            return {"type": "redacted_thinking", "data": seal.removeprefix(REDACTED)}
+        case ToolUse(name, _, call):
+            named = {"id": safe_name(call), "name": safe_name(name)}
+            return {"type": "tool_use", **named, "input": block.arguments}
+        case ToolResult(call, content, status):
+            outcome = {"content": content or "(no output)", "is_error": status == "error"}
+            return {"type": "tool_result", "tool_use_id": safe_name(call), **outcome}
+    return None
+
+
+class _Block(msgspec.Struct):
+    start: stream.ContentBlockStart
+    unsent: list[str]
+    signature: str = ""
+    started: bool = False
+    stopped: bool = False
+
+
+class _Reader:
+    """llama-server opens a block before it closes the last, so later ones wait their turn."""
+
+    def __init__(self) -> None:
+        self.chars = 0
+        self._blocks: dict[int, _Block] = {}
+        self._counts: dict[str, Any] = {}
+        self._stop_reason: str | None = None
+
+    def feed(self, chunk: Any) -> Iterator[stream.StreamEvent]:
+        block, delta = self._blocks.get(chunk.get("index")), chunk.get("delta") or {}
+        match chunk.get("type"):
+            case "message_start" | "message_delta":
+                usage = chunk.get("message", chunk).get("usage") or {}
+                self._counts |= {key: count for key, count in usage.items() if count}
+                self._stop_reason = delta.get("stop_reason") or self._stop_reason
+            case "content_block_start" if opened := _opened(chunk["content_block"]):
+                self._blocks[chunk["index"]] = opened
+                texts = (
+                    opened.start.name,
+                    opened.start.tool_use_id,
+                    opened.signature,
+                    *opened.unsent,
+                )
+                self.chars += 1 + sum(map(len, texts))
+            case "content_block_delta" if block and delta.get("signature"):
+                block.signature = (block.signature or SIGNED) + delta["signature"]
+                self.chars += len(delta["signature"])
+            case "content_block_delta" if block and (text := _text(delta)):
+                block.unsent.append(text)
+                self.chars += len(text)
+            case "content_block_stop" if block:
+                block.stopped = True
+        return self._flush()
+
+    def _flush(self, ended: bool = False) -> Iterator[stream.StreamEvent]:
+        while self._blocks:
+            index, block = next(iter(self._blocks.items()))
+            if not block.started:
+                block.started = True
+                yield block.start
+            if text := "".join(block.unsent):
+                yield stream.ContentBlockDelta(text)
+            block.unsent.clear()
+            if not (block.stopped or ended):
+                return
+            del self._blocks[index]
+            yield stream.ContentBlockStop(block.signature)
+
+    def end(self, cut: bool) -> Iterator[stream.StreamEvent]:
+        if cut:
+            self._stop_reason = "max_tokens"
+        if self._stop_reason is None:
+            raise ConnectionError("the reply broke off")
+        if self._stop_reason not in STOP_REASONS:
+            raise ModelThrottledError(f"the reply ended with {self._stop_reason!r:.60}")
+        yield from self._flush(ended=True)
+        yield stream.MessageStop(STOP_REASONS[self._stop_reason])
+        fresh, written, cached, output = (
+            self._counts.get(f"{kind}_tokens", 0)
+            for kind in ("input", "cache_creation_input", "cache_read_input", "output")
+        )
+        usage = stream.Usage(fresh + written + cached, output, cached)
+        yield stream.Metadata(usage if self._counts else None)
+
+
+def _text(part: dict[str, Any]) -> str:
+    return "".join(part.get(key) or "" for key in ("text", "thinking", "partial_json"))
+
+
+def _opened(block: dict[str, Any]) -> _Block | None:
+    """`None` for a kind that only the server acts on."""
+    match block.get("type"):
+        case "text":
+            return _Block(stream.ContentBlockStart("text"), [_text(block)])
+        case "thinking":
+            seal = block.get("signature")
+            signature = SIGNED + seal if seal else ""
+            return _Block(stream.ContentBlockStart("reasoning"), [_text(block)], signature)
+        case "redacted_thinking":
+            return _Block(stream.ContentBlockStart("reasoning"), [], REDACTED + block["data"])
+        case "tool_use":
+            start = stream.ContentBlockStart("tool_use", block["name"], block.get("id") or "")
+            given = block.get("input")
+            return _Block(start, [msgspec.json.encode(given).decode()] if given else [])
+    return None

@@ -1,0 +1,1 @@
+"""What the actors stand on: jobs, threads, locks, the clock, restarts and subscribers."""

@@ -1,0 +1,1 @@
+"""The default store: one SQLite file, one writing process, any number of readers."""

@@ -1,0 +1,1 @@
+"""Saving a real run as a scenario file."""

@@ -1,0 +1,168 @@
+"""An agent whose work is saved as a scenario."""
+
+import os
+import tempfile
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from loopl_actors.actors.orders import Sent
+from loopl_actors.actors.supervisor import Supervisor
+from loopl_actors.agent import Agent
+from loopl_actors.cycle.effects import StartTimer
+from loopl_actors.protocol.config import AgentConfig
+from loopl_actors.protocol.model import Model
+from loopl_actors.protocol.tool import Tool
+from loopl_actors.runtime.clock import Clock, SystemClock
+from loopl_actors.runtime.job import Job
+from loopl_actors.testing.record.tap import Data, Recorder
+from loopl_actors.testing.scenario.file import VERSION, parse
+from loopl_actors.testing.scenario.report import brief, show
+from loopl_actors.testing.scenario.stage import replay
+from loopl_actors.testing.scenario.trace import Entry, Pattern
+from loopl_actors.testing.scenario.yaml_reader import ScenarioError
+from loopl_actors.testing.scenario.yaml_writer import flow, save
+from loopl_actors.tools.decorator import by_name
+
+WATCHED = ("ModelCalled", "ApprovalNeeded", "ToolStarted", "ToolFinished", "Throttle")
+UNFAITHFUL = (
+    "# This is the real run's trace. A replay of the script alone differs, as it does if the run\n"
+    "# relied on a conversation manager or on suspended runs, which a file cannot hold.\n"
+)
+
+
+class _Clock:
+    def __init__(self, clock: Clock, recorder: Recorder) -> None:
+        self.now, self.call_later, self.close = clock.now, clock.call_later, clock.close
+        self.call_at, self._clock, self.recorder = clock.call_at, clock, recorder
+
+    def track(self, job: Job) -> None:
+        self.recorder.track(job)
+        self._clock.track(job)
+
+
+class _Supervisor(Supervisor):
+    def on_receive(self, message: Any) -> None:
+        recorder = self._hub.clock.recorder  # type: ignore[attr-defined]
+        if isinstance(message, Sent):
+            recorder.command(message)
+        elif isinstance(message, Job) and isinstance(message.order, StartTimer):
+            recorder.stamp(message.owner.conversation)
+        super().on_receive(message)
+
+
+class RecordingAgent(Agent):
+    """An `Agent` that, once it is shut down, writes all that it did to a scenario file.
+
+    The file holds the text of every prompt, reply and result. If nothing was sent, there is none.
+    Raises `OSError` at once if `path` cannot be written.
+    """
+
+    _supervisor_type = _Supervisor
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        model: Model,
+        *,
+        tools: Iterable[Tool | Callable[..., Any]] = (),
+        system_prompt: str = "",
+        hooks: Iterable[Any] = (),
+        config: AgentConfig = AgentConfig(),  # noqa: B008
+        clock: Clock | None = None,
+        **options: Any,
+    ) -> None:
+        self._path = Path(path).resolve()
+        _check_writable(self._path)
+        named, inner = list(by_name(tools).values()), clock or SystemClock()
+        hooks = list(hooks)
+        self._recorder: Recorder | None = Recorder(inner, config, named, hooks)
+        self._model, self._saving = model, threading.Lock()
+        self._head = {"config": _settings(config), "system_prompt": system_prompt}
+        options |= {"system_prompt": system_prompt, "clock": _Clock(inner, self._recorder)}
+        try:
+            super().__init__(model, tools=named, hooks=hooks, config=config, **options)
+        except BaseException:
+            inner.close()
+            raise
+        self.subscribe(self._recorder, states=True)
+
+    def shutdown(self, drain: float = 0) -> None:
+        super().shutdown(drain)
+        with self._saving:
+            recorder, self._recorder = self._recorder, None
+            if recorder and recorder.steps:
+                self._save(recorder)
+
+    def _save(self, recorder: Recorder) -> None:
+        recorder.finish()
+        length = getattr(self._model, "context_length", Model.context_length)
+        script = {"loopl": VERSION, **self._head, "context_length": length}
+        script |= {"tools": recorder.tools, "hooks": recorder.hooks}
+        script |= {"model": recorder.turns, "steps": recorder.steps, "watch": WATCHED}
+        text = "".join(f"{line}\n" for line in _block(script, ""))
+        real = _expected(recorder.trace.entries)
+        self._write(text, real)
+        # Work that overlapped may end in another order in a replay, whose order is the one to keep.
+        try:
+            replayed = _expected(replay(parse(self._path, text)).trace)
+        except ScenarioError:
+            replayed = []
+        if _outward(real) == _outward(replayed):
+            self._write(text, replayed)
+        else:
+            self._write(text + UNFAITHFUL, real)
+
+    def _write(self, script: str, expect: list[Pattern]) -> None:
+        entries = "".join(f"  - {show(pattern)}\n" for pattern in expect)
+        save(self._path, f"{script}expect:\n{entries}".encode())
+
+
+def _check_writable(path: Path) -> None:
+    try:
+        if path.exists():
+            path.open("ab").close()
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise type(error)(error.errno, error.strerror, str(path)) from None
+
+
+def _expected(entries: list[Entry]) -> list[Pattern]:
+    kept = {*WATCHED, "Finished", "ForceStop"}
+    return brief([entry for entry in entries if entry.kind in kept], times=False)
+
+
+def _outward(expect: list[Pattern]) -> Counter[str]:
+    """All but the requests. Those of a replay are kept, since it may cut the window elsewhere."""
+    return Counter(show(pattern) for pattern in expect if pattern.kind != "ModelCalled")
+
+
+def _settings(config: msgspec.Struct) -> Data:
+    """Those that are not the default."""
+    default, changed = type(config)(), {}
+    for key, value in msgspec.structs.asdict(config).items():
+        if value != getattr(default, key) and key != "conversation_manager":
+            changed[key] = _settings(value) if isinstance(value, msgspec.Struct) else value
+    return changed
+
+
+def _block(data: Data, indent: str) -> Iterator[str]:
+    """The script, with a line for each tool, call, hook, turn and step."""
+    for key, value in data.items():
+        if key == "tools" and value:
+            yield f"{indent}{key}:"
+            for name, tool in value.items():
+                yield f"{indent}  {flow(name)}:"
+                yield from _block(tool, indent + "    ")
+        elif key == "agent":
+            yield from [f"{indent}{key}:", *_block(value, indent + "  ")]
+        elif key in ("calls", "hooks", "model", "steps") and value:
+            yield f"{indent}{key}:"
+            items = (flow(item)[1:-1] if key == "steps" else flow(item) for item in value)
+            yield from (f"{indent}  - {item}" for item in items)
+        elif value or key == "budget" or (key, value) == ("needs_approval", []):
+            yield f"{indent}{key}: {flow(value)}"

@@ -1,0 +1,1 @@
+"""Scenario files: reading them, playing them on the real actors and checking their traces."""

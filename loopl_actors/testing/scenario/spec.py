@@ -1,0 +1,41 @@
+"""The top level of a scenario file."""
+
+from typing import Literal
+
+from loopl_actors.protocol.config import AgentConfig
+from loopl_actors.testing.scenario.script import HookScript, ToolScript, Turn
+from loopl_actors.testing.scenario.steps import Step
+from loopl_actors.testing.scenario.trace import KINDS, Entry, Pattern
+from loopl_actors.testing.scenario.yaml_reader import Part
+
+# What an empty `expect` is filled with: the kinds that a user of the agent sees and relies on.
+USUAL = frozenset(
+    {"ApprovalNeeded", "ToolStarted", "ToolFinished", "Throttle", "LoopWarning", "ContextReduced"}
+    | {"Refused", "Decided", "Messages", "Runs", "Approvals", "Conversations", "Status"}
+)
+
+
+class Story(Part, frozen=True):
+    loopl: int
+    config: Literal["guarded"] | AgentConfig = AgentConfig()
+    system_prompt: str = ""
+    context_length: int = 8192
+    tools: dict[str, ToolScript] = {}
+    hooks: list[HookScript] = []
+    model: list[Turn] = []
+    actors: bool = False
+    steps: list[Step] = []
+    watch: list[Literal[("all", *KINDS)]] = []  # type: ignore[valid-type]
+    expect: list[Pattern] = []
+
+    def __post_init__(self) -> None:
+        if not (self.steps or self.actors):
+            raise ValueError("nothing happens here; add `steps: [prompt: Hello]`")
+        if not self.context_length:
+            raise ValueError("context_length must be above 0")
+
+    def watched(self, entries: list[Entry]) -> list[Entry]:
+        """The entries to compare: endings, and the kinds that `expect` or `watch` name."""
+        kinds = {pattern.kind for pattern in self.expect} or USUAL
+        kinds = {"Finished", "ForceStop", *kinds, *self.watch}
+        return [entry for entry in entries if entry.kind in kinds or "all" in kinds]

@@ -1,0 +1,252 @@
+"""One MCP server, reconnected when it has died or hangs. All of this runs on one event loop."""
+
+import asyncio
+import logging
+import math
+import os
+import sys
+import tempfile
+import threading
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, TextIO
+
+import anyio
+from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client, types
+
+from loopl_actors.log import log
+from loopl_actors.protocol.content import ToolResult
+from loopl_actors.protocol.errors import describe
+from loopl_actors.tools.credentials import masked
+from loopl_actors.tools.mcp import transport
+from loopl_actors.tools.mcp.config import ServerConfig
+from loopl_actors.tools.mcp.messages import lenient
+
+GUARD = Path(__file__).with_name("guard.py")
+# How long a server has to show that it is alive: after lying idle, and after a cancelled call.
+IDLE_PROBE_S, CANCELLED_PROBE_S = 10, 2
+# How often an exclusive call looks whether it has been abandoned.
+POLL_S = 0.2
+
+# With no handler, the SDK prints a traceback for each banner that a server writes to stdout.
+logging.getLogger("mcp").addHandler(logging.NullHandler())
+
+
+class Server:
+    def __init__(self, name: str, config: ServerConfig, timeout: float) -> None:
+        self._name, self._config, self._timeout = name, config, timeout
+        self._link = _Link(config, timeout)
+        self._former: list[_Link] = []
+        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._closed = False
+
+    async def close(self) -> None:
+        self._closed = True
+        await asyncio.gather(*(link.close() for link in (*self._former, self._link)))
+
+    async def tools(self) -> list[types.Tool]:
+        """Raises `ConnectionError` with the cause if the server did not start."""
+        await self._link.session()
+        return self._link.tools
+
+    async def call_alone(
+        self, name: str, arguments: dict[str, Any], abandoned: threading.Event
+    ) -> ToolResult:
+        """A call that no other of its tool overlaps. It returns only when the server is done.
+
+        It is never cancelled, since a server does not say when a cancelled call has stopped.
+        """
+        async with self._turns[name]:
+            return await self.call(name, arguments, abandoned)
+
+    async def call(
+        self, name: str, arguments: dict[str, Any], abandoned: threading.Event | None = None
+    ) -> ToolResult:
+        """Send a call at most once. Every failure is an error result."""
+        await self._link.check()
+        if self._link.retired and not self._closed:
+            log.warning("mcp_reconnecting", server=self._name)
+            self._former = [link for link in (*self._former, self._link) if not link.task.done()]
+            self._link = _Link(self._config, self._timeout)
+        try:
+            result = await self._link.call(name, arguments, abandoned)
+        except (ConnectionError, MCPError) as error:
+            why = self._explain(error)
+        except (RuntimeError, ValueError) as error:
+            why = f"The call may have run, but its result cannot be used ({describe(error)})."
+        else:
+            text = "".join(b.text for b in result.content if isinstance(b, types.TextContent))
+            return ToolResult("", text, "error" if result.is_error else "success")
+        return ToolResult("", masked(why), "error")
+
+    def _explain(self, error: ConnectionError | MCPError) -> str:
+        """Above all, whether the call ran."""
+        server = f"the MCP server {self._name}"
+        status = transport.status_of(error if isinstance(error, MCPError) else error.__cause__)
+        if status in transport.UNAUTHORISED:
+            log.warning("mcp_not_authorised", server=self._name, status=status)
+            return f"Not run: not authorised by {server} (HTTP {status})."
+        if isinstance(error, ConnectionError) or status == 0:
+            # What a server wrote to stderr may hold its secrets, so the model is not shown it.
+            log.warning("mcp_unreachable", server=self._name, cause=str(error))
+            return f"Not run: {server} cannot be reached."
+        if status and status < 500:
+            return f"Not run: {server} refused the request (HTTP {status})."
+        if status or error.code == types.CONNECTION_CLOSED:
+            fate = "failed" if status else "was lost"
+            return (
+                f"No result: {server} {fate} ({error.message}). The call may or may not have run."
+            )
+        return f"The MCP server {self._name} answered with an error: {error.message}"
+
+
+class _Link:
+    """One connection. It has a task of its own, since the SDK must close it where it opened it."""
+
+    def __init__(self, config: ServerConfig, timeout: float) -> None:
+        self.tools: list[types.Tool] = []
+        self.retired = False
+        self._session: ClientSession | None = None
+        self._fault = "it was closed"
+        self._error: BaseException | None = None
+        self._is_process = not config.url
+        self._calls = 0
+        self._settled, self._unused = asyncio.Event(), asyncio.Event()
+        self._probe: asyncio.Task[None] | None = None
+        # Unlike a cancelled task, a scope lets the SDK finish ending the process.
+        self._connecting = anyio.CancelScope(deadline=anyio.current_time() + timeout)
+        self.task = asyncio.create_task(self._hold(config, timeout))
+
+    async def close(self) -> None:
+        self.retired = True
+        self._unused.set()
+        if not self._session:
+            self._connecting.cancel()
+        await self.task
+
+    async def _hold(self, config: ServerConfig, timeout: float) -> None:
+        try:
+            with tempfile.TemporaryFile("w+", errors="replace") as stderr:
+                try:
+                    await self._connect(config, timeout, stderr)
+                except Exception as error:
+                    stderr.seek(0)
+                    self._error = _first(error)
+                    self._fault = _cause(self._error, timeout, " ".join(stderr.read().split()))
+        finally:
+            self.retired, self._session = True, None
+            self._settled.set()
+
+    async def _connect(self, config: ServerConfig, timeout: float, stderr: TextIO) -> None:
+        transport = transport.connect(config, timeout) if config.url else _stdio(config, stderr)
+        with self._connecting:
+            async with Client(lenient(transport), cache=None) as client:
+                self.tools = await _list_tools(client)
+                self._connecting.deadline = math.inf
+                self._session = client.session
+                self._settled.set()
+                await self._unused.wait()
+        if self._connecting.cancelled_caught:
+            raise TimeoutError
+
+    async def session(self) -> ClientSession:
+        await self._settled.wait()
+        if self._session is None:
+            raise ConnectionError(self._fault) from self._error
+        return self._session
+
+    async def call(
+        self, name: str, arguments: dict[str, Any], abandoned: threading.Event | None
+    ) -> types.CallToolResult:
+        self._calls += 1
+        try:
+            session = await self.session()
+            if abandoned and abandoned.is_set():
+                raise ConnectionError("the call was given up before it could be sent")
+            # `Client.call_tool` would send the call again after some answers.
+            request = session.call_tool(name, arguments)
+            if not (abandoned and self._is_process):
+                return await request
+            answer = asyncio.ensure_future(request)
+            while not (answer.done() or abandoned.is_set()):
+                await asyncio.wait([answer], timeout=POLL_S)
+        except asyncio.CancelledError:
+            self._start_probe(CANCELLED_PROBE_S)
+            raise
+        finally:
+            self._calls -= 1
+            self._close_if_unused()
+        # An abandoned call is no longer counted, so a process that hangs in it can be ended.
+        if not answer.done():
+            self._start_probe(CANCELLED_PROBE_S)
+        try:
+            return await answer
+        except MCPError:
+            if self._unused.is_set():
+                await asyncio.shield(self.task)
+            raise
+
+    async def check(self) -> None:
+        """Retire a dead connection before a call is sent, as afterwards it cannot be sent again.
+
+        A server at work is not asked, since it may answer one request at a time.
+        """
+        if not self._calls:
+            self._start_probe(IDLE_PROBE_S)
+        if self._probe:
+            await asyncio.shield(self._probe)
+
+    def _start_probe(self, patience: float) -> None:
+        if self._session and not (self._probe or self.retired):
+            self._probe = asyncio.create_task(self._ask(self._session, patience))
+
+    async def _ask(self, session: ClientSession, patience: float) -> None:
+        try:
+            # Newer revisions of the protocol have no ping, but every server lists its tools.
+            await asyncio.wait_for(session.list_tools(), patience)
+        except Exception:
+            self.retired = True
+            self._close_if_unused()
+        finally:
+            self._probe = None
+
+    def _close_if_unused(self) -> None:
+        if self.retired and not self._calls:
+            self._unused.set()
+
+
+def _stdio(config: ServerConfig, stderr: TextIO) -> Any:
+    command = [os.path.expanduser(config.command), *config.args]
+    parameters = StdioServerParameters(
+        command=sys.executable,
+        args=["-I", "-S", str(GUARD), str(os.getpid()), *command],
+        env=config.env,
+        cwd=os.path.expanduser(config.cwd) or None,
+        encoding_error_handler="replace",
+    )
+    return stdio_client(parameters, stderr)
+
+
+async def _list_tools(client: Client) -> list[types.Tool]:
+    tools: dict[str, types.Tool] = {}
+    seen: set[str | None] = set()
+    cursor = None
+    while client.server_capabilities.tools is not None and cursor not in seen:
+        seen.add(cursor)
+        page = await client.list_tools(cursor=cursor)
+        tools |= {tool.name: tool for tool in page.tools}
+        cursor = page.next_cursor or None
+    return list(tools.values())
+
+
+def _first(error: BaseException) -> BaseException:
+    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
+def _cause(error: BaseException, timeout: float, last_words: str) -> str:
+    if isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED and last_words:
+        return last_words
+    cause = describe(error)
+    if isinstance(error, TimeoutError):
+        cause = f"it did not answer within {timeout:g} s"
+    return f"{cause}; {last_words}" if last_words else cause

@@ -1,0 +1,263 @@
+"""The tools of MCP servers, as plain tools."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import itertools
+import os
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from fnmatch import fnmatchcase
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from loopl_actors.extras import require
+from loopl_actors.protocol.config import require_positive
+from loopl_actors.protocol.errors import LooplError
+from loopl_actors.protocol.tool import Tool
+from loopl_actors.tools.mcp.config import Config, load
+from loopl_actors.tools.shape import Shape
+
+if TYPE_CHECKING:
+    from mcp import types
+
+    from loopl_actors.tools.mcp.server import Server
+
+# The longest name that every model's API takes.
+MAX_NAME_CHARS = 64
+# The keyword for a `ToolContext`. No tool has a parameter of this name.
+CONTEXT = "<tool context>"
+
+
+class MCPServerError(LooplError):
+    """An MCP server could not be started or reached."""
+
+
+class _Offer(NamedTuple):
+    server: str
+    tool: types.Tool
+
+    def matches(self, patterns: Iterable[str]) -> bool:
+        names = (self.tool.name, f"{self.server}/{self.tool.name}")
+        return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
+
+
+class MCPTools:
+    """Connects to the servers of `mcpServers` files or mappings, and gives their tools.
+
+    Use it with `with` or `async with`. The tools work from any thread and event loop until it is
+    left. `include`, `exclude` and `needs_approval` take shell patterns for `tool` or `server/tool`;
+    `needs_approval` may instead be a flag or a test for all of them. A name that two servers have,
+    or that is in `taken`, becomes `server_tool`.
+
+    A bad configuration raises `ValueError` or `OSError` at once. Entering raises `MCPServerError`
+    if a server is not ready within `connect_timeout` seconds, and `ValueError` for a pattern that
+    matches nothing.
+    """
+
+    def __init__(
+        self,
+        *configs: Config,
+        include: Collection[str] | None = None,
+        exclude: Collection[str] = (),
+        taken: Collection[str] = (),
+        timeout: float | None = None,
+        exclusive: bool = False,
+        needs_approval: bool | Collection[str] | Callable[[dict[str, Any], Any], Any] = False,
+        connect_timeout: float = 60,
+    ) -> None:
+        if any(isinstance(names, str) for names in (include, exclude, taken, needs_approval)):
+            raise TypeError("include, exclude, taken and needs_approval take a list, not a string")
+        self.timeout, self.connect_timeout = timeout, connect_timeout
+        require_positive(self, "timeout", "connect_timeout")
+        self._configs = load(configs)
+        self._include, self._exclude, self._taken = include, exclude, taken
+        self._exclusive, self._needs_approval = exclusive, needs_approval
+        self._loop: _Loop | None = None
+        if self._configs:
+            require("mcp", "MCP", "Client")
+
+    def __enter__(self) -> list[Tool]:
+        connected = self._open()
+        try:
+            return connected.result()
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *raised: object) -> None:
+        """Ends the servers, and waits until they are gone."""
+        loop, self._loop = self._loop, None
+        if loop:
+            loop.close()
+
+    async def __aenter__(self) -> list[Tool]:
+        connected = self._open()
+        try:
+            return await asyncio.wrap_future(connected)
+        except BaseException:
+            await self.__aexit__()
+            raise
+
+    async def __aexit__(self, *raised: object) -> None:
+        await asyncio.to_thread(self.__exit__)
+
+    def _open(self) -> concurrent.futures.Future[list[Tool]]:
+        if self._loop:
+            raise RuntimeError("these MCPTools are open already; share the tools that they gave")
+        self._loop = loop = _Loop()
+        return loop.submit(self._connect, loop)
+
+    async def _connect(self, loop: _Loop) -> list[Tool]:
+        if not self._configs:
+            return []
+        from loopl_actors.tools.mcp.server import Server
+
+        servers = {n: Server(n, c, self.connect_timeout) for n, c in self._configs.items()}
+        loop.servers += servers.values()
+        offers: list[_Offer] = []
+        for name, server in servers.items():
+            try:
+                offers += [_Offer(name, tool) for tool in await server.tools()]
+            except ConnectionError as error:
+                raise MCPServerError(
+                    f'the MCP server {name!r} is not ready ({error}); fix it or mark it "disabled"'
+                ) from None
+        self._check_patterns(offers)
+        offers = [offer for offer in offers if self._wanted(offer)]
+        return [
+            self._tool(name, offer, _Caller(loop, servers[offer.server], offer.tool.name))
+            for name, offer in zip(_names(offers, self._taken), offers, strict=True)
+        ]
+
+    def _check_patterns(self, offers: list[_Offer]) -> None:
+        gated = self._needs_approval if isinstance(self._needs_approval, Collection) else ()
+        _require_matches([*(self._include or ()), *self._exclude, *gated], offers)
+        for name, config in self._configs.items():
+            own = [offer for offer in offers if offer.server == name]
+            _require_matches([*(config.include_tools or ()), *config.exclude_tools], own)
+
+    def _wanted(self, offer: _Offer) -> bool:
+        config = self._configs[offer.server]
+        includes = (each for each in (self._include, config.include_tools) if each is not None)
+        excluded = offer.matches([*self._exclude, *config.exclude_tools])
+        return not excluded and all(map(offer.matches, includes))
+
+    def _tool(self, name: str, offer: _Offer, caller: _Caller) -> Tool:
+        gate, schema = self._needs_approval, offer.tool.input_schema
+        return _MCPTool(
+            name,
+            offer.tool.description or "",
+            {key: value for key, value in schema.items() if key != "$schema"},
+            caller.call,
+            timeout=self.timeout,
+            exclusive=self._exclusive,
+            needs_approval=offer.matches(gate) if isinstance(gate, Collection) else gate,
+            bind=_binder(schema),
+        )
+
+
+def _require_matches(patterns: list[str], offers: list[_Offer]) -> None:
+    """A misspelled pattern would leave a tool exposed or unguarded."""
+    for pattern in patterns:
+        if not any(offer.matches([pattern]) for offer in offers):
+            names = ", ".join(f"{offer.server}/{offer.tool.name}" for offer in offers)
+            raise ValueError(f"{pattern!r} matches no MCP tool; the tools are: {names}")
+
+
+def _binder(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
+    shape = Shape(schema)
+
+    def bind(arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return dict(shape.convert(arguments))
+        except ValueError:
+            raise
+        except Exception:
+            # The schema is at fault, as with a pattern that does not compile. The user
+            # cannot mend that, and the server checks its arguments too.
+            return dict(arguments)
+
+    return bind
+
+
+def _names(offers: list[_Offer], taken: Collection[str]) -> list[str]:
+    def plain(name: str) -> str:
+        return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:MAX_NAME_CHARS] or "_"
+
+    claims = Counter([*taken, *(plain(offer.tool.name) for offer in offers)])
+    names: list[str] = []
+    for offer in offers:
+        name = plain(offer.tool.name)
+        if claims[name] > 1:
+            name = stem = plain(f"{offer.server}_{name}")
+            suffixes = (f"_{number}" for number in itertools.count(2))
+            while name in claims or name in names:
+                suffix = next(suffixes)
+                name = stem[: MAX_NAME_CHARS - len(suffix)] + suffix
+        names.append(name)
+    return names
+
+
+class _Caller(NamedTuple):
+    """The two handlers that a server's tool may have."""
+
+    loop: _Loop
+    server: Server
+    name: str
+
+    async def call(self, /, **arguments: Any) -> Any:
+        return await asyncio.wrap_future(self.loop.submit(self.server.call, self.name, arguments))
+
+    def call_alone(self, /, **arguments: Any) -> Any:
+        """Sync, so that the loop abandons it on a timeout and keeps its lock until it returns."""
+        context = arguments.pop(CONTEXT, None)
+        abandoned = context.cancelled if context else threading.Event()
+        return self.loop.submit(self.server.call_alone, self.name, arguments, abandoned).result()
+
+
+class _MCPTool(Tool):
+    """Has the handler that suits `exclusive`, also after `dataclasses.replace` has changed that."""
+
+    def __post_init__(self) -> None:
+        if isinstance(caller := getattr(self.handler, "__self__", None), _Caller):
+            alone = self.exclusive
+            object.__setattr__(self, "handler", caller.call_alone if alone else caller.call)
+            object.__setattr__(self, "context_parameter", CONTEXT if alone else None)
+        super().__post_init__()
+
+
+class _Loop:
+    """The servers' own event loop, so that callers on any other can share them."""
+
+    def __init__(self) -> None:
+        self.servers: list[Server] = []
+        self._loop = asyncio.new_event_loop()
+        self._closing = asyncio.Event()
+        self._closed, self._lock, self._process = False, threading.Lock(), os.getpid()
+        self._thread = threading.Thread(target=self._run, name="loopl-mcp", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._serve())
+
+    async def _serve(self) -> None:
+        await self._closing.wait()
+        await asyncio.gather(*(server.close() for server in self.servers))
+
+    def submit(self, function: Callable[..., Any], *args: Any) -> concurrent.futures.Future[Any]:
+        if self._process != os.getpid():
+            raise MCPServerError("Not run: MCPTools was opened before fork(); open it after.")
+        with self._lock:
+            if self._closed:
+                raise MCPServerError("Not run: the MCP servers have been closed.")
+            return asyncio.run_coroutine_threadsafe(function(*args), self._loop)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._thread.join()

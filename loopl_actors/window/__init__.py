@@ -1,0 +1,1 @@
+"""Conversation managers, which choose the part of the history that the model sees."""
