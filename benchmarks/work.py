@@ -12,7 +12,7 @@ from benchmarks import errands, held_out, multi_turn, report
 from benchmarks.measure import measure, run_host, side_plan
 from benchmarks.plan import Reply, Tuning
 from benchmarks.workloads import Workload, share
-from model_worker.prose_calls import called_in
+from model_worker.output.prose_calls import called_in
 
 
 class Turn(msgspec.Struct, frozen=True):

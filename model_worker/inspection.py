@@ -8,9 +8,9 @@ import msgspec
 from loopl_actors.protocol import wire
 from loopl_actors.protocol.model import ModelRequest
 from model_worker import llama
-from model_worker.chat import Chat
-from model_worker.devices import describe_device
-from model_worker.loading import Layout, prepare_chat, usable_context
+from model_worker.engine.devices import describe_device
+from model_worker.engine.loading import Layout, prepare_chat, usable_context
+from model_worker.prompt.chat_format import Chat
 
 # llama.cpp gives these sizes to C++ callers and to its log, but not through its C interface.
 _CACHE = re.compile(r": size = ([\d.]+) MiB \( ?\d+ cells")

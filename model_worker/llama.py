@@ -18,7 +18,7 @@ import numpy as np
 from llama_cpp._ggml import libggml
 
 from loopl_actors.protocol.errors import ModelCrashedError, ModelUnavailableError
-from model_worker.runs import cut_runs
+from model_worker.prompt.split_long_runs import cut_runs
 
 if TYPE_CHECKING:
     import llguidance

@@ -11,7 +11,7 @@ from model_worker.connection import Connection
 from model_worker.weights import resolve
 
 if TYPE_CHECKING:
-    from model_worker.engine import Engine
+    from model_worker.engine.engine import Engine
 
 # A quick tool's result comes within this time, and one batch is cheaper than two.
 _PREFILL_AHEAD_AFTER_S = 0.05
@@ -32,7 +32,7 @@ def serve(connection: Connection) -> None:
                 connection.receive(None)
             case wire.Load(settings):
                 path = _weights_for(settings, connection)
-                from model_worker.loading import load
+                from model_worker.engine.loading import load
 
                 engine = load(path, settings, connection.send)
                 connection.send(wire.Ready(str(path), engine.jobs.context_length))
@@ -45,7 +45,7 @@ def serve(connection: Connection) -> None:
 
 def _weights_for(settings: wire.Settings, connection: Connection) -> Path:
     if settings.gpu_layers:  # A missing GPU is reported before gigabytes are downloaded.
-        from model_worker.devices import describe_device
+        from model_worker.engine.devices import describe_device
 
         describe_device(settings.gpu_layers)
     return _resolve(settings.source, connection)

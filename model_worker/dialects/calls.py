@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from model_worker.abilities import call_entry, result_entry, tool_entry, turn
 from model_worker.dialects.dialect import ARGS, HOLES, ID, INDEX, MARKER, NAME, Dialect
 from model_worker.dialects.families import FAMILIAR, HERMES
 from model_worker.dialects.notation import (
@@ -25,7 +24,8 @@ from model_worker.dialects.samples import (
     shared_end,
     shared_start,
 )
-from model_worker.schema import type_of
+from model_worker.output.schema import type_of
+from model_worker.prompt.template_caps import call_entry, result_entry, tool_entry, turn
 
 _TOOL = "Ztool"
 _STRINGS = {"Zkeya": "Zvaluea", "Zkeyb": "Zvalueb"}

@@ -10,10 +10,10 @@ from model_worker.dialects.dialect import Dialect
 from model_worker.dialects.families import CALLS_ONLY, COMPLETE, DIALECTS, FAMILIAR, GENERIC
 from model_worker.dialects.prose import with_prose
 from model_worker.dialects.samples import Call, Samples, schema_of
-from model_worker.grammar import Grammar
 from model_worker.llama import Vocabulary
-from model_worker.parser import Parser
-from model_worker.template import Template
+from model_worker.output.grammar import Grammar
+from model_worker.output.parser import Parser
+from model_worker.prompt.template import Template
 
 _TRIAL: tuple[Call, ...] = (
     ("first", {"a": "x < y", "b": -7, "c": True, "d": ["x", 0.5], "e": {"f": None}}),

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from model_worker.schema import type_of
+from model_worker.output.schema import type_of
 
 
 class Notation(msgspec.Struct, frozen=True):

@@ -5,7 +5,10 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import Any
 
-from model_worker.abilities import (
+from model_worker.dialects.dialect import HOLE, MARKER
+from model_worker.output.schema import Schema, type_of
+from model_worker.prompt.template import Template, Turn
+from model_worker.prompt.template_caps import (
     REASONING_KEYS,
     call_entry,
     probe,
@@ -13,9 +16,6 @@ from model_worker.abilities import (
     tool_entry,
     turn,
 )
-from model_worker.dialects.dialect import HOLE, MARKER
-from model_worker.schema import Schema, type_of
-from model_worker.template import Template, Turn
 
 # Words that no template has, so that they can be found again in what it writes.
 QUESTION, THOUGHT, ANSWER = "Zquestion", "Zthought", "Zanswer"

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 from loopl_actors.protocol.errors import ModelUnavailableError
-from model_worker.weights import files, shelf
+from model_worker.weights import cache, files
 from model_worker.weights.files import NotOfferedError, Progress
 
 __all__ = ["DEFAULTS", "resolve"]
@@ -27,7 +27,7 @@ def resolve(source: str | None, progress: Progress) -> Path:
     beside other processes. Raises `ModelUnavailableError`.
     """
     try:
-        shelf.sweep()
+        cache.sweep()
         return _default(progress) if source is None else _named(source, progress)
     except OSError as error:
         raise ModelUnavailableError(
@@ -38,7 +38,7 @@ def resolve(source: str | None, progress: Progress) -> Path:
 
 def _default(progress: Progress) -> Path:
     """The first default that can be had. A later one is kept only if the hub refused the rest."""
-    if kept := shelf.kept_default():
+    if kept := cache.kept_default():
         return _named(kept, progress)
     failures: list[ModelUnavailableError] = []
     for source in DEFAULTS:
@@ -48,7 +48,7 @@ def _default(progress: Progress) -> Path:
             failures.append(error)
             continue
         if all(isinstance(failure, NotOfferedError) for failure in failures):
-            shelf.keep_default(source)
+            cache.keep_default(source)
         return path
     raise min(failures, key=lambda failure: isinstance(failure, NotOfferedError))
 
@@ -77,13 +77,13 @@ def _named(source: str, progress: Progress) -> Path:
 
 def _from_hub(repository: str, quant: str | None, progress: Progress) -> Path:
     key = f"{repository}:{quant or ''}".lower()
-    if path := shelf.recall(key):
+    if path := cache.recall(key):
         return path
     from model_worker.weights import hub
 
     folder, names = hub.fetch(repository, quant, progress)
     path = _from_files(folder, names, repository, quant, progress)
-    shelf.remember(key, files.gguf_parts(path))
+    cache.remember(key, files.gguf_parts(path))
     return path
 
 
@@ -95,12 +95,12 @@ def _from_files(
     kind = quant or files.DEFAULT_QUANT
     key = f"{folder.resolve()}:{kind}"
     stamp = files.stamp(folder, names)
-    if path := shelf.recall(key, stamp):
+    if path := cache.recall(key, stamp):
         return path
     from model_worker.weights.importer import import_weights
 
-    with shelf.workshop(label, progress) as scratch:
-        if path := shelf.recall(key, stamp):  # Another process did it while we waited.
+    with cache.workshop(label, progress) as scratch:
+        if path := cache.recall(key, stamp):  # Another process did it while we waited.
             return path
         made = import_weights(folder, names, kind, scratch, label, progress)
-        return shelf.keep(made, key, stamp)
+        return cache.keep(made, key, stamp)

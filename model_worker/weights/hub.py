@@ -20,7 +20,7 @@ from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.stream import Loading
 from model_worker.weights import files
 from model_worker.weights.files import NotOfferedError, Progress
-from model_worker.weights.settings import read_settings
+from model_worker.weights.hf_config import read_settings
 
 _TIMEOUT_S = 15
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)

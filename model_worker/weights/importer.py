@@ -15,7 +15,7 @@ from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.stream import Loading
 from model_worker.llama import quantize
 from model_worker.weights.files import IMPORT_BITS, Progress, brief, require_space
-from model_worker.weights.settings import AddedToken, Config, Settings, read_settings
+from model_worker.weights.hf_config import AddedToken, Config, Settings, read_settings
 
 _WIDTHS = {"F32": 4, "F16": 2, "BF16": 2}
 _COPYING = 0.2  # The share of an import's time that comes before quantising.

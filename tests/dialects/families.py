@@ -14,8 +14,8 @@ from loopl_actors.protocol.stream import (
     ContentBlockStop,
     MessageStop,
 )
-from model_worker.chat import Chat
 from model_worker.llama import Vocabulary
+from model_worker.prompt.chat_format import Chat
 from tests.dialects.stand_ins import stand_in
 from tests.support.llama_source import llama_source
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import gguf
 from gguf.vocab import bytes_to_unicode
 
-from model_worker.abilities import call_entry, result_entry, turn
 from model_worker.llama import Vocabulary
-from model_worker.template import Template
+from model_worker.prompt.template import Template
+from model_worker.prompt.template_caps import call_entry, result_entry, turn
 
 # Tags with bars, capitals in brackets, and the plain tags that real vocabularies have tokens for.
 _MARKERS = re.compile(

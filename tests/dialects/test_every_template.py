@@ -15,11 +15,11 @@ from loopl_actors.protocol.content import (
     ToolUse,
 )
 from loopl_actors.protocol.errors import ModelUnavailableError
-from model_worker.abilities import REASONING_KEYS, turn
-from model_worker.cache import common
 from model_worker.dialects.families import GEMMA4
 from model_worker.dialects.samples import shared_end
-from model_worker.template import Template
+from model_worker.kv.prefix_cache import common
+from model_worker.prompt.template import Template
+from model_worker.prompt.template_caps import REASONING_KEYS, turn
 from tests.dialects.families import Family, assemble, family, request, template, tool, use
 from tests.dialects.test_grammars import POINT, SCHEMAS
 from tests.dialects.test_prompts import KINDS, TASK, exchange, step

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from loopl_actors.protocol.content import ReasoningBlock, TextBlock
-from model_worker.parser import Parser
+from model_worker.output.parser import Parser
 from tests.dialects.families import FAMILIES, assemble, blocks_of, family, request, tool, use
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}

@@ -17,7 +17,7 @@ from loopl_actors.protocol.content import (
 )
 from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.model import ModelRequest
-from model_worker.chat import Chat
+from model_worker.prompt.chat_format import Chat
 from tests.dialects.families import FAMILIES, Family, family, request, template, tool, vocabulary
 
 TOOLS = (tool("echo", text={"type": "string"}),)
@@ -127,7 +127,7 @@ def test_text_is_tokenised_once_until_it_is_forgotten_or_crowded_out(monkeypatch
     model, seen = Family("smollm2"), []
     tokenize = model.vocabulary.tokenize
     monkeypatch.setattr(model.vocabulary, "tokenize", lambda *a: seen.append(a[0]) or tokenize(*a))
-    monkeypatch.setattr("model_worker.encoder._REMEMBERED_CHARS", 5000)
+    monkeypatch.setattr("model_worker.prompt.encoder._REMEMBERED_CHARS", 5000)
 
     def times():
         model.prompt(Message("user", "secret"))
@@ -151,7 +151,7 @@ def test_a_template_gets_the_date_but_no_time_of_day(monkeypatch):
         def today(cls):
             return cls(2030, 5, 6)
 
-    monkeypatch.setattr("model_worker.template.date", Fixed)
+    monkeypatch.setattr("model_worker.prompt.template.date", Fixed)
     assert Family("qwen3", template='{{ strftime_now("%Y %H:%M") }}').prompt() == "2030 00:00"
 
 

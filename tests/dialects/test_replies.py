@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolUse
-from model_worker.prose_calls import asks_for_explanation, called_in
+from model_worker.output.prose_calls import asks_for_explanation, called_in
 from tests.dialects.families import FAMILIES, Family, assemble, family, request, tool, use
 
 TOOLS = (tool("pay", amount={"type": "integer"}), tool("ping"))

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse
-from model_worker.parser import Opening, Parser
+from model_worker.output.parser import Opening, Parser
 from tests.dialects.families import FAMILIES, assemble, blocks_of, family, request, tool, use
 
 AWKWARD = st.text(" \n\t\"'\\{}[]()<>,:=/$a7é€😀", max_size=8)

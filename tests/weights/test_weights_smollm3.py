@@ -13,12 +13,13 @@ from loopl_actors.protocol.content import Message, ToolResult, ToolUse
 from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.wire import Settings
-from model_worker import instructions, llama
-from model_worker.chat import Chat
-from model_worker.sampling import Sampling
+from model_worker import llama
+from model_worker.engine.sampling import Sampling
+from model_worker.prompt import instructions
+from model_worker.prompt.chat_format import Chat
 from model_worker.weights import resolve
+from model_worker.weights.hf_config import read_settings
 from model_worker.weights.hub import hf_hub_download
-from model_worker.weights.settings import read_settings
 from tests.dialects.families import assemble, tool, use
 from tests.support.llama_source import llama_source
 from tests.support.toy_weights import SMOLLM3, write_smollm3

@@ -13,7 +13,7 @@ from loopl_actors.protocol import wire
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.stream import ContentBlockDelta, Metadata
-from model_worker.loading import load
+from model_worker.engine.loading import load
 
 
 def words(length, seed=0):

@@ -9,7 +9,7 @@ from loopl_actors import LocalModel
 from loopl_actors.protocol import wire
 from loopl_actors.protocol.errors import ModelUnavailableError
 from model_worker import llama
-from model_worker.loading import load
+from model_worker.engine.loading import load
 
 TWO = ["CUDA0 (NVIDIA L4)", "CUDA1 (NVIDIA L4)"]
 

@@ -9,14 +9,14 @@ import pytest
 
 from loopl_actors.protocol.content import Message, ToolResult, ToolSpec, ToolUse
 from loopl_actors.protocol.model import ModelRequest
-from model_worker.chat import Chat
-from model_worker.costs import Costs
-from model_worker.generation import Generation
+from model_worker.engine.generation import Generation
+from model_worker.engine.retokenizer import WINDOW, Speller
+from model_worker.engine.sampling import Sampler, Sampling
+from model_worker.engine.scheduler import Job
 from model_worker.llama import Vocabulary
-from model_worker.sampling import Sampler, Sampling
-from model_worker.scheduler import Job
-from model_worker.speculation import Speculator
-from model_worker.spelling import WINDOW, Speller
+from model_worker.prompt.chat_format import Chat
+from model_worker.speculative.costs import Costs
+from model_worker.speculative.speculation import Speculator
 
 CPU = {1: 31, 2: 47, 3: 62, 4: 73, 8: 122, 12: 161, 16: 158, 32: 292, 64: 492}
 GPU = {1: 10, 64: 14}

@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from model_worker.costs import nominal
+from model_worker.speculative.costs import nominal
 from tests.worker.rig import Rig, cold, raw, request, words
 from tests.worker.toys import TEMPLATE
 

@@ -5,8 +5,8 @@ import pytest
 from loopl_actors import LocalModel, calculator
 from loopl_actors.protocol import wire
 from model_worker import llama
+from model_worker.engine.loading import Layout
 from model_worker.inspection import inspect, measure
-from model_worker.loading import Layout
 from tests.worker.rig import Rig, raw, request
 
 

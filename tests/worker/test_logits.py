@@ -3,7 +3,7 @@
 import numpy as np
 
 from model_worker import llama
-from model_worker.costs import Costs
+from model_worker.speculative.costs import Costs
 from tests.worker.rig import Rig, request
 
 SYSTEM = "You check facts about rivers, towns and bridges, and answer in one sentence. " * 4

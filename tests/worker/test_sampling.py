@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from loopl_actors.protocol.wire import Settings
-from model_worker.sampling import Sampler, Sampling
+from model_worker.engine.sampling import Sampler, Sampling
 from tests.worker.rig import Rig, cold, request, words
 from tests.worker.toys import write_toy
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from model_worker.cache import Cache
-from model_worker.scheduler import Job, Scheduler
+from model_worker.engine.scheduler import Job, Scheduler
+from model_worker.kv.prefix_cache import Cache
 
 
 class Memory:

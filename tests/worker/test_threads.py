@@ -1,6 +1,6 @@
 import pytest
 
-from model_worker.threads import default_threads, linux_threads
+from model_worker.engine.threads import default_threads, linux_threads
 
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 V1 = "sys/fs/cgroup/cpu/cpu.cfs_{}_us"

@@ -2,7 +2,7 @@ import gguf
 import pytest
 
 from model_worker.llama import Vocabulary
-from model_worker.runs import cut_runs
+from model_worker.prompt.split_long_runs import cut_runs
 
 
 @pytest.fixture(scope="module", params=["tekken", "gpt-4o"])

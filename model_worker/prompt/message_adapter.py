@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from loopl_actors.protocol.content import Message, ReasoningBlock, TextBlock, ToolResult, ToolUse
-from model_worker.abilities import Abilities, call_entry, turn
 from model_worker.dialects.dialect import RESULT, Dialect
-from model_worker.template import Turn
+from model_worker.prompt.template import Turn
+from model_worker.prompt.template_caps import Abilities, call_entry, turn
 
 CONTINUE = "Continue."
 

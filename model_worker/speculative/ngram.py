@@ -8,9 +8,9 @@ from functools import cached_property
 from operator import mul
 from typing import NamedTuple
 
-from model_worker.cache import common
-from model_worker.generation import Generation
-from model_worker.precedents import Analogy
+from model_worker.engine.generation import Generation
+from model_worker.kv.prefix_cache import common
+from model_worker.speculative.cached_replies import Analogy
 
 _MATCHES = (32, 16, 8, 6, 4, 3, 2, 1)
 _LONGEST = _MATCHES[0]

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from loopl_actors.protocol.wire import state_files
-from model_worker.cache import WORTH_A_FILE, Owner, common
+from model_worker.kv.prefix_cache import WORTH_A_FILE, Owner, common
 from model_worker.llama import Context
 
 _DISK_RESERVE = 2**30  # The store must never find its disk filled by a cache.

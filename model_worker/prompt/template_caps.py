@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from model_worker.template import Template, Turn
+from model_worker.prompt.template import Template, Turn
 
 _SIGN = "Zq7"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from loopl_actors.protocol.errors import ModelCrashedError
 from loopl_actors.protocol.stream import MessageStart, StreamEvent
-from model_worker.sampling import Logits, Sampler
-from model_worker.spelling import WINDOW, Speller
+from model_worker.engine.retokenizer import WINDOW, Speller
+from model_worker.engine.sampling import Logits, Sampler
 
 if TYPE_CHECKING:
-    from model_worker.reply import Reply
+    from model_worker.output.decoder import Reply
 
 
 class Generation:

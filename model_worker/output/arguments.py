@@ -9,8 +9,8 @@ import msgspec
 
 from model_worker.dialects.dialect import MARKER
 from model_worker.dialects.notation import Notation, has_escapes
-from model_worker.scanner import Reading, Scanner, Sink
-from model_worker.schema import TYPES, Schema, parameter_types, type_of
+from model_worker.output.scanner import Reading, Scanner, Sink
+from model_worker.output.schema import TYPES, Schema, parameter_types, type_of
 
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _WORD = re.compile(r"[\w.+-]*")

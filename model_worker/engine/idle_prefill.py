@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from loopl_actors.protocol.model import ModelRequest
-from model_worker.cache import Cache, Owner, common
-from model_worker.jobs import Jobs
-from model_worker.scheduler import Job, Scheduler
+from model_worker.engine.scheduler import Job, Scheduler
+from model_worker.engine.sequence_builder import Jobs
+from model_worker.kv.prefix_cache import Cache, Owner, common
 
 _PENDING = 16
 _FORGOTTEN = 1024

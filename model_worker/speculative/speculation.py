@@ -10,14 +10,14 @@ from itertools import islice, takewhile
 
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.model import ModelRequest
-from model_worker.cache import Owner
-from model_worker.costs import Costs, nominal
 from model_worker.dialects.dialect import Dialect
-from model_worker.drafts import Drafter, Guess, Odds
-from model_worker.generation import Generation
+from model_worker.engine.generation import Generation
+from model_worker.engine.scheduler import Job
+from model_worker.kv.prefix_cache import Owner
 from model_worker.llama import Vocabulary
-from model_worker.precedents import Analogy, Cue, Precedent, analogies, described
-from model_worker.scheduler import Job
+from model_worker.speculative.cached_replies import Analogy, Cue, Precedent, analogies, described
+from model_worker.speculative.costs import Costs, nominal
+from model_worker.speculative.ngram import Drafter, Guess, Odds
 
 _LONGEST_DRAFT = 48
 _GUESSES_A_STEP = 96  # Guessing is not free either, least of all beside a GPU.

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from loopl_actors.protocol.content import Message, TextBlock
 from loopl_actors.protocol.errors import ContextWindowOverflowError
 from loopl_actors.protocol.model import ModelRequest
-from model_worker.cache import Kind, common
-from model_worker.scheduler import Job
+from model_worker.engine.scheduler import Job
+from model_worker.kv.prefix_cache import Kind, common
 
 if TYPE_CHECKING:
-    from model_worker.chat import Chat
+    from model_worker.prompt.chat_format import Chat
 
 
 @dataclass(frozen=True)

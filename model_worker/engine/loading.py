@@ -11,22 +11,22 @@ from typing import TYPE_CHECKING, NamedTuple
 from loopl_actors.protocol import wire
 from loopl_actors.protocol.stream import Loading
 from model_worker import llama
-from model_worker.cache import Cache
-from model_worker.compact import CompactContext
-from model_worker.devices import describe_device
-from model_worker.disk import Disk
-from model_worker.engine import Engine
-from model_worker.hints import Hints
-from model_worker.jobs import Jobs
-from model_worker.sampling import Sampling
-from model_worker.scheduler import Scheduler
-from model_worker.speculation import Speculator
-from model_worker.spelling import Speller
-from model_worker.threads import default_threads
+from model_worker.engine.devices import describe_device
+from model_worker.engine.engine import Engine
+from model_worker.engine.idle_prefill import Hints
+from model_worker.engine.retokenizer import Speller
+from model_worker.engine.sampling import Sampling
+from model_worker.engine.scheduler import Scheduler
+from model_worker.engine.sequence_builder import Jobs
+from model_worker.engine.threads import default_threads
+from model_worker.kv.disk import Disk
+from model_worker.kv.offloading import CompactContext
+from model_worker.kv.prefix_cache import Cache
+from model_worker.speculative.speculation import Speculator
 from model_worker.weights.files import gguf_parts
 
 if TYPE_CHECKING:
-    from model_worker.chat import Chat
+    from model_worker.prompt.chat_format import Chat
 
 # A batch is the unit of cancelling and of taking turns: as narrow as is still efficient.
 _CPU_WIDTH, _GPU_WIDTH = 64, 512
@@ -116,7 +116,7 @@ class Layout(NamedTuple):
 
 
 def prepare_chat(vocabulary: llama.Vocabulary, settings: wire.Settings) -> Chat:
-    from model_worker.chat import Chat
+    from model_worker.prompt.chat_format import Chat
 
     chat = Chat(
         vocabulary,

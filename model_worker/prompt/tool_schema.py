@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from model_worker.schema import TYPES, Schema, lookup, merged, variants, well_formed
+from model_worker.output.schema import TYPES, Schema, lookup, merged, variants, well_formed
 
 # These cost tokens in every prompt and tell the model nothing.
 _UNSHOWN = ("$defs", "definitions", "$schema", "title")

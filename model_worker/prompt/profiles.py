@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from model_worker import instructions
+from model_worker.prompt import instructions
 
 
 class Profile(NamedTuple):

@@ -6,7 +6,7 @@ would have the rest of the reply evaluated again in the next cycle.
 
 from collections.abc import Sequence
 
-from model_worker.cache import common
+from model_worker.kv.prefix_cache import common
 from model_worker.llama import Vocabulary
 
 WINDOW = 8

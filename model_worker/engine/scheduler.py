@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from itertools import count, islice
 
-from model_worker.cache import Cache, Kind, Owner, Slot
+from model_worker.kv.prefix_cache import Cache, Kind, Owner, Slot
 
 _DECODING = 4  # A job with no more than this to evaluate goes ahead of those that prefill.
 _HEADROOM = 32  # Cells that admission leaves for each reply, so that pausing is rare.

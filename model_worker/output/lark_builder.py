@@ -17,7 +17,7 @@ from llguidance import LLMatcher
 
 from model_worker.dialects.dialect import HOLE, MARKER
 from model_worker.dialects.notation import Notation, has_escapes, quoted
-from model_worker.schema import Schema, variants
+from model_worker.output.schema import Schema, variants
 
 _ATOMS = re.compile(rf'{MARKER.pattern}|"(?:\w+|\$NAME)"|{HOLE}|\w+|.', re.DOTALL)
 _INSIDE = re.compile(rf"{HOLE}|\w+|.")

@@ -12,20 +12,21 @@ import msgspec
 from loopl_actors.protocol.content import CUT_CALL_NOTE, Message, TextBlock, ToolResult, ToolSpec
 from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.model import ModelRequest
-from model_worker import dialects, instructions
-from model_worker.abilities import probe, tool_entry, turn
-from model_worker.cache import common
+from model_worker import dialects
 from model_worker.dialects.choice import choose, written_dialect
-from model_worker.encoder import SEAM, Encoder
-from model_worker.history import History, reasoning_of
+from model_worker.kv.prefix_cache import common
 from model_worker.llama import Vocabulary
-from model_worker.outline import outline
-from model_worker.parser import Opening
-from model_worker.profiles import profile
-from model_worker.replies import Replies
-from model_worker.reply import Reply
-from model_worker.schema import Schema
-from model_worker.template import Template, Turn
+from model_worker.output.decoder import Reply
+from model_worker.output.parser import Opening
+from model_worker.output.replies import Replies
+from model_worker.output.schema import Schema
+from model_worker.prompt import instructions
+from model_worker.prompt.encoder import SEAM, Encoder
+from model_worker.prompt.message_adapter import History, reasoning_of
+from model_worker.prompt.profiles import profile
+from model_worker.prompt.template import Template, Turn
+from model_worker.prompt.template_caps import probe, tool_entry, turn
+from model_worker.prompt.tool_schema import outline
 
 
 class Chat:

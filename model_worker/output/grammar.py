@@ -9,9 +9,9 @@ from llguidance import LLMatcher, LLParserLimits
 from model_worker.dialects.dialect import ARGS, ID, INDEX, NAME, Dialect
 from model_worker.dialects.notation import JSON
 from model_worker.llama import Vocabulary
-from model_worker.parser import Goal
-from model_worker.rules import Rules, either
-from model_worker.schema import Schema
+from model_worker.output.lark_builder import Rules, either
+from model_worker.output.parser import Goal
+from model_worker.output.schema import Schema
 
 # Roomy enough for thousands of tools. Verbose errors would quote the reply.
 _LIMITS = LLParserLimits(

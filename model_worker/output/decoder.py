@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from loopl_actors.protocol.content import ToolUse
 from loopl_actors.protocol.stream import MessageStop, StopReason, StreamEvent
-from model_worker.call_filter import CallFilter
-from model_worker.grammar import Grammar
 from model_worker.llama import Vocabulary
-from model_worker.parser import Hold, Parser
-from model_worker.prose_calls import called_in, loops_on_call
+from model_worker.output.call_filter import CallFilter
+from model_worker.output.grammar import Grammar
+from model_worker.output.parser import Hold, Parser
+from model_worker.output.prose_calls import called_in, loops_on_call
 
 # How many characters into a call we keep trying to bring it under the grammar. The first try
 # fails when the model spells out a marker that it has a token for.

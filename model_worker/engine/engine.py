@@ -18,16 +18,16 @@ from loopl_actors.protocol.errors import (
 )
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.stream import Metadata, Usage
-from model_worker.cache import Cache, Owner
-from model_worker.compact import CompactContext
-from model_worker.generation import Generation
-from model_worker.hints import Hints
-from model_worker.jobs import Jobs
+from model_worker.engine.generation import Generation
+from model_worker.engine.idle_prefill import Hints
+from model_worker.engine.retokenizer import Speller
+from model_worker.engine.sampling import Sampler, Sampling
+from model_worker.engine.scheduler import Job, Scheduler
+from model_worker.engine.sequence_builder import Jobs
+from model_worker.kv.offloading import CompactContext
+from model_worker.kv.prefix_cache import Cache, Owner
 from model_worker.llama import Context
-from model_worker.sampling import Sampler, Sampling
-from model_worker.scheduler import Job, Scheduler
-from model_worker.speculation import Speculator
-from model_worker.spelling import Speller
+from model_worker.speculative.speculation import Speculator
 
 _decode_request = msgspec.json.Decoder(ModelRequest).decode
 

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from model_worker.cache import Cache, Slot, common
+from model_worker.engine.scheduler import Job
+from model_worker.kv.prefix_cache import Cache, Slot, common
 from model_worker.llama import Context, Weights
-from model_worker.scheduler import Job
 
 _FIRST_CELLS = 3072  # llama.cpp zeroes a new pool, which costs start-up time and memory.
 _GROWTH = 3

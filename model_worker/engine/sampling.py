@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loopl_actors.protocol.wire import Settings
-from model_worker.profiles import profile
+from model_worker.prompt.profiles import profile
 
 Logits = NDArray[np.float32]
 

@@ -6,11 +6,11 @@ from functools import partial
 from typing import Literal, NamedTuple
 
 from loopl_actors.protocol.stream import StreamEvent
-from model_worker.arguments import read_arguments
-from model_worker.blocks import Blocks, Kind
 from model_worker.dialects.dialect import ARGS, HOLE, HOLES, ID, INDEX, MARKER, NAME, Dialect
-from model_worker.scanner import Reading, Scanner
-from model_worker.schema import Schema
+from model_worker.output.arguments import read_arguments
+from model_worker.output.blocks import Blocks, Kind
+from model_worker.output.scanner import Reading, Scanner
+from model_worker.output.schema import Schema
 
 _NAME = re.compile(r"""[^\s"'<>(){}\[\],]*""")
 _NAME_TO_COLON = re.compile(r"""[^\s"'<>(){}\[\],:]*""")

@@ -8,16 +8,16 @@ import msgspec
 
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.model import ModelRequest
-from model_worker import instructions
-from model_worker.abilities import turn
 from model_worker.dialects.dialect import MARKER, Dialect
-from model_worker.grammar import Grammar
 from model_worker.llama import Vocabulary
-from model_worker.parser import Opening, Parser
-from model_worker.profiles import profile
-from model_worker.prose_calls import asks_for_explanation
-from model_worker.reply import Controls, Reminder, Reply
-from model_worker.template import Template
+from model_worker.output.decoder import Controls, Reminder, Reply
+from model_worker.output.grammar import Grammar
+from model_worker.output.parser import Opening, Parser
+from model_worker.output.prose_calls import asks_for_explanation
+from model_worker.prompt import instructions
+from model_worker.prompt.profiles import profile
+from model_worker.prompt.template import Template
+from model_worker.prompt.template_caps import turn
 
 _ERROR = re.compile(r"\W*error", re.IGNORECASE)  # Many tools return one instead of raising it.
 _ANSWER = "@@"  # Stands for the model's answer, so that we can find what a template puts after it.

@@ -1,0 +1,1 @@
+"""Requests in, batches through llama.cpp, events out."""

@@ -1,0 +1,1 @@
+"""From the tokens that the model writes to text, reasoning and calls."""

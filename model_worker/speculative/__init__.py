@@ -1,0 +1,1 @@
+"""Speculative decoding: draft tokens that one batch checks together."""
