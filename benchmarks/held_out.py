@@ -1,7 +1,7 @@
 """Ten more model-labelled tasks, written after the prompts were tuned on those in `errands`."""
 
-from benchmarks.errands import call, look_up
-from benchmarks.kit import Task, offer
+from benchmarks.task_format import Task, offer
+from benchmarks.thirty_tasks import call, look_up
 
 
 @offer(name="The full name of the person.")

@@ -14,9 +14,9 @@ from typing import Any
 
 import msgspec
 
-from benchmarks import desk, errands, held_out, multi_turn
-from benchmarks.kit import CONVERSATION, Call, Offer
+from benchmarks import held_out, multi_turn, thirty_tasks, workload_tools
 from benchmarks.plan import Outcome, Plan, Reply, Side
+from benchmarks.task_format import CONVERSATION, Call, Offer
 
 
 def recorded(tool: Offer, calls: dict[str, list[Call]]) -> Offer:
@@ -59,7 +59,7 @@ def peak_bytes() -> int:
 def main() -> None:
     plan = msgspec.json.decode(sys.stdin.buffer.read(), type=Plan)
     calls: dict[str, list[Call]] = defaultdict(list)
-    kits = desk.KITS | errands.KITS | held_out.KITS
+    kits = workload_tools.KITS | thirty_tasks.KITS | held_out.KITS
     kit = kits[plan.kit] if plan.kit in kits else multi_turn.kit(plan.kit)
     tools = [recorded(tool, calls) for tool in kit]
     opening = importlib.import_module(plan.module).open_side(plan, tools)

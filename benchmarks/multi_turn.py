@@ -13,7 +13,7 @@ from functools import cache
 from itertools import count
 
 from benchmarks import bfcl
-from benchmarks.kit import CONVERSATION, Call, Offer
+from benchmarks.task_format import CONVERSATION, Call, Offer
 
 BACK_ENDS = ("GorillaFileSystem", "TradingBot", "TravelAPI", "VehicleControlAPI")
 _copies = count()

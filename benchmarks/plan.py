@@ -4,7 +4,7 @@ from typing import Protocol
 
 import msgspec
 
-from benchmarks.kit import Call
+from benchmarks.task_format import Call
 
 MAX_CYCLES = 10
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from benchmarks import errands, held_out, multi_turn, report
+from benchmarks import held_out, multi_turn, report, thirty_tasks
 from benchmarks.measure import measure, run_host, side_plan
 from benchmarks.plan import Reply, Tuning
 from benchmarks.workloads import Workload, share
@@ -29,7 +29,7 @@ def sides(options: argparse.Namespace) -> dict[str, Tuning | None]:
 
 
 def tasks(name: str, options: argparse.Namespace) -> str:
-    settings = {"tasks": errands.TASKS, "held-out": held_out.TASKS}[name]
+    settings = {"tasks": thirty_tasks.TASKS, "held-out": held_out.TASKS}[name]
     chosen = list(settings.items())[: share(len(settings), options.scale)]
     works = [Workload(some, kit=kit, max_tokens=256) for kit, some in chosen]
     results, rows = {}, []

@@ -6,8 +6,8 @@ from itertools import islice
 from random import Random
 from typing import Literal
 
-from benchmarks import desk
-from benchmarks.kit import Task
+from benchmarks import workload_tools
+from benchmarks.task_format import Task
 
 CITIES = """Accra Austin Berlin Bogota Cairo Chicago Delhi Denver Dublin Geneva Hanoi Havana Lagos
 Lima Madrid Manila Milan Munich Osaka Oslo Perth Porto Prague Quito Riga Seoul Sydney Vienna"""
@@ -54,10 +54,18 @@ def lookups(random: Random) -> Iterator[Task]:
         stock = ["Check the stock of the product {}.", "How many units of {} are in stock?"]
         load = ["What is the CPU load of server {}?", "Get the CPU load of the server {}."]
         group = [
-            ask(random, weather, desk.get_weather, city, desk.temperature(city)),
-            ask(random, status, desk.get_order_status, order, desk.carrier(order)),
-            ask(random, stock, desk.check_stock, product, desk.stock(product)),
-            ask(random, load, desk.get_cpu_load, host, desk.load(host)),
+            ask(
+                random, weather, workload_tools.get_weather, city, workload_tools.temperature(city)
+            ),
+            ask(
+                random,
+                status,
+                workload_tools.get_order_status,
+                order,
+                workload_tools.carrier(order),
+            ),
+            ask(random, stock, workload_tools.check_stock, product, workload_tools.stock(product)),
+            ask(random, load, workload_tools.get_cpu_load, host, workload_tools.load(host)),
         ]
         yield from random.sample(group, len(group))
 
@@ -83,7 +91,11 @@ def elsewhere(random: Random, tasks: list[Task], count: int) -> list[str]:
 
 
 def recall(prompt: str, city: str) -> Task:
-    return Task(prompt, [(desk.get_weather.name, {"city": city})], [str(desk.temperature(city))])
+    return Task(
+        prompt,
+        [(workload_tools.get_weather.name, {"city": city})],
+        [str(workload_tools.temperature(city))],
+    )
 
 
 def long(random: Random, scale: float) -> Workload:

@@ -1,5 +1,12 @@
+import contextlib
+
 import pytest
 from hypothesis import settings
+
+from loopl_actors import Agent
+from loopl_actors.testing import ScriptedModel
+from tests.soak.kit import Hang, Inbox, obey, python
+from tests.support.mock_api import MockAPI
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -19,3 +26,68 @@ def tiny_gguf():
 @pytest.fixture(scope="session")
 def smol_gguf():
     return pull("HuggingFaceTB/SmolLM2-1.7B-Instruct")
+
+
+@pytest.fixture
+def store(tmp_path):
+    return tmp_path / "agent.db"
+
+
+@pytest.fixture
+def inbox():
+    return Inbox()
+
+
+@pytest.fixture
+def hang():
+    with Hang() as hang:
+        yield hang
+
+
+@pytest.fixture
+def stuck(hang):
+    def stuck() -> str:
+        """Block until released."""
+        hang()
+        return "released"
+
+    return stuck
+
+
+@pytest.fixture
+def start():
+    """Starts agents, by default on a model that obeys, and shuts them down after the test."""
+    with contextlib.ExitStack() as stack:
+        yield lambda model=None, **parts: stack.enter_context(
+            Agent(model or ScriptedModel(obey), **parts)
+        )
+
+
+@pytest.fixture
+def host():
+    """Starts a function of hosts.py as a process, and kills it after the test."""
+    with contextlib.ExitStack() as stack:
+
+        def host(name, *arguments, **options):
+            process = stack.enter_context(
+                python("tests.support.hosts", name, *arguments, **options)
+            )
+            stack.callback(process.kill)
+            return process
+
+        yield host
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    """No key, address or proxy of the developer's takes part in a test."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    for vendor in ("OPENAI", "ANTHROPIC"):
+        for setting in ("API_KEY", "BASE_URL"):
+            monkeypatch.delenv(f"{vendor}_{setting}", raising=False)
+
+
+@pytest.fixture
+def api():
+    with contextlib.closing(MockAPI()) as api:
+        yield api

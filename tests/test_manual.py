@@ -16,7 +16,7 @@ import pytest
 from typer.core import TyperCommand
 
 from loopl_actors.cli import main
-from tests.reach.mock_api import MockAPI
+from tests.support.mock_api import MockAPI
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
@@ -112,7 +112,7 @@ def test_a_block_without_a_language_is_not_code(block):
 @pytest.fixture
 def folder(tmp_path):
     """Holds the files that blocks name."""
-    server = [str(ROOT / "tests/reach/mcp_by_hand.py"), str(tmp_path / "journal")]
+    server = [str(ROOT / "tests/tools/mcp_by_hand.py"), str(tmp_path / "journal")]
     servers = {"tickets": {"command": sys.executable, "args": server}}
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
     [story] = [block.text for block in BLOCKS if block.text.startswith("# A deploy waits")]

@@ -71,9 +71,10 @@ def _is_hidden(path: Path) -> bool:
 
 
 def _replay(file: Path, real: dict[str, Any], update: bool, trace: bool) -> str:
-    from loopl_actors.testing.scenario import file, report, stage
+    from loopl_actors.testing.scenario import report, stage
+    from loopl_actors.testing.scenario.file import load
 
-    loaded = file.load(file)
+    loaded = load(file)
     if loaded.story.actors:
         write(sys.stdout, f"{file}: skipped, since it is for a test that brings its own actors\n")
         return "skipped"

@@ -89,7 +89,8 @@ def cut_short(t: Transition) -> None:
 def _cut(t: Transition, index: int, call: Call) -> str:
     tool = t.run.selected[index]
     if call.child or (tool and tool.is_async):
-        return f"Cancelled while it ran, since {tool_call.cause(t)}. It may have done part of its work."
+        why = tool_call.cause(t)
+        return f"Cancelled while it ran, since {why}. It may have done part of its work."
     return f"Abandoned, since {tool_call.cause(t)}. It may still be running."
 
 

@@ -16,4 +16,4 @@ def server():
 def desk(tmp_path, monkeypatch):
     """The flags for the tools of desk.py, which work in an empty folder."""
     monkeypatch.chdir(tmp_path)
-    return "--tools", Path(__file__).with_name("desk.py")
+    return "--tools", Path(__file__).with_name("sample_tools.py")

@@ -9,7 +9,7 @@ import pytest
 from loopl_actors import Agent, events
 from loopl_actors.testing import ScriptedModel
 from tests.cli.harness import HOSTILE, OBEYED, Terminal, call, exported, loopl, start
-from tests.reach.mock_api import Anthropic, MockAPI
+from tests.support.mock_api import Anthropic, MockAPI
 from tests.support.mock_hub import MockHub
 
 
@@ -167,7 +167,7 @@ def test_a_recorded_run_replays(tmp_path):
 
 
 def test_mcp_tools_are_offered_and_can_be_gated(server, tmp_path):
-    script = Path(__file__).parents[1] / "reach" / "mcp_by_hand.py"
+    script = Path(__file__).parents[1] / "tools" / "mcp_by_hand.py"
     arguments = [str(script), str(tmp_path / "journal")]
     entry = {"command": sys.executable, "args": arguments, "env": {"TOOLS": "echo,data"}}
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"mock": entry}}))

@@ -4,8 +4,8 @@ import pytest
 
 from loopl_actors import Agent, Prompt, ToolUse, events
 from loopl_actors.testing import ScriptedModel
-from tests.cli.desk import send
 from tests.cli.harness import HOSTILE, OBEYED, Terminal, loopl
+from tests.cli.sample_tools import send
 from tests.soak.kit import Inbox
 
 

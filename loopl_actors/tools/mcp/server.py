@@ -138,9 +138,9 @@ class _Link:
             self._settled.set()
 
     async def _connect(self, config: ServerConfig, timeout: float, stderr: TextIO) -> None:
-        transport = transport.connect(config, timeout) if config.url else _stdio(config, stderr)
+        channel = transport.connect(config, timeout) if config.url else _stdio(config, stderr)
         with self._connecting:
-            async with Client(lenient(transport), cache=None) as client:
+            async with Client(lenient(channel), cache=None) as client:
                 self.tools = await _list_tools(client)
                 self._connecting.deadline = math.inf
                 self._session = client.session

@@ -1,0 +1,157 @@
+"""With no file, a run's writes wait. Nobody who reads or resumes can tell."""
+
+import gc
+import itertools
+import threading
+
+import pytest
+
+from loopl_actors import (
+    Agent,
+    EventLoopError,
+    GetMessages,
+    Prompt,
+    Stop,
+    StoreError,
+    ToolUse,
+    events,
+    tool,
+)
+from loopl_actors.actors.session import Session
+from loopl_actors.cycle import table
+from loopl_actors.cycle.inputs import ToolDone
+from loopl_actors.storage.sqlite.store import Store
+from loopl_actors.testing import ScriptedModel, VirtualClock
+from tests.support.helpers import Heard, results
+
+
+@pytest.mark.parametrize("cycles", [3, 400])
+def test_a_read_in_the_middle_of_a_run_sees_every_message(cycles):
+    seen = []
+
+    def look(n: int) -> None:
+        if n == cycles - 1:
+            seen.append(len(agent.history()))
+        elif n == cycles - 2:
+            seen.append(agent.conversations()[0].messages)
+
+    script = [*(ToolUse("look", {"n": n}) for n in range(cycles)), "Done."]
+    with Agent(ScriptedModel(script, 10**6), tools=[look]) as agent:
+        assert list(agent("Go").messages) == agent.history()
+    assert seen == [2 * cycles - 2, 2 * cycles]
+
+
+def test_a_fault_of_ours_loses_no_message_and_repeats_no_call(monkeypatch):
+    ran, broken = [], threading.Event()
+
+    @tool
+    def act(n: int) -> None:
+        ran.append(n)
+
+    def step(conversation, message, now):
+        if isinstance(message, ToolDone) and len(ran) == 2 and not broken.is_set():
+            broken.set()
+            raise KeyError("a bug")
+        return table.step(conversation, message, now)
+
+    monkeypatch.setattr("loopl_actors.actors.session.step", step)
+    script = [ToolUse("act", {"n": 1}), ToolUse("act", {"n": 2}), "Done."]
+    with Agent(ScriptedModel(script), tools=[act]) as agent:
+        with pytest.raises(EventLoopError):
+            agent("Go")
+        assert [result.text for result in agent.resume()] == ["Done."]
+        assert [result.status for result in results(agent.history())] == ["success", "error"]
+    assert ran == [1, 2]
+
+
+def test_a_failed_commit_loses_no_message_and_repeats_no_call(monkeypatch):
+    ran, end_run = [], Store._end_run
+
+    def act(n: int) -> None:
+        ran.append(n)
+
+    def fail_once(*arguments):
+        monkeypatch.setattr(Store, "_end_run", end_run)
+        raise OSError("no memory")
+
+    def script(request):
+        done = len(results(request.messages))
+        return ToolUse("act", {"n": done}) if done < 2 else "Done."
+
+    monkeypatch.setattr(Store, "_end_run", fail_once)
+    with Agent(ScriptedModel(script), tools=[act]) as agent:
+        with pytest.raises(EventLoopError, match="no memory"):
+            agent("Go")
+        assert [result.text for result in agent.resume()] == ["Done."]
+        assert len(agent.history()) == 6
+    assert ran == [0, 1]
+
+
+def test_while_commits_fail_reads_are_refused_and_nothing_is_lost(monkeypatch):
+    ran, commit = [], Store.commit
+
+    def fail(*arguments):
+        raise OSError("no memory")
+
+    def act(n: int) -> None:
+        ran.append(n)
+        monkeypatch.setattr(Store, "commit", fail)
+
+    def script(request):
+        return "Done." if results(request.messages) else ToolUse("act", {"n": 0})
+
+    with Agent(ScriptedModel(script), tools=[act]) as agent:
+        with pytest.raises(EventLoopError, match="no memory"):
+            agent("Go")
+        with pytest.raises(StoreError, match="no memory"):
+            agent.history()
+        assert [result.reason for result in agent.resume()] == ["store_error"]
+        monkeypatch.setattr(Store, "commit", commit)
+        assert [result.text for result in agent.resume()] == ["Done."]
+        assert len(agent.history()) == 4
+    assert ran == [0]
+
+
+def test_a_conversation_leaves_memory_without_a_collection():
+    gc.collect()
+    gc.disable()
+    try:
+        with Agent(ScriptedModel(lambda request: "Hi.")) as agent:
+            for number in range(50):
+                agent("Go", conversation=f"gone-{number}")
+            sessions = [each for each in gc.get_objects() if type(each) is Session]
+    finally:
+        gc.enable()
+    assert sum(session.name.startswith("gone-") for session in sessions) < 3
+
+
+def test_a_run_that_outpaces_the_store_starves_no_read_and_no_stop(monkeypatch):
+    heard, numbers, commit = Heard(), itertools.count(), Store.commit
+
+    def slow(store, batches):
+        for _ in range(50):  # Round trips, in which the run gets its next reply.
+            agent.status()
+        commit(store, batches)
+
+    def act(n: int) -> None:
+        if n == 3:
+            monkeypatch.setattr(Store, "commit", slow)
+            agent.supervisor.tell(GetMessages())
+            agent.supervisor.tell(Stop())
+
+    model = ScriptedModel(lambda request: ToolUse("act", {"n": next(numbers)}))
+    with Agent(model, tools=[act]) as agent:
+        agent.supervisor.tell(Prompt("Go", reply_to=heard))
+        assert heard.until(events.Terminal, timeout=60).result.reason == "cancelled"
+
+
+def test_listing_conversations_does_not_make_them_look_busy():
+    clock, seen = VirtualClock(), []
+
+    def wait() -> None:
+        clock.advance(5)
+        seen.extend(agent.conversations(idle_for=3))
+
+    with Agent(ScriptedModel([ToolUse("wait"), "Done."]), tools=[wait], clock=clock) as agent:
+        agent("Go")
+    assert [info.conversation for info in seen] == ["default"]
