@@ -90,7 +90,7 @@ class Desk:
         session = self.session
         reads = isinstance(order, GetMessages | GetRuns | Erasure)
         # A run that was suspended has no route to show that its end is still being committed.
-        restored = isinstance(order, Admit) and order.task.run_id in session.restored
+        restored = isinstance(order, Admit) and order.spec.run_id in session.restored
         unsettled = not session.state or session.state.dormant
         if session.outbox.committing and (reads or restored or unsettled):
             return False
@@ -113,7 +113,7 @@ class Desk:
             assert isinstance(order, Admit)
             if order.result:
                 self._repeat(order, order.result)
-            elif order.looked_up or order.task.run_id in session.routes:
+            elif order.looked_up or order.spec.run_id in session.routes:
                 self.orders.popleft()
                 self._admit(order)
             else:
@@ -138,7 +138,7 @@ class Desk:
         name, loaded = self.name, self.session.state is not None
 
         def read(store: Store) -> Any:
-            result = store.result(name, order.task.run_id) if isinstance(order, Admit) else None
+            result = store.result(name, order.spec.run_id) if isinstance(order, Admit) else None
             return None if loaded else store.snapshot(name), result
 
         def then(reply: Any) -> None:
@@ -150,14 +150,14 @@ class Desk:
         self._wait(StoreActor, read, then)
 
     def _admit(self, order: Admit) -> None:
-        session, task = self.session, order.task
+        session, task = self.session, order.spec
         assert session.state is not None
         stored = session.state.queue if session.state.dormant else ()
-        suspended = [t.task for t in stored if t.task.run_id == task.run_id and not t.closing]
+        suspended = [t.spec for t in stored if t.spec.run_id == task.run_id and not t.closing]
         for each in suspended:
             session.revive(each)
         if route := session.routes.get(task.run_id):
-            same = (task.text, task.context) == (route.task.text, route.task.context)
+            same = (task.text, task.context) == (route.spec.text, route.spec.context)
             if route.scope is None and (same or order.purpose != "prompt"):
                 route.scope = order.scope
             route.shape = route.shape or order.shape
@@ -177,12 +177,12 @@ class Desk:
 
     def _repeat(self, order: Admit, result: AgentResult) -> None:
         """Give a prompt that has run before its result, with the output as its type again."""
-        run = events.RunRef(self.name, order.task.run_id)
+        run = events.RunRef(self.name, order.spec.run_id)
 
         def send(result: AgentResult, cause: BaseException | None = None) -> None:
             self.orders.popleft()
             self._tell(order, events.Accepted())
-            deliver(order.listener, events.terminal(result, run, order.task.parent, cause))
+            deliver(order.listener, events.terminal(result, run, order.spec.parent, cause))
 
         def parsed(reply: OutputChecked) -> None:
             if reply.error is not None:
@@ -197,7 +197,7 @@ class Desk:
             self._wait(HookBus, ParseOutput("", order.shape, json_in(result.text)), parsed)
 
     def _tell(self, order: Admit, event: events.Event) -> None:
-        deliver(order.listener, replace(event, conversation=self.name, run_id=order.task.run_id))
+        deliver(order.listener, replace(event, conversation=self.name, run_id=order.spec.run_id))
 
     def _query(self, command: GetMessages | GetRuns) -> None:
         name = self.name
@@ -231,7 +231,7 @@ class Desk:
         state = self.session.state
         if run.result or run.run_id not in self.session.routes or not state:
             return run
-        queued = any(t.task.run_id == run.run_id and not t.progress.host for t in state.queue)
+        queued = any(t.spec.run_id == run.run_id and not t.progress.host for t in state.queue)
         return replace(run, state="queued" if queued else "running")
 
     def turn_down(self, order: Order, error: BaseException) -> None:
@@ -259,8 +259,8 @@ def reject(
     hub: Hub, name: str, order: Admit, ending: AgentResult, cause: BaseException | None = None
 ) -> None:
     """End a prompt that never reached its conversation."""
-    run = events.RunRef(name, order.task.run_id)
-    event = events.terminal(ending, run, order.task.parent, cause)
+    run = events.RunRef(name, order.spec.run_id)
+    event = events.terminal(ending, run, order.spec.parent, cause)
     if order.purpose == "stop":
         deliver(order.listener, event)  # Nobody else has heard of a sub-agent that never began.
     else:

@@ -12,7 +12,7 @@ from loopl_actors.cycle.effects import Delegate
 from loopl_actors.cycle.inputs import ToolDone
 from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Stop
-from loopl_actors.protocol.records import Task
+from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.result import AgentResult, Metrics
 from loopl_actors.runtime.job import Job
 
@@ -74,5 +74,5 @@ def delegate(hub: Hub, job: Job, forward: Callable[[events.Event], None]) -> Non
 def stop_child(hub: Hub, job: Job) -> None:
     child: events.RunRef = job.order.child
     parent, never_began = _Parent(job, lambda event: None), results.CANCELLED
-    order = Admit(Task(child.run_id), parent, job.scope, refusal=never_began, purpose="stop")
+    order = Admit(RunSpec(child.run_id), parent, job.scope, refusal=never_began, purpose="stop")
     hub.route(child.conversation, order)

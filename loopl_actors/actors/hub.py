@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from loopl_actors.actors.model import ModelActor
 from loopl_actors.actors.orders import Admit
-from loopl_actors.cycle.setup import Setup
+from loopl_actors.cycle.agent_spec import AgentSpec
 from loopl_actors.protocol.commands import Command
 from loopl_actors.protocol.events import RunRef
 from loopl_actors.protocol.model import Model, ModelRequest
@@ -28,7 +28,7 @@ class Hub:
     `scope` has the context variables of the supervisor's start, and `dormant` the suspended runs.
     """
 
-    setup: Setup
+    setup: AgentSpec
     clock: Clock
     crew: Crew
     inbox: Inbox
@@ -42,7 +42,7 @@ class Hub:
     # How to commit, for each conversation whose writes are waiting.
     unsaved: dict[str, Callable[[], None]] = field(default_factory=dict)
 
-    def current_setup(self) -> Setup:
+    def current_setup(self) -> AgentSpec:
         """A model may learn only as it loads that its context is shorter."""
         length = getattr(self.model, "context_length", Model.context_length)
         if length != self.setup.context_length:

@@ -15,7 +15,7 @@ from loopl_actors.cycle import results
 from loopl_actors.protocol.commands import Command, IfBusy, Prompt, Recipient, Stop
 from loopl_actors.protocol.config import Limits
 from loopl_actors.protocol.errors import RefusedError, describe
-from loopl_actors.protocol.records import Task
+from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.inbox import Inbox
 from loopl_actors.runtime.job import within
@@ -61,7 +61,7 @@ class Admit:
     `purpose` says whether it stands for a prompt, for `Resume`, or for a parent's stop.
     """
 
-    task: Task
+    spec: RunSpec
     listener: Recipient | None
     scope: contextvars.Context
     if_busy: IfBusy = "queue"
@@ -81,7 +81,7 @@ def admission(prompt: Prompt, sent: Sent, limits: Limits) -> Admit:
         shape = None
     schema = shape.schema if shape else None
     tools = None if prompt.tools is None else tuple(prompt.tools)
-    task = Task(
+    task = RunSpec(
         prompt.run_id,
         prompt.text,
         prompt.budget,

@@ -104,7 +104,7 @@ class Reduction:
         return after.stop_response
 
     async def _call(self, model: Model, request: ModelRequest) -> ModelStopResponse:
-        draft, limits = assembler.Draft(), self._config.limits
+        draft, limits = assembler.PartialMessage(), self._config.limits
 
         def take(event: Any) -> bool:
             nonlocal draft
@@ -124,7 +124,7 @@ class Reduction:
         return ModelStopResponse(message, draft.stop_reason or "max_tokens")
 
     async def _hooks(self, event: E) -> E:
-        job, task, future = self._job, self._order.task, Future[HooksDone]()
+        job, task, future = self._job, self._order.spec, Future[HooksDone]()
         event.conversation, event.run_id = job.owner.conversation, task.run_id
         event.context = task.context
         hooks = self._order.hooks.get(type(event), ())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from loopl_actors.actors.hook_bus import HookTimes
 from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Recipient
-from loopl_actors.protocol.records import Task
+from loopl_actors.protocol.records import RunSpec
 from loopl_actors.runtime.subscribers import deliver
 from loopl_actors.tools.shape import Shape
 
@@ -15,7 +15,7 @@ from loopl_actors.tools.shape import Shape
 class Route:
     """A suspended prompt that another sender has woken has no `scope` of its own."""
 
-    task: Task
+    spec: RunSpec
     scope: contextvars.Context | None = None
     shape: Shape | None = None
     listeners: list[Recipient] = field(default_factory=list)
@@ -42,7 +42,7 @@ class Route:
         is_new = not any(each is listener for each in self.listeners)
         self.listeners.append(listener)
         if self.accepted:
-            deliver(listener, events.Accepted(conversation=conversation, run_id=self.task.run_id))
+            deliver(listener, events.Accepted(conversation=conversation, run_id=self.spec.run_id))
         for approval in self.asking.values() if is_new else ():
             deliver(listener, approval)
 

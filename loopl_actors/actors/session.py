@@ -29,7 +29,7 @@ from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Recipient, Stop
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.hooks import BeforeToolCallEvent
-from loopl_actors.protocol.records import Snapshot, Task
+from loopl_actors.protocol.records import RunSpec, Snapshot
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.child import Child
 from loopl_actors.runtime.job import Broken, Job
@@ -60,24 +60,24 @@ class Session:
     def load(self, snapshot: Snapshot) -> None:
         self.state = restore(self.name, self.hub.setup, snapshot, os.urandom(8).hex())
         self.outbox.revision = snapshot.revision
-        self.restored = {ticket.task.run_id for ticket in snapshot.tickets}
+        self.restored = {ticket.spec.run_id for ticket in snapshot.queue}
 
-    def revive(self, task: Task) -> None:
+    def revive(self, task: RunSpec) -> None:
         """Give a suspended prompt a route, since it is about to run or to end."""
         self.routes.setdefault(task.run_id, Route(task, accepted=True))
         self.hub.dormant.discard(events.RunRef(self.name, task.run_id))
 
     def step(self, message: inputs.Input) -> None:
         assert self.state is not None
-        if self.state.setup is not (setup := self.hub.current_setup()):
-            self.state = replace(self.state, setup=setup)
+        if self.state.agent is not (setup := self.hub.current_setup()):
+            self.state = replace(self.state, agent=setup)
         was_dormant = self.state.dormant
         state, todo = step(self.state, message, now := self.hub.clock.now())
         self.state = state
         for task in state.active() if was_dormant else ():
             self.revive(task)
         if state.run and state.state is State.CANCELLING:
-            self.routes[state.run.task.run_id].hook_times.stopping = True
+            self.routes[state.run.spec.run_id].hook_times.stopping = True
         cancelled = [effect.job for effect in todo if isinstance(effect, effects.Cancel)]
         rest: list[effects.Effect] = [e for e in todo if not isinstance(e, effects.Cancel)]
         self.outbox.add(rest, now, in_run=state.run is not None)
@@ -128,11 +128,11 @@ class Session:
                 self._start(effect)
 
     def _start(self, effect: effects.Start) -> None:
-        hub, route = self.hub, self.routes[effect.task.run_id]
+        hub, route = self.hub, self.routes[effect.spec.run_id]
         child = CHILDREN.get(type(effect))
         order: Any = effect
         if isinstance(effect, effects.CheckOutput):
-            shape = route.shape or Shape(effect.task.output_schema)
+            shape = route.shape or Shape(effect.spec.output_schema)
             child, order = HookBus, ParseOutput(effect.job, shape, effect.text)
         elif isinstance(effect, effects.RunHooks):
             order = TimedHooks(*astuple(effect), route.hook_times)  # type: ignore[call-arg]
@@ -232,7 +232,7 @@ class Session:
                 refuse(effect.command, StoreError(ending.summary))
         for run_id, route in list(self.routes.items()):
             result = ending
-            if state and (run := state.run) and run.task.run_id == run_id:
+            if state and (run := state.run) and run.spec.run_id == run_id:
                 result = replace(result, messages=unroll(run.added), metrics=run.progress.metrics())
             ref = events.RunRef(self.name, run_id)
-            self.publish(events.terminal(result, ref, route.task.parent, cause))
+            self.publish(events.terminal(result, ref, route.spec.parent, cause))

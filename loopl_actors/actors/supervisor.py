@@ -20,7 +20,7 @@ from loopl_actors.actors.hub import Hub
 from loopl_actors.actors.orders import Admit, CommandInbox, Sent, UseLoop, admission
 from loopl_actors.actors.store import Query, StoreActor
 from loopl_actors.cycle import results
-from loopl_actors.cycle.setup import Setup
+from loopl_actors.cycle.agent_spec import AgentSpec
 from loopl_actors.hooks import register
 from loopl_actors.log import log
 from loopl_actors.protocol import answers, commands
@@ -31,7 +31,7 @@ from loopl_actors.protocol.errors import EventLoopError, RefusedError
 from loopl_actors.protocol.events import RunRef
 from loopl_actors.protocol.hooks import BeforeModelCallEvent
 from loopl_actors.protocol.model import Model, ModelRequest
-from loopl_actors.protocol.records import Task
+from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.child import ChildDied
 from loopl_actors.runtime.child_supervisor import CLOSE_TIMEOUT_S, Crew
@@ -73,7 +73,7 @@ class Supervisor(Actor):
             raise TypeError(f"{model!r} is not a model; pass one such as LocalModel(...)")
         if not isinstance(config, AgentConfig):
             raise TypeError(f"config must be an AgentConfig, not {type(config).__name__}")
-        setup = Setup(config, clean(system_prompt), by_name(tools), register({}, hooks))
+        setup = AgentSpec(config, clean(system_prompt), by_name(tools), register({}, hooks))
         with contextlib.ExitStack() as undo:
             opened = undo.enter_context(contextlib.closing(Store(store)))
             with store_errors(opened.path):
@@ -130,7 +130,7 @@ class Supervisor(Actor):
                 self._on_command(sent)
             except BaseException as error:
                 if isinstance(prompt := sent.command, commands.Prompt):
-                    order = Admit(Task(prompt.run_id), prompt.reply_to, sent.scope)
+                    order = Admit(RunSpec(prompt.run_id), prompt.reply_to, sent.scope)
                     reject(self._hub, prompt.conversation, order, results.broken(error), error)
                 else:
                     refuse(sent.command, error)
@@ -286,7 +286,9 @@ class Supervisor(Actor):
         answer(command, answers.Runs(suspended))
         gone = results.refused("refused", "its conversation was forgotten before it was resumed")
         for run in suspended:
-            order = Admit(Task(run.run_id), command.reply_to, scope, refusal=gone, purpose="resume")
+            order = Admit(
+                RunSpec(run.run_id), command.reply_to, scope, refusal=gone, purpose="resume"
+            )
             self._route(run.conversation, order)
 
     def _decide(self, command: commands.Decide, name: str | None) -> None:

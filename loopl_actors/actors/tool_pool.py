@@ -85,9 +85,9 @@ def _call(order: RunTool, conversation: str, cancelled: threading.Event) -> Any:
     tool = order.tool
     keywords = arguments_for(tool, order.use.input)
     if tool.context_parameter:
-        context = detached(order.task.context)
+        context = detached(order.spec.context)
         keywords[tool.context_parameter] = ToolContext(
-            conversation, order.task.run_id, order.use.id, context, cancelled
+            conversation, order.spec.run_id, order.use.id, context, cancelled
         )
     value = tool.handler(**keywords)  # type: ignore[operator]
     return _awaited(order, value) if inspect.isawaitable(value) else _result(order, value)

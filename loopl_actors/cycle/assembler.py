@@ -19,7 +19,7 @@ from loopl_actors.protocol.content import (
 from loopl_actors.protocol.model import MAX_REPLY_CHARS
 
 
-class Draft(msgspec.Struct, frozen=True):
+class PartialMessage(msgspec.Struct, frozen=True):
     """A reply so far: its blocks' starts, deltas and stops, and the block that is open."""
 
     parts: Link[stream.ContentBlockStart | str | stream.ContentBlockStop] | None = None
@@ -30,8 +30,8 @@ class Draft(msgspec.Struct, frozen=True):
 
 
 def fold(
-    draft: Draft, event: stream.StreamEvent, max_chars: int = MAX_REPLY_CHARS
-) -> tuple[Draft, events.Delta | None]:
+    draft: PartialMessage, event: stream.StreamEvent, max_chars: int = MAX_REPLY_CHARS
+) -> tuple[PartialMessage, events.Delta | None]:
     """The draft after an event, and the delta to pass on.
 
     What goes past `max_chars` is counted in the draft's `chars`, but not kept.
@@ -69,7 +69,7 @@ def _delta(block: stream.ContentBlockStart, delta: str) -> events.Delta:
     return events.Text(delta) if block.kind == "text" else events.Reasoning(delta)
 
 
-def assemble(draft: Draft, max_depth: int) -> Message:
+def assemble(draft: PartialMessage, max_depth: int) -> Message:
     groups: list[list[Any]] = []
     for part in unroll(draft.parts):
         if isinstance(part, stream.ContentBlockStart):

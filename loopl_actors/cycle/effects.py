@@ -16,7 +16,7 @@ from loopl_actors.protocol.content import ToolUse
 from loopl_actors.protocol.events import Event, RunRef
 from loopl_actors.protocol.hooks import Hook, HookEvent
 from loopl_actors.protocol.model import ModelRequest
-from loopl_actors.protocol.records import Task, Write
+from loopl_actors.protocol.records import RunSpec, Write
 from loopl_actors.protocol.tool import Tool
 
 
@@ -28,7 +28,7 @@ class Start(msgspec.Struct, frozen=True):
     """Work for a run. Its replies carry `job`."""
 
     job: str
-    task: Task
+    spec: RunSpec
 
 
 class CallModel(Start, frozen=True):
@@ -64,7 +64,7 @@ class Delegate(Start, frozen=True):
 
     use: ToolUse
     conversation: str
-    child: Task
+    child: RunSpec
     timeout_s: float | None
 
 

@@ -8,7 +8,7 @@ import msgspec
 from loopl_actors.protocol.commands import Decide, IfBusy, ReplaceMessages, Stop
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.hooks import HookEvent
-from loopl_actors.protocol.records import Task
+from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.result import AgentResult, Metrics
 from loopl_actors.protocol.stream import Loading, StreamEvent
 
@@ -16,7 +16,7 @@ from loopl_actors.protocol.stream import Loading, StreamEvent
 class Submit(msgspec.Struct, frozen=True):
     """A prompt that has not been seen before."""
 
-    task: Task
+    spec: RunSpec
     if_busy: IfBusy = "queue"
 
 

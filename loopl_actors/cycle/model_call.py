@@ -2,11 +2,11 @@
 
 from msgspec.structs import astuple, replace
 
-from loopl_actors.cycle import assembler, context, guards, results, tokens
+from loopl_actors.cycle import assembler, reduction, results, retry, tokens
 from loopl_actors.cycle.effects import CallModel, Cancel, StartTimer
 from loopl_actors.cycle.inputs import BackoffOver, HooksDone, ModelEnded, Streamed
 from loopl_actors.cycle.state import State
-from loopl_actors.cycle.transition import Transition
+from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, hooks
 from loopl_actors.protocol.content import Message, ToolUse
 from loopl_actors.protocol.errors import (
@@ -22,9 +22,9 @@ from loopl_actors.protocol.stream import Loading, StopReason
 MAX_EMPTY_REPLIES = 2
 
 
-def begin(t: Transition) -> None:
-    plan, window = t.run.plan, t.conversation.window
-    t.run.draft, t.run.streamed_text = assembler.Draft(), ""
+def begin(t: StepContext) -> None:
+    plan, window = t.run.config, t.conversation.window
+    t.run.draft, t.run.streamed_text = assembler.PartialMessage(), ""
     t.run.tries += 1
     t.hooks(
         hooks.BeforeModelCallEvent(
@@ -33,7 +33,7 @@ def begin(t: Transition) -> None:
     )
 
 
-def on_before(t: Transition, done: HooksDone, event: hooks.BeforeModelCallEvent) -> None:
+def on_before(t: StepContext, done: HooksDone, event: hooks.BeforeModelCallEvent) -> None:
     if t.hooks_refused(done, event.cancel) or t.ending:
         _after(t, None)
         return
@@ -44,11 +44,11 @@ def on_before(t: Transition, done: HooksDone, event: hooks.BeforeModelCallEvent)
         tools=tuple(event.tools),
     )
     t.run.offered = frozenset(spec.name for spec in event.tools)
-    t.run.sent = t.run.plan.size + t.conversation.size
-    t.wait(State.CALLING_MODEL, CallModel(t.new_job(), t.run.task, request))
+    t.run.sent = t.run.config.size + t.conversation.size
+    t.wait(State.CALLING_MODEL, CallModel(t.new_job(), t.run.spec, request))
 
 
-def on_streamed(t: Transition, message: Streamed) -> None:
+def on_streamed(t: StepContext, message: Streamed) -> None:
     run, longest = t.run, t.config.limits.max_reply_chars
     for event in message.events:
         if isinstance(event, Loading):
@@ -57,19 +57,19 @@ def on_streamed(t: Transition, message: Streamed) -> None:
             continue
         run.draft, delta = assembler.fold(run.draft, event, longest)
         if delta:
-            t.emit(delta, run.task)
+            t.emit(delta, run.spec)
         if run.draft.chars > longest:
             cut_short(t, "max_tokens")
             return
 
 
-def cut_short(t: Transition, stop_reason: StopReason) -> None:
+def cut_short(t: StepContext, stop_reason: StopReason) -> None:
     assert t.run.job is not None
     t.effects.append(Cancel(t.run.job))
     _responded(t, stop_reason)
 
 
-def on_ended(t: Transition, message: ModelEnded) -> None:
+def on_ended(t: StepContext, message: ModelEnded) -> None:
     if t.run.draft.stop_reason and message.error is None:
         _responded(t, t.run.draft.stop_reason)
         return
@@ -78,7 +78,7 @@ def on_ended(t: Transition, message: ModelEnded) -> None:
     _after(t, None, unfinished if message.error is None else message.error)
 
 
-def _responded(t: Transition, stop_reason: StopReason) -> None:
+def _responded(t: StepContext, stop_reason: StopReason) -> None:
     run, progress = t.run, t.run.progress
     message = assembler.assemble(run.draft, t.config.limits.max_argument_depth)
     run.streamed_text = message.text
@@ -93,21 +93,21 @@ def _responded(t: Transition, stop_reason: StopReason) -> None:
         progress.timed_tokens += usage.output_tokens
         progress.timed_s += duration
         if usage.input_tokens:
-            gauge = t.conversation.gauge
-            t.conversation.gauge = tokens.calibrate(gauge, run.sent, usage.input_tokens)
+            gauge = t.conversation.estimate
+            t.conversation.estimate = tokens.calibrate(gauge, run.sent, usage.input_tokens)
     else:
-        progress.unreported_tokens += round(run.draft.chars * t.conversation.gauge.rate)
+        progress.unreported_tokens += round(run.draft.chars * t.conversation.estimate.rate)
     t.emit(events.ModelResponded(stop_reason, usage, duration))
     _after(t, hooks.ModelStopResponse(message, stop_reason))
 
 
 def _after(
-    t: Transition, response: hooks.ModelStopResponse | None, error: BaseException | None = None
+    t: StepContext, response: hooks.ModelStopResponse | None, error: BaseException | None = None
 ) -> None:
     t.hooks(hooks.AfterModelCallEvent(response, error, t.run.tries))
 
 
-def on_after(t: Transition, done: HooksDone, event: hooks.AfterModelCallEvent) -> None:
+def on_after(t: StepContext, done: HooksDone, event: hooks.AfterModelCallEvent) -> None:
     failed, response = t.hooks_refused(done), event.stop_response
     if response and not (failed or event.retry):
         if not _is_empty(response):
@@ -134,7 +134,7 @@ def _is_empty(response: hooks.ModelStopResponse) -> bool:
     return finished and not (response.message.tool_uses or response.message.text.strip())
 
 
-def _correct_deltas(t: Transition, kept: Message) -> None:
+def _correct_deltas(t: StepContext, kept: Message) -> None:
     """Whoever shows the deltas must end up with the text that the hooks left."""
     if kept.text != t.run.streamed_text:
         t.emit(events.Discarded())
@@ -142,11 +142,11 @@ def _correct_deltas(t: Transition, kept: Message) -> None:
             t.emit(events.Text(kept.text))
 
 
-def _keep(t: Transition, message: Message, stop_reason: StopReason) -> None:
+def _keep(t: StepContext, message: Message, stop_reason: StopReason) -> None:
     run = t.run
     run.in_cycle, run.tries, run.empty_replies = False, 0, 0
     run.text, run.stop_reason = message.text, stop_reason
-    known = {*run.plan.tools, *(use.name for use in message.tool_uses)}
+    known = {*run.config.tools, *(use.name for use in message.tool_uses)}
     run.progress.withheld = tuple(sorted(known - run.offered))
     if t.ending:
         run.progress.ending = replace(t.ending, text=run.text)
@@ -164,24 +164,24 @@ def _keep(t: Transition, message: Message, stop_reason: StopReason) -> None:
         t.append(message)
 
 
-def _recover(t: Transition, error: BaseException) -> None:
-    run, retry = t.run, t.config.retry
+def _recover(t: StepContext, error: BaseException) -> None:
+    run, policy = t.run, t.config.retry
     if isinstance(error, ContextWindowOverflowError):
         run.cause = error
-        context.reduce(t, overflowed=True)
+        reduction.reduce(t, overflowed=True)
     elif isinstance(error, ModelUnavailableError) and not isinstance(error, RequestRejectedError):
         t.end(results.outage("model_error", "The model failed", error), error)
     elif not isinstance(error, ModelThrottledError):
         t.end(results.failed("model_error", "The model failed", error), error)
-    elif run.attempts + 1 >= retry.max_attempts:
-        what = f"The model failed {retry.max_attempts} times in a row, so try again later"
+    elif run.attempts + 1 >= policy.max_attempts:
+        what = f"The model failed {policy.max_attempts} times in a row, so try again later"
         t.end(results.outage("throttled", what, error), error)
     else:
         run.attempts += 1
-        delay = guards.backoff(retry, run.attempts, error.retry_after)
+        delay = retry.backoff(policy, run.attempts, error.retry_after)
         t.emit(events.Throttle(delay, describe(error)))
-        t.wait(State.BACKING_OFF, StartTimer(t.new_job(), run.task, t.now + delay, BackoffOver))
+        t.wait(State.BACKING_OFF, StartTimer(t.new_job(), run.spec, t.now + delay, BackoffOver))
 
 
-def on_backoff_over(t: Transition, message: BackoffOver) -> None:
+def on_backoff_over(t: StepContext, message: BackoffOver) -> None:
     t.run.job = None

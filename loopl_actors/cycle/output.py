@@ -6,7 +6,7 @@ from loopl_actors.cycle import results
 from loopl_actors.cycle.effects import CheckOutput
 from loopl_actors.cycle.inputs import OutputChecked
 from loopl_actors.cycle.state import State
-from loopl_actors.cycle.transition import Transition
+from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol.content import Message, TextBlock, clip
 from loopl_actors.protocol.errors import describe
 from loopl_actors.protocol.result import AgentResult
@@ -29,12 +29,12 @@ def json_in(text: str) -> str:
     return text[lead_in.end() :] if lead_in else text.strip("`")
 
 
-def check(t: Transition) -> None:
+def check(t: StepContext) -> None:
     t.run.unchecked = False
-    t.wait(State.CHECKING_OUTPUT, CheckOutput(t.new_job(), t.run.task, json_in(t.run.text)))
+    t.wait(State.CHECKING_OUTPUT, CheckOutput(t.new_job(), t.run.spec, json_in(t.run.text)))
 
 
-def on_checked(t: Transition, reply: OutputChecked) -> None:
+def on_checked(t: StepContext, reply: OutputChecked) -> None:
     run = t.run
     run.job = None
     if reply.error is None:

@@ -7,11 +7,11 @@ something to wait for. A pair that has no row, or a reply that nothing waits for
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from loopl_actors.cycle import context, model_call, output, queue, run, tool_batch, tool_call
 from loopl_actors.cycle import inputs as on
+from loopl_actors.cycle import model_call, output, queue, reduction, run, tool_batch, tool_call
 from loopl_actors.cycle.effects import Dropped, Effect
 from loopl_actors.cycle.state import Conversation, State
-from loopl_actors.cycle.transition import Transition
+from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import hooks
 from loopl_actors.protocol.commands import Decide, ReplaceMessages, Stop
 
@@ -20,7 +20,7 @@ BUSY = (HOOKS, MODEL, BACKOFF, REDUCING, TOOLS, CHECKING)
 # Where a run goes for its next model call: the window is cut first if it has to be.
 ONWARD = (MODEL, REDUCING, IDLE)
 
-AFTER_HOOKS: dict[type[hooks.HookEvent], Callable[[Transition, on.HooksDone, Any], None]] = {
+AFTER_HOOKS: dict[type[hooks.HookEvent], Callable[[StepContext, on.HooksDone, Any], None]] = {
     hooks.BeforeInvocationEvent: run.on_opened,
     hooks.MessageAddedEvent: run.on_announced,
     hooks.BeforeModelCallEvent: model_call.on_before,
@@ -33,7 +33,7 @@ AFTER_HOOKS: dict[type[hooks.HookEvent], Callable[[Transition, on.HooksDone, Any
 }
 
 
-def after_hooks(t: Transition, done: on.HooksDone) -> None:
+def after_hooks(t: StepContext, done: on.HooksDone) -> None:
     if t.run.job == done.job:
         t.run.job = None
     AFTER_HOOKS[type(done.event)](t, done, done.event)
@@ -44,7 +44,7 @@ class Row(NamedTuple):
 
     states: tuple[State, ...]
     message: type
-    handler: Callable[[Transition, Any], None]
+    handler: Callable[[StepContext, Any], None]
     to: tuple[State, ...] = ()
 
 
@@ -64,7 +64,7 @@ ROWS = (
     Row((MODEL,), on.Streamed, model_call.on_streamed),
     Row((MODEL,), on.ModelEnded, model_call.on_ended, (TOOLS, BACKOFF, REDUCING, CHECKING, IDLE)),
     Row((BACKOFF,), on.BackoffOver, model_call.on_backoff_over, ONWARD),
-    Row((REDUCING,), on.Reduced, context.on_reduced, ONWARD),
+    Row((REDUCING,), on.Reduced, reduction.on_reduced, ONWARD),
     Row((TOOLS,), on.ToolDone, tool_call.on_done, ONWARD),
     Row((CANCELLING,), on.ToolDone, tool_call.on_done, (IDLE,)),
     Row((TOOLS,), on.ApprovalExpired, tool_call.on_expired, ONWARD),
@@ -87,7 +87,7 @@ def step(
     row = TRANSITIONS.get((conversation.state, type(message)))
     if row is None:
         return conversation, (Dropped(message, f"nothing to do in {conversation.state}"),)
-    t = Transition(conversation, now)
+    t = StepContext(conversation, now)
     row.handler(t, message)
     while t.unhooked or run.advance(t):
         if t.unhooked:

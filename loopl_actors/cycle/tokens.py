@@ -3,7 +3,7 @@
 import msgspec
 
 from loopl_actors.protocol.content import Block, Message, ToolResult, ToolUse
-from loopl_actors.protocol.records import Gauge
+from loopl_actors.protocol.records import TokenEstimate
 
 # The share of the free context that the window may fill. The rest is for the reply.
 FILL = 0.8
@@ -21,21 +21,21 @@ def _block_size(block: Block) -> int:
     return len((block.content if isinstance(block, ToolResult) else block.text).encode())
 
 
-def estimate(gauge: Gauge, size: int) -> int:
+def estimate(gauge: TokenEstimate, size: int) -> int:
     """The tokens of a request of this size."""
     return round(max(gauge.tokens + (size - gauge.size) * gauge.rate, size * gauge.rate / 2))
 
 
-def window_limit(gauge: Gauge, fixed_size: int, context_length: int) -> int:
+def window_limit(gauge: TokenEstimate, fixed_size: int, context_length: int) -> int:
     """The tokens that the window may hold beside the system prompt and the tools."""
     return max(round((context_length - estimate(gauge, fixed_size)) * FILL), 1)
 
 
-def calibrate(gauge: Gauge, size: int, tokens: int) -> Gauge:
+def calibrate(gauge: TokenEstimate, size: int, tokens: int) -> TokenEstimate:
     """Anchor on a reported count. The larger the change in size, the more it moves the rate."""
     grown = size - gauge.size
     if not grown:
-        return Gauge(tokens, size, gauge.rate)
+        return TokenEstimate(tokens, size, gauge.rate)
     seen = min(max((tokens - gauge.tokens) / grown, 0.1), 1.0)
     trust = abs(grown) / (abs(grown) + 1000)
-    return Gauge(tokens, size, gauge.rate + (seen - gauge.rate) * trust)
+    return TokenEstimate(tokens, size, gauge.rate + (seen - gauge.rate) * trust)

@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
-from loopl_actors.cycle import guards, results, tool_call
+from loopl_actors.cycle import loop_detector, results, tool_call
 from loopl_actors.cycle.effects import Cancel, Prepare
 from loopl_actors.cycle.inputs import HooksDone
 from loopl_actors.cycle.state import State
-from loopl_actors.cycle.transition import Transition
+from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import hooks
 from loopl_actors.protocol.content import Message, TextBlock
 from loopl_actors.protocol.records import Call
@@ -14,10 +14,10 @@ from loopl_actors.protocol.records import Call
 INTERRUPTED = "The process ended during this call, so it may or may not have run."
 
 
-def begin(t: Transition) -> None:
-    run, reply, detector = t.run, t.conversation.window[-1], t.run.plan.detector
+def begin(t: StepContext) -> None:
+    run, reply, detector = t.run, t.conversation.window[-1], t.run.config.detector
     if detector and not t.ending:
-        run.streaks, warning = guards.watch(run.streaks, reply.tool_uses, detector.threshold)
+        run.streaks, warning = loop_detector.watch(run.streaks, reply.tool_uses, detector.threshold)
         if warning:
             t.emit(warning)
             if detector.halt:
@@ -28,7 +28,7 @@ def begin(t: Transition) -> None:
         t.hooks(hooks.BeforeToolsEvent(reply))
 
 
-def on_before(t: Transition, done: HooksDone, event: hooks.BeforeToolsEvent) -> None:
+def on_before(t: StepContext, done: HooksDone, event: hooks.BeforeToolsEvent) -> None:
     run, most = t.run, t.config.limits.max_calls_per_reply
     run.in_tools, run.tools_hooked, run.since, run.selected = True, True, t.now, {}
     if t.hooks_refused(done) or t.ending:
@@ -39,11 +39,11 @@ def on_before(t: Transition, done: HooksDone, event: hooks.BeforeToolsEvent) -> 
     _refuse_waiting(t, f"Not run: one reply may make at most {most} calls.", first=most)
     t.enter(State.RUNNING_TOOLS)
     # A hook may redact the request, so the model gets nothing that has not passed it.
-    if hooks.BeforeModelCallEvent not in run.plan.hooks:
+    if hooks.BeforeModelCallEvent not in run.config.hooks:
         t.effects.append(Prepare(t.request()))
 
 
-def advance(t: Transition) -> bool:
+def advance(t: StepContext) -> bool:
     """Open the calls that may start or, when all are done, append their results."""
     run = t.run
     if t.ending and any(call.stage == "waiting" for call in t.conversation.calls):
@@ -64,7 +64,7 @@ def advance(t: Transition) -> bool:
     return bool(waiting)
 
 
-def on_after(t: Transition, done: HooksDone, event: hooks.AfterToolsEvent) -> None:
+def on_after(t: StepContext, done: HooksDone, event: hooks.AfterToolsEvent) -> None:
     t.run.results = None
     if t.hooks_refused(done) or t.ending or not event.end_turn:
         return
@@ -77,7 +77,7 @@ def on_after(t: Transition, done: HooksDone, event: hooks.AfterToolsEvent) -> No
         t.end(results.by_hook(True))
 
 
-def cut_short(t: Transition) -> None:
+def cut_short(t: StepContext) -> None:
     """Give up on the calls that run or await approval. Those in their hooks come back later."""
     for index, call in enumerate(t.conversation.calls):
         if call.job and call.stage in ("running", "asking"):
@@ -86,7 +86,7 @@ def cut_short(t: Transition) -> None:
             tool_call.refuse(t, index, call, why)
 
 
-def _cut(t: Transition, index: int, call: Call) -> str:
+def _cut(t: StepContext, index: int, call: Call) -> str:
     tool = t.run.selected[index]
     if call.child or (tool and tool.is_async):
         why = tool_call.cause(t)
@@ -94,7 +94,7 @@ def _cut(t: Transition, index: int, call: Call) -> str:
     return f"Abandoned, since {tool_call.cause(t)}. It may still be running."
 
 
-def recover(t: Transition) -> None:
+def recover(t: StepContext) -> None:
     """Pick up stored calls. One that had started is never rerun; a sub-agent is rejoined."""
     for index, call in enumerate(t.conversation.calls):
         if call.stage == "asking" or call.child:
@@ -103,11 +103,11 @@ def recover(t: Transition) -> None:
             tool_call.finish(t, index, call, tool_call.error(call, INTERRUPTED))
 
 
-def _refuse_waiting(t: Transition, why: str, first: int = 0) -> None:
+def _refuse_waiting(t: StepContext, why: str, first: int = 0) -> None:
     for index, call in enumerate(t.conversation.calls):
         if index >= first and call.stage == "waiting":
             tool_call.refuse(t, index, call, INTERRUPTED if call.child else why)
 
 
-def _results(t: Transition) -> Message:
+def _results(t: StepContext) -> Message:
     return Message("user", [call.result for call in t.conversation.calls if call.result])

@@ -10,7 +10,7 @@ from loopl_actors.cycle.assembler import parse_arguments
 from loopl_actors.cycle.effects import Answer, Cancel, RunTool, Start, StartTimer, StopChild
 from loopl_actors.cycle.inputs import ApprovalExpired, HooksDone, ToolDone
 from loopl_actors.cycle.state import State
-from loopl_actors.cycle.transition import Transition
+from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, hooks, records
 from loopl_actors.protocol.answers import Decided
 from loopl_actors.protocol.commands import Decide
@@ -29,11 +29,11 @@ CAUSES: dict[str | None, str] = {
 }
 
 
-def cause(t: Transition) -> str:
+def cause(t: StepContext) -> str:
     return CAUSES.get(t.ending.reason if t.ending else None, "the run ended")
 
 
-def not_run(t: Transition) -> str:
+def not_run(t: StepContext) -> str:
     return f"Not run: {cause(t)}."
 
 
@@ -45,12 +45,12 @@ def error(call: Call, why: str) -> ToolResult:
     return ToolResult(call.use.id, why, "error")
 
 
-def begin(t: Transition, index: int, call: Call) -> None:
-    job = t.call_hooks(hooks.BeforeToolCallEvent(call.use, t.run.plan.tools.get(call.use.name)))
+def begin(t: StepContext, index: int, call: Call) -> None:
+    job = t.call_hooks(hooks.BeforeToolCallEvent(call.use, t.run.config.tools.get(call.use.name)))
     _update(t, index, replace(call, stage="before", job=job))
 
 
-def on_before(t: Transition, done: HooksDone, event: hooks.BeforeToolCallEvent) -> None:
+def on_before(t: StepContext, done: HooksDone, event: hooks.BeforeToolCallEvent) -> None:
     index, call = _waiting_for(t, done.job)
     if done.skipped:
         _update(t, index, replace(call, stage="waiting", job=None))
@@ -69,7 +69,7 @@ def on_before(t: Transition, done: HooksDone, event: hooks.BeforeToolCallEvent) 
 
 
 def _obstacle(
-    t: Transition, index: int, call: Call, done: HooksDone, event: hooks.BeforeToolCallEvent
+    t: StepContext, index: int, call: Call, done: HooksDone, event: hooks.BeforeToolCallEvent
 ) -> str | None:
     if done.error is not None:
         return f"Not run: a hook failed ({type(done.error).__name__})."
@@ -78,7 +78,7 @@ def _obstacle(
     if event.cancel_tool:
         return denied(event.cancel_tool)
     if event.selected_tool is None or _is_withheld(t, index, event.selected_tool):
-        offered = (name for name in t.run.plan.tools if name not in t.run.progress.withheld)
+        offered = (name for name in t.run.config.tools if name not in t.run.progress.withheld)
         names = ", ".join(offered) or "none"
         return f"There is no tool named {call.use.name!r}. The tools are: {names}."
     if _out_of_calls(t, call):
@@ -93,15 +93,15 @@ def _obstacle(
     return None
 
 
-def _is_withheld(t: Transition, index: int, tool: Tool) -> bool:
+def _is_withheld(t: StepContext, index: int, tool: Tool) -> bool:
     """A hook may send a call of an offered or an unknown name on, but not to get round a ban."""
-    plan, withheld = t.run.plan, t.run.progress.withheld
+    plan, withheld = t.run.config, t.run.progress.withheld
     asked = t.conversation.window[-1].tool_uses[index].name
     banned = {*plan.denied, *(name for name in withheld if name in plan.tools)}
     return asked in withheld and (asked in banned or tool.name in banned)
 
 
-def _ask(t: Transition, index: int, call: Call) -> None:
+def _ask(t: StepContext, index: int, call: Call) -> None:
     if call.allowed is not None:
         _obey(t, index, call)
         return
@@ -109,11 +109,11 @@ def _ask(t: Transition, index: int, call: Call) -> None:
     approval = call.approval or events.ApprovalNeeded(t.new_job(), call.use, deadline)
     t.emit(approval := replace(approval))
     job = t.new_job()
-    t.effects.append(StartTimer(job, t.run.task, approval.deadline, ApprovalExpired))
+    t.effects.append(StartTimer(job, t.run.spec, approval.deadline, ApprovalExpired))
     _update(t, index, replace(call, stage="asking", job=job, approval=approval), save=True)
 
 
-def on_decide(t: Transition, command: Decide) -> None:
+def on_decide(t: StepContext, command: Decide) -> None:
     """A suspended run keeps the decision until it is resumed."""
     for index, call in enumerate(t.conversation.calls):
         approval = call.approval
@@ -132,30 +132,30 @@ def on_decide(t: Transition, command: Decide) -> None:
     t.effects.append(Answer(command, Decided(command.approval_id, "expired")))
 
 
-def on_expired(t: Transition, message: ApprovalExpired) -> None:
+def on_expired(t: StepContext, message: ApprovalExpired) -> None:
     refuse(t, *_waiting_for(t, message.job), denied("Nobody approved it in time."))
 
 
-def _obey(t: Transition, index: int, call: Call) -> None:
+def _obey(t: StepContext, index: int, call: Call) -> None:
     if call.allowed:
         _start(t, index, call)
     else:
         refuse(t, index, call, denied(call.denial))
 
 
-def _out_of_calls(t: Transition, call: Call) -> bool:
-    most = t.run.plan.budget.max_tool_calls
+def _out_of_calls(t: StepContext, call: Call) -> bool:
+    most = t.run.config.budget.max_tool_calls
     return most is not None and t.run.progress.tool_calls >= most and not call.child
 
 
-def _start(t: Transition, index: int, call: Call) -> None:
+def _start(t: StepContext, index: int, call: Call) -> None:
     run, tool, job = t.run, t.run.selected[index], t.new_job()
     assert tool is not None
     if _out_of_calls(t, call):
         refuse(t, index, call, f"Not run: {CAUSES['budget']}.")
         return
     run.progress.tool_calls += not call.child
-    effect: Start = RunTool(job, run.task, tool, call.use, index)
+    effect: Start = RunTool(job, run.spec, tool, call.use, index)
     if isinstance(tool.handler, SubAgent):
         if why := sub_agents.obstacle(t, tool, call.use):
             refuse(t, index, call, f"Not run: {why}.")
@@ -167,7 +167,7 @@ def _start(t: Transition, index: int, call: Call) -> None:
     t.effects.append(effect)
 
 
-def on_done(t: Transition, message: ToolDone) -> None:
+def on_done(t: StepContext, message: ToolDone) -> None:
     index, call = _waiting_for(t, message.job)
     call = replace(call, child=None, spent=message.spent)
     if call.stage == "stopping":
@@ -178,11 +178,11 @@ def on_done(t: Transition, message: ToolDone) -> None:
     _update(t, index, replace(call, stage="after", job=t.call_hooks(event)))
 
 
-def refuse(t: Transition, index: int, call: Call, why: str) -> None:
+def refuse(t: StepContext, index: int, call: Call, why: str) -> None:
     """End a call with an error: after its sub-agent, and by way of the After hooks it is owed."""
     if call.child:
         t.enter(State.RUNNING_TOOLS)
-        t.effects.append(StopChild(job := t.new_job(), t.run.task, call.child))
+        t.effects.append(StopChild(job := t.new_job(), t.run.spec, call.child))
         _update(t, index, replace(call, stage="stopping", job=job, denial=why))
     elif index in t.run.selected:
         tool = t.run.selected[index]
@@ -192,7 +192,7 @@ def refuse(t: Transition, index: int, call: Call, why: str) -> None:
         finish(t, index, call, error(call, why))
 
 
-def on_after(t: Transition, done: HooksDone, event: hooks.AfterToolCallEvent) -> None:
+def on_after(t: StepContext, done: HooksDone, event: hooks.AfterToolCallEvent) -> None:
     index, call = _waiting_for(t, done.job)
     if done.error is not None:
         why = f"A hook failed ({type(done.error).__name__}), so the result is withheld."
@@ -205,7 +205,7 @@ def on_after(t: Transition, done: HooksDone, event: hooks.AfterToolCallEvent) ->
         finish(t, index, call, event.result)
 
 
-def finish(t: Transition, index: int, call: Call, result: ToolResult) -> None:
+def finish(t: StepContext, index: int, call: Call, result: ToolResult) -> None:
     _charge(t, call)
     content = clip(result.content, t.config.limits.max_result_chars)
     result = ToolResult(call.use.id, content, result.status)
@@ -213,17 +213,17 @@ def finish(t: Transition, index: int, call: Call, result: ToolResult) -> None:
     t.emit(events.ToolFinished(call.use, result))
 
 
-def _charge(t: Transition, call: Call) -> None:
+def _charge(t: StepContext, call: Call) -> None:
     """In the commit that lets go of the sub-agent, or a restart would count it again."""
     if call.spent:
         t.run.progress.charge(call.spent)
 
 
-def _waiting_for(t: Transition, job: str) -> tuple[int, Call]:
+def _waiting_for(t: StepContext, job: str) -> tuple[int, Call]:
     return next((i, call) for i, call in enumerate(t.conversation.calls) if call.job == job)
 
 
-def _update(t: Transition, index: int, call: Call, save: bool = False) -> None:
+def _update(t: StepContext, index: int, call: Call, save: bool = False) -> None:
     t.conversation.calls[index] = call
     if save:
         t.writes.append(records.SaveCall(index, call))

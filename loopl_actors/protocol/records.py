@@ -21,7 +21,7 @@ class Lineage(msgspec.Struct, frozen=True):
     denied: tuple[str, ...]
 
 
-class Task(msgspec.Struct, frozen=True, omit_defaults=True):
+class RunSpec(msgspec.Struct, frozen=True, omit_defaults=True):
     """The part of a prompt that outlives its process."""
 
     run_id: str
@@ -84,14 +84,14 @@ class Progress(msgspec.Struct, omit_defaults=True):
         )
 
 
-class Ticket(msgspec.Struct, frozen=True):
+class QueuedRun(msgspec.Struct, frozen=True):
     """An accepted prompt that has not ended.
 
     `steers` is whether it would join the current run. One that is `closing` was suspended, and is
     taken up only to be ended.
     """
 
-    task: Task
+    spec: RunSpec
     progress: Progress = msgspec.field(default_factory=Progress)
     steers: bool = False
     closing: bool = False
@@ -116,7 +116,7 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     spent: Metrics | None = None
 
 
-class Gauge(msgspec.Struct, frozen=True):
+class TokenEstimate(msgspec.Struct, frozen=True):
     """The last request's reported size, and the tokens that each further byte seems to cost."""
 
     tokens: int = 0
@@ -129,19 +129,19 @@ class Snapshot(msgspec.Struct, frozen=True):
 
     revision: int = 0
     window: tuple[Message, ...] = ()
-    task: tuple[int, ...] = ()
-    gauge: Gauge = Gauge()
-    tickets: tuple[Ticket, ...] = ()
+    pinned: tuple[int, ...] = ()
+    estimate: TokenEstimate = TokenEstimate()
+    queue: tuple[QueuedRun, ...] = ()
     calls: dict[int, Call] = {}
     added: tuple[Message, ...] = ()
 
 
 class AddRun(msgspec.Struct, frozen=True):
-    task: Task
+    spec: RunSpec
 
 
-class SaveTask(msgspec.Struct, frozen=True):
-    task: Task
+class SaveSpec(msgspec.Struct, frozen=True):
+    spec: RunSpec
 
 
 class SaveProgress(msgspec.Struct, frozen=True):
@@ -176,21 +176,21 @@ class SaveCall(msgspec.Struct, frozen=True):
     call: Call
 
 
-class SaveMarks(msgspec.Struct, frozen=True):
-    task: tuple[int, ...]
-    gauge: Gauge
+class SaveWindowState(msgspec.Struct, frozen=True):
+    pinned: tuple[int, ...] = msgspec.field(name="task")
+    estimate: TokenEstimate = msgspec.field(name="gauge")
 
 
 Write = (
     AddRun
-    | SaveTask
+    | SaveSpec
     | SaveProgress
     | EndRun
     | AddMessage
     | KeepMessages
     | SetWindow
     | SaveCall
-    | SaveMarks
+    | SaveWindowState
 )
 
 

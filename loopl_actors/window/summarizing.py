@@ -205,7 +205,7 @@ async def _text_of(model: Model, request: ModelRequest, longest: int) -> str:
 
 class _Reply:
     def __init__(self, longest: float) -> None:
-        self.draft, self.text, self._longest = assembler.Draft(), "", longest
+        self.draft, self.text, self._longest = assembler.PartialMessage(), "", longest
 
     @property
     def full(self) -> bool:

@@ -35,11 +35,11 @@ from loopl_actors import (
     sub_agent,
 )
 from loopl_actors.cycle import effects, inputs
-from loopl_actors.cycle.setup import Setup
+from loopl_actors.cycle.agent_spec import AgentSpec
 from loopl_actors.cycle.state import State, restore
 from loopl_actors.cycle.table import TRANSITIONS, step
 from loopl_actors.protocol.content import history_fault
-from loopl_actors.protocol.records import Batch, Task
+from loopl_actors.protocol.records import Batch, RunSpec
 from loopl_actors.storage.sqlite.store import Store
 from loopl_actors.testing.scripted_model import play
 
@@ -77,7 +77,7 @@ class AnyOrder(RuleBasedStateMachine):
         )
         groups = itertools.compress(HOOK_GROUPS, hooked)
         registered = {event: (print,) for group in groups for event in group}
-        self.setup = Setup(config, tools=TOOLS, hooks=registered, context_length=700)
+        self.setup = AgentSpec(config, tools=TOOLS, hooks=registered, context_length=700)
         self.store, self.ids, self.now = Store(None), itertools.count(), 0.0
         self.texts, self.ended, self.answered = {}, set(), []
         self.may_start, self.approvals, self.allowed = Counter(), {}, set()
@@ -131,8 +131,8 @@ class AnyOrder(RuleBasedStateMachine):
             case effects.Cancel(job):
                 self.answered.append(inputs.ToolDone(self.jobs.pop(job).job, "late"))
             case events.Terminal(result) if not result.final and result.suspended:
-                assert effect.run_id in {ticket.task.run_id for ticket in self.stored_tickets()}
-            case effects.Delegate(task=task, child=child):
+                assert effect.run_id in {ticket.spec.run_id for ticket in self.stored_tickets()}
+            case effects.Delegate(spec=task, child=child):
                 assert child.context == task.context
                 self.children.setdefault(child.run_id, task.run_id)
             case events.Terminal(result):
@@ -162,7 +162,7 @@ class AnyOrder(RuleBasedStateMachine):
             case effects.RunHooks(event=event) if effect.hooks:
                 assert event.context == self.senders[event.run_id], "a hook got the wrong sender"
                 self.count_hook(event)
-            case effects.CallModel(task=task, request=request):
+            case effects.CallModel(spec=task, request=request):
                 assert history_fault(request.messages) is None, "the window splits a pair"
                 assert request.messages == self.store.window("c")
                 self.offered = {spec.name for spec in request.tools}
@@ -171,7 +171,7 @@ class AnyOrder(RuleBasedStateMachine):
                     assert {task.text, *self.task_texts} <= set(seen), "the window lost the task"
 
     def stored_tickets(self):
-        return self.store.snapshot("c").tickets
+        return self.store.snapshot("c").queue
 
     def count_hook(self, event):
         if isinstance(event, hooks.MessageAddedEvent) and event.message.text in self.texts.values():
@@ -196,7 +196,7 @@ class AnyOrder(RuleBasedStateMachine):
         run_id = f"r{next(self.ids)}"
         text = self.texts[run_id] = None if kind == "continue" else f"task {run_id}"
         self.senders[run_id], schema = sender, {} if kind == "typed" else None
-        self.send(inputs.Submit(Task(run_id, text, budget, schema, context=sender), if_busy))
+        self.send(inputs.Submit(RunSpec(run_id, text, budget, schema, context=sender), if_busy))
 
     @precondition(lambda self: self.texts)
     @rule(data=st.data())
@@ -222,7 +222,7 @@ class AnyOrder(RuleBasedStateMachine):
                 self.reply(job, luck.choice(REPLIES), names, luck.choice(MISCHIEF))
             if self.state.run and (chance := luck.random()) < 0.4:
                 if chance < 0.04:
-                    self.send(Stop("c", self.state.run.task.run_id))
+                    self.send(Stop("c", self.state.run.spec.run_id))
                 elif chance < 0.08:
                     self.crash()
                     self.resume()

@@ -19,11 +19,11 @@ TURNS, AT_ONCE = 5, 100
 def turn(name, number, size):
     run_id, text = f"run-{number}", f"{name} ".ljust(size // 3, ".")
     writes = (
-        records.AddRun(records.Task(run_id, text)),
+        records.AddRun(records.RunSpec(run_id, text)),
         records.AddMessage(run_id, Message("user", text)),
         records.AddMessage(run_id, Message("assistant", text)),
         records.EndRun(run_id, AgentResult("answered")),
-        records.SaveMarks((), records.Gauge()),
+        records.SaveWindowState((), records.TokenEstimate()),
     )
     return records.Batch(name, number + 1, time.time(), writes)
 

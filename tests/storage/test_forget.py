@@ -172,7 +172,7 @@ def test_a_small_job_takes_as_many_steps_in_a_large_store(job):
     def steps(size):
         with contextlib.closing(Store(None)) as store:
             store.commit([forgets.turn("long", number, 30) for number in range(size)])
-            others = (records.AddRun(records.Task("waiting")),)
+            others = (records.AddRun(records.RunSpec("waiting")),)
             store.commit([records.Batch(f"c{n}", 1, 1, others) for n in range(size)])
             taken = []
             store.db.set_progress_handler(lambda: taken.append(1), 1)

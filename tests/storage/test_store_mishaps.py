@@ -154,7 +154,10 @@ def test_upkeep_by_another_program_is_not_taken_for_a_replacement(start, store):
 
 def test_a_commit_is_applied_or_a_duplicate_or_a_conflict():
     def batch(revision, run_id):
-        writes = (records.AddRun(records.Task(run_id)), records.SaveMarks((), records.Gauge()))
+        writes = (
+            records.AddRun(records.RunSpec(run_id)),
+            records.SaveWindowState((), records.TokenEstimate()),
+        )
         return records.Batch("c", revision, 0, writes)
 
     with contextlib.closing(Store(None)) as store:

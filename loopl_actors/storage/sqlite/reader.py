@@ -13,7 +13,14 @@ from loopl_actors.protocol.answers import ConversationInfo, RunInfo
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.events import ApprovalNeeded
-from loopl_actors.protocol.records import Call, Progress, SaveMarks, Snapshot, Task, Ticket
+from loopl_actors.protocol.records import (
+    Call,
+    Progress,
+    QueuedRun,
+    RunSpec,
+    SaveWindowState,
+    Snapshot,
+)
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.storage.sqlite.format import open_reader
 
@@ -76,21 +83,23 @@ class Reader:
         if not found:
             return Snapshot()
         ((revision, marks),) = found
-        marks = decode(marks, type=SaveMarks)
-        tickets: list[Ticket] = []
+        marks = decode(marks, type=SaveWindowState)
+        tickets: list[QueuedRun] = []
         added: tuple[Message, ...] = ()
         for task, progress, first in self._rows(
             """SELECT task, progress, first_message FROM progress
             CROSS JOIN runs USING (conversation, run_id) WHERE conversation = ? ORDER BY number""",
             conversation,
         ):
-            tickets.append(Ticket(decode(task, type=Task), decode(progress, type=Progress)))
+            tickets.append(QueuedRun(decode(task, type=RunSpec), decode(progress, type=Progress)))
             if tickets[-1].progress.started:
-                added = self.history(conversation, first, run_id=tickets[-1].task.run_id)
+                added = self.history(conversation, first, run_id=tickets[-1].spec.run_id)
         rows = self._rows("SELECT position, call FROM calls WHERE conversation = ?", conversation)
         calls = {position: decode(call, type=Call) for position, call in rows}
         window = self.window(conversation)
-        return Snapshot(revision, window, marks.task, marks.gauge, tuple(tickets), calls, added)
+        return Snapshot(
+            revision, window, marks.pinned, marks.estimate, tuple(tickets), calls, added
+        )
 
     def result(self, conversation: str, run_id: str) -> AgentResult | None:
         """The whole result of a finished run."""
@@ -201,7 +210,7 @@ class Reader:
 
 
 def _run_info(conversation: str, stored_task: str, stored_result: str | None) -> RunInfo:
-    task = decode(stored_task, type=Task)
+    task = decode(stored_task, type=RunSpec)
     result = decode(stored_result, type=AgentResult) if stored_result else None
     return RunInfo(
         conversation,

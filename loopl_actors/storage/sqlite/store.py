@@ -35,7 +35,10 @@ def _without_superseded(writes: Sequence[records.Write]) -> list[records.Write]:
             needed = write.run_id not in later
             later.add(write.run_id)
         else:
-            needed = not isinstance(write, records.SaveMarks) or records.SaveMarks not in later
+            needed = (
+                not isinstance(write, records.SaveWindowState)
+                or records.SaveWindowState not in later
+            )
             later.add(type(write))
         if needed:
             kept.append(write)
@@ -121,7 +124,7 @@ class Store(Reader):
         match write:
             case records.AddRun(task):
                 self._add_run(name, task)
-            case records.SaveTask(task):
+            case records.SaveSpec(task):
                 query = "UPDATE runs SET task = ? WHERE conversation = ? AND run_id = ?"
                 self._rows(query, _json(task), name, task.run_id)
             case records.SaveProgress(run_id, progress):
@@ -143,12 +146,12 @@ class Store(Reader):
                     self._rows(
                         "REPLACE INTO approvals VALUES (?, ?)", call.approval.approval_id, name
                     )
-            case records.SaveMarks():
+            case records.SaveWindowState():
                 self._rows("UPDATE conversations SET marks = ? WHERE id = ?", _json(write), name)
             case _:
                 assert_never(write)
 
-    def _add_run(self, name: str, task: records.Task) -> None:
+    def _add_run(self, name: str, task: records.RunSpec) -> None:
         self._rows(
             """INSERT INTO runs (conversation, run_id, task, first_message)
             SELECT id, ?, ?, messages FROM conversations WHERE id = ?""",

@@ -105,7 +105,7 @@ class Recorder:
         return key in self._running or key in self._accepted
 
     def _prompt(self, prompt: commands.Prompt, sent: Sent) -> Data:
-        task = admission(prompt, sent, self._limits).task
+        task = admission(prompt, sent, self._limits).spec
         self._running.add((prompt.conversation, task.run_id))
         name = self.trace.name(task.run_id)
         return {
@@ -157,7 +157,7 @@ class Recorder:
         if isinstance(order, effects.CallModel):
             self._note_history(name, order.request.messages)
             request = self.trace.of_request(order.request)
-            self.trace.add("ModelCalled", 0, name, order.task.run_id, changes=request["changes"])
+            self.trace.add("ModelCalled", 0, name, order.spec.run_id, changes=request["changes"])
             hear = partial(self._hear_model, name, self._open.pop((name, ""), {}), began)
         elif isinstance(order, effects.RunTool):
             outcome = self._open.pop((name, order.use.id), {})
@@ -188,7 +188,9 @@ class Recorder:
         if isinstance(reply, inputs.Streamed):
             for event in reply.events:
                 if not isinstance(event, Loading):
-                    turn["draft"], _ = assembler.fold(turn.get("draft", assembler.Draft()), event)
+                    turn["draft"], _ = assembler.fold(
+                        turn.get("draft", assembler.PartialMessage()), event
+                    )
             return
         turn["takes"] = round(self.stamp(name) - began, 3)
         if reply.error:
@@ -223,7 +225,7 @@ class Recorder:
         ids: dict[str, str] = {}
         alone = len({turn["conversation"] for turn in self.turns}) == 1
         for index, turn in enumerate(self.turns):
-            draft = turn.pop("draft", assembler.Draft())
+            draft = turn.pop("draft", assembler.PartialMessage())
             reply = assembler.assemble(draft, self._limits.max_argument_depth)
             for use in reply.tool_uses:
                 ids[use.id] = f"c{len(ids) + 1}"

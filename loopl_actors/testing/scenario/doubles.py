@@ -75,7 +75,7 @@ class Cast(Model):
 
     def _note(self, kind: str, **fields: Any) -> None:
         job = within.get()[-1]
-        task = job.order.task
+        task = job.order.spec
         fields["parent"] = task.parent and self._trace.name(task.parent.conversation)
         self._trace.add(kind, self._director.now(), job.owner.conversation, task.run_id, **fields)
 
@@ -155,7 +155,7 @@ class Cast(Model):
 
         def begin() -> Outcome:
             order = within.get()[-1].order
-            self._note("ToolRan", **of_call(order.use), context=order.task.context)
+            self._note("ToolRan", **of_call(order.use), context=order.spec.context)
             self._runs[order.use.id] += 1
             if self._runs[order.use.id] > MAX_RERUNS:
                 self.faults.append((script.line, "one call is retried for ever; give the hook nth"))

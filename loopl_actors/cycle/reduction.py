@@ -1,11 +1,11 @@
 """Reducing the window: before it is too large, or after the model has said that it is."""
 
-from loopl_actors.cycle import guards, results
+from loopl_actors.cycle import budget, results
 from loopl_actors.cycle.effects import ReduceContext
 from loopl_actors.cycle.inputs import Reduced
 from loopl_actors.cycle.state import State
+from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.cycle.tokens import size_of
-from loopl_actors.cycle.transition import Transition
 from loopl_actors.protocol.config import Window
 from loopl_actors.protocol.content import Message, history_fault
 from loopl_actors.protocol.events import ContextReduced
@@ -14,27 +14,27 @@ from loopl_actors.protocol.events import ContextReduced
 AFTER_OVERFLOW = 0.7
 
 
-def reduce(t: Transition, overflowed: bool) -> None:
+def reduce(t: StepContext, overflowed: bool) -> None:
     conversation, limit = t.conversation, t.window_limit()
     if overflowed:
         limit = min(limit, int(t.window_tokens() * AFTER_OVERFLOW))
-    rate = conversation.gauge.rate
+    rate = conversation.estimate.rate
     window = Window(
         conversation.window,
-        conversation.task,
+        conversation.pinned,
         limit,
         lambda m: size_of(m) * rate,
         overflowed,
         conversation.id,
-        conversation.setup.context_length,
+        conversation.agent.context_length,
     )
     run = t.run
-    run.overflowed, left = overflowed, guards.tokens_left(run.plan.budget, run.progress)
-    order = ReduceContext(t.new_job(), run.task, window, run.plan.hooks, left)
+    run.overflowed, left = overflowed, budget.tokens_left(run.config.budget, run.progress)
+    order = ReduceContext(t.new_job(), run.spec, window, run.config.hooks, left)
     t.wait(State.REDUCING_CONTEXT, order)
 
 
-def on_reduced(t: Transition, reply: Reduced) -> None:
+def on_reduced(t: StepContext, reply: Reduced) -> None:
     run, conversation = t.run, t.conversation
     run.job, run.fitted = None, True
     run.progress.charge(reply.spent)
@@ -42,12 +42,12 @@ def on_reduced(t: Transition, reply: Reduced) -> None:
     if reply.refusal:
         t.end(reply.refusal, reply.error)
         return
-    if (left := guards.tokens_left(run.plan.budget, run.progress)) is not None and left <= 0:
-        most = run.plan.budget.max_generated_tokens
+    if (left := budget.tokens_left(run.config.budget, run.progress)) is not None and left <= 0:
+        most = run.config.budget.max_generated_tokens
         t.end(results.out_of_budget(f"max_generated_tokens={most}"))
-    task = _find([conversation.window[index] for index in conversation.task], reply.messages)
+    task = _find([conversation.window[index] for index in conversation.pinned], reply.messages)
     fault = history_fault(reply.messages)
-    if len(task) < len(conversation.task) or not reply.messages:
+    if len(task) < len(conversation.pinned) or not reply.messages:
         fault = "it dropped the user's task; keep the messages at window.task"
     error = ValueError(fault) if fault and reply.error is None else reply.error
     if error is not None:
@@ -58,7 +58,7 @@ def on_reduced(t: Transition, reply: Reduced) -> None:
         t.emit(ContextReduced(before, t.request_tokens()))
     elif run.overflowed:
         t.end(results.OVERFLOW, run.cause)
-        if run.progress.cycles == 1 and run.task.text is not None:
+        if run.progress.cycles == 1 and run.spec.text is not None:
             # A prompt that can never fit should not cost the conversation its window.
             t.set_window(*run.origin)
 

@@ -1,12 +1,6 @@
-"""Budgets, the loop detector and backoff: plain arithmetic."""
+"""What a run has left of its budget, and the share that its sub-agents get."""
 
-from collections.abc import Sequence
-
-import msgspec
-
-from loopl_actors.protocol.config import Budget, Retry
-from loopl_actors.protocol.content import ToolUse
-from loopl_actors.protocol.events import LoopWarning
+from loopl_actors.protocol.config import Budget
 from loopl_actors.protocol.records import Progress
 
 
@@ -44,37 +38,3 @@ def share(own: Budget, parent: Budget, progress: Progress, children: int) -> Bud
         max_wall_time=own.max_wall_time,
         max_generated_tokens=within("max_generated_tokens", tokens, children, 1),
     )
-
-
-class Streak(msgspec.Struct, frozen=True):
-    signature: bytes = b""
-    count: int = 0
-
-    def after(self, uses: Sequence[ToolUse]) -> "Streak":
-        signature = msgspec.json.encode([(use.name, use.input) for use in uses], order="sorted")
-        return Streak(signature, self.count + 1 if signature == self.signature else 1)
-
-
-class Streaks(msgspec.Struct, frozen=True):
-    call: Streak = Streak()
-    batch: Streak = Streak()
-
-
-def watch(
-    streaks: Streaks, uses: Sequence[ToolUse], threshold: int
-) -> tuple[Streaks, LoopWarning | None]:
-    """Count a reply's calls. There is a warning at each multiple of the threshold."""
-    call, batch, warning = streaks.call, streaks.batch.after(uses), None
-    if batch.count % threshold == 0:
-        warning = LoopWarning(tuple(use.name for use in uses), batch.count)
-    for use in uses:
-        call = call.after([use])
-        if call.count % threshold == 0:
-            warning = warning or LoopWarning((use.name,), call.count)
-    return Streaks(call, batch), warning
-
-
-def backoff(retry: Retry, failures: int, retry_after: float | None) -> float:
-    delay: float = retry.initial_delay * 2 ** min(failures - 1, 64)
-    asked = retry_after if isinstance(retry_after, int | float) else 0
-    return min(max(delay, asked), retry.max_delay)

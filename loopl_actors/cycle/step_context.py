@@ -14,18 +14,18 @@ from loopl_actors.protocol import events, records
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.hooks import BeforeToolCallEvent, HookEvent, MessageAddedEvent
 from loopl_actors.protocol.model import ModelRequest
-from loopl_actors.protocol.records import Call, Task
+from loopl_actors.protocol.records import Call, RunSpec
 from loopl_actors.protocol.result import AgentResult
 
 
-class Transition:
+class StepContext:
     """A private copy of a conversation, with the writes and effects gathered so far."""
 
     def __init__(self, conversation: Conversation, now: float) -> None:
         self.conversation = replace(conversation, calls=list(conversation.calls))
         if run := conversation.run:
             self.conversation.run = replace(run, progress=copy(run.progress))
-        self.config = conversation.setup.config
+        self.config = conversation.agent.config
         self.now = now
         self.writes: list[records.Write] = []
         self.effects: list[Effect] = []
@@ -36,7 +36,7 @@ class Transition:
         conversation = self.conversation
         if not self.writes:
             return conversation, tuple(self.effects)
-        self.writes.append(records.SaveMarks(conversation.task, conversation.gauge))
+        self.writes.append(records.SaveWindowState(conversation.pinned, conversation.estimate))
         if conversation.run:
             self.save_progress()
         return conversation, (Commit(tuple(self.writes)), *self.effects)
@@ -52,7 +52,7 @@ class Transition:
             unannounced=len(self.conversation.unannounced),
             ending=None if self.suspending else self.ending,
         )
-        self.writes.append(records.SaveProgress(run.task.run_id, progress))
+        self.writes.append(records.SaveProgress(run.spec.run_id, progress))
         return progress
 
     @property
@@ -82,7 +82,7 @@ class Transition:
 
     def answer(self) -> None:
         """Take the run's text as its answer, subject to its output type if it has one."""
-        self.run.unchecked = self.run.task.output_schema is not None
+        self.run.unchecked = self.run.spec.output_schema is not None
         if not self.run.unchecked:
             self.end(AgentResult("answered"))
 
@@ -94,15 +94,15 @@ class Transition:
             self.end(results.by_hook(cancel))
         return done.error is not None or bool(cancel)
 
-    def emit(self, event: events.Event, task: Task | None = None) -> None:
+    def emit(self, event: events.Event, task: RunSpec | None = None) -> None:
         """Send a new event in the name of a prompt, by default the one under way."""
-        task = task or self.run.task
+        task = task or self.run.spec
         force_setattr(event, "conversation", self.conversation.id)
         force_setattr(event, "run_id", task.run_id)
         force_setattr(event, "parent", task.parent)
         self.effects.append(event)
 
-    def enter(self, state: State, detail: str = "", task: Task | None = None) -> None:
+    def enter(self, state: State, detail: str = "", task: RunSpec | None = None) -> None:
         """Move to a state. Only `Idle` leads out of `Cancelling`."""
         conversation = self.conversation
         unwinding = conversation.state is State.CANCELLING and state is not State.IDLE
@@ -120,68 +120,68 @@ class Transition:
         self.run.job, self.run.since = effect.job, self.now
         self.effects.append(effect)
 
-    def hooks(self, event: HookEvent, task: Task | None = None) -> None:
+    def hooks(self, event: HookEvent, task: RunSpec | None = None) -> None:
         """Wait for the hooks of an event. `HooksDone` follows whether or not there are any."""
-        if effect := self._hooks_effect(job := self.new_job(), event, task or self.run.task):
+        if effect := self._hooks_effect(job := self.new_job(), event, task or self.run.spec):
             self.wait(State.RUNNING_HOOKS, effect, type(event).__name__)
         self.run.job = job
 
     def call_hooks(self, event: HookEvent) -> str:
         """Start the hooks of one call, while the other calls go on."""
-        if effect := self._hooks_effect(job := self.new_job(), event, self.run.task):
+        if effect := self._hooks_effect(job := self.new_job(), event, self.run.spec):
             self.effects.append(effect)
         return job
 
-    def _hooks_effect(self, job: str, event: HookEvent, task: Task) -> RunHooks | None:
+    def _hooks_effect(self, job: str, event: HookEvent, task: RunSpec) -> RunHooks | None:
         event.conversation, event.run_id = self.conversation.id, task.run_id
         event.context = task.context
-        hooks = self.run.plan.hooks.get(type(event), ())
+        hooks = self.run.config.hooks.get(type(event), ())
         # Testing for approval, and checking the arguments before it, is user code too.
         tool = event.selected_tool if isinstance(event, BeforeToolCallEvent) else None
         if hooks or (tool and tool.needs_approval is not False):
-            return RunHooks(job, self.run.task, hooks, event, self.run.plan.tools)
+            return RunHooks(job, self.run.spec, hooks, event, self.run.config.tools)
         self.unhooked.append(HooksDone(job, event))
         return None
 
-    def append(self, message: Message, sender: Task | None = None) -> None:
+    def append(self, message: Message, sender: RunSpec | None = None) -> None:
         """Add a message to the history and the window. `sender` is a prompt that steers the run."""
         conversation, run = self.conversation, self.run
         conversation.window += (message,)
         conversation.size += tokens.size_of(message)
         conversation.calls = [Call(use) for use in message.tool_uses]
-        self.writes.append(records.AddMessage(run.task.run_id, message))
+        self.writes.append(records.AddMessage(run.spec.run_id, message))
         self.emit(events.MessageAdded(message))
-        if MessageAddedEvent in run.plan.hooks:
-            conversation.unannounced += ((message, sender or run.task),)
+        if MessageAddedEvent in run.config.hooks:
+            conversation.unannounced += ((message, sender or run.spec),)
         run.added, run.fitted = Link(message, run.added), False
         if self.window_tokens() > self.window_limit():
-            context_length = conversation.setup.context_length
+            context_length = conversation.agent.context_length
             self.emit(events.ContextPressure(self.request_tokens(), context_length))
 
     def set_window(self, messages: tuple[Message, ...], task: tuple[int, ...]) -> None:
-        self.conversation.window, self.conversation.task = messages, task
+        self.conversation.window, self.conversation.pinned = messages, task
         self.conversation.size = sum(map(tokens.size_of, messages))
         self.writes.append(records.SetWindow(messages))
 
     def window_tokens(self) -> float:
-        return self.conversation.size * self.conversation.gauge.rate
+        return self.conversation.size * self.conversation.estimate.rate
 
     def request_tokens(self) -> int:
-        size = self.run.plan.size + self.conversation.size
-        return tokens.estimate(self.conversation.gauge, size)
+        size = self.run.config.size + self.conversation.size
+        return tokens.estimate(self.conversation.estimate, size)
 
     def window_limit(self) -> int:
-        gauge, setup = self.conversation.gauge, self.conversation.setup
-        return tokens.window_limit(gauge, self.run.plan.size, setup.context_length)
+        gauge, setup = self.conversation.estimate, self.conversation.agent
+        return tokens.window_limit(gauge, self.run.config.size, setup.context_length)
 
     def request(self) -> ModelRequest:
-        conversation, plan = self.conversation, self.run.plan
+        conversation, plan = self.conversation, self.run.config
         return ModelRequest(
             conversation.id,
             conversation.window,
             plan.system_prompt,
             plan.specs,
-            self.run.task.output_schema,
-            conversation.setup.store,
+            self.run.spec.output_schema,
+            conversation.agent.store,
             self.config.limits.max_reply_chars,
         )

@@ -7,11 +7,11 @@ import msgspec
 from loopl_actors.protocol.config import AgentConfig, Budget, LoopDetector
 from loopl_actors.protocol.content import ToolSpec
 from loopl_actors.protocol.hooks import Hook, HookEvent
-from loopl_actors.protocol.records import Task
+from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.tool import SubAgent, Tool
 
 
-class Setup(msgspec.Struct, frozen=True):
+class AgentSpec(msgspec.Struct, frozen=True):
     config: AgentConfig = AgentConfig()
     system_prompt: str = ""
     tools: Mapping[str, Tool] = {}
@@ -20,7 +20,7 @@ class Setup(msgspec.Struct, frozen=True):
     context_length: int = 8192
 
 
-class Plan(msgspec.Struct, frozen=True):
+class RunConfig(msgspec.Struct, frozen=True):
     """Fixed for a whole run. `size` is that of what every request holds besides the window."""
 
     system_prompt: str
@@ -33,7 +33,7 @@ class Plan(msgspec.Struct, frozen=True):
     size: int
 
 
-def plan_for(setup: Setup, task: Task) -> Plan:
+def config_for(setup: AgentSpec, task: RunSpec) -> RunConfig:
     tools, system_prompt = setup.tools, setup.system_prompt
     detector, denied = setup.config.loop_detector, set()
     if task.lineage:
@@ -48,7 +48,7 @@ def plan_for(setup: Setup, task: Task) -> Plan:
         system_prompt = task.system_prompt
     tools = {name: tool for name, tool in tools.items() if name not in denied}
     specs = tuple(tool.spec for tool in tools.values())
-    return Plan(
+    return RunConfig(
         system_prompt,
         tools,
         specs,
