@@ -29,7 +29,7 @@ from loopl_actors.protocol.events import (
     ToolStarted,
     ToolUseStream,
 )
-from loopl_actors.tools.encoding import encode_other
+from loopl_actors.tools.results import encode_other
 
 __all__ = [
     "Accepted",

@@ -31,8 +31,8 @@ from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.child import Starter
 from loopl_actors.runtime.executor import Runner, TimedOutError, Work
 from loopl_actors.runtime.job import Job
-from loopl_actors.tools.coercion import coerce
-from loopl_actors.tools.shape import Shape
+from loopl_actors.tools.arguments.coercion import coerce
+from loopl_actors.tools.arguments.type_adapter import Shape
 
 
 class ParseOutput(NamedTuple):

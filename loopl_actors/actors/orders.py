@@ -20,7 +20,7 @@ from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.inbox import Inbox
 from loopl_actors.runtime.job import within
 from loopl_actors.runtime.subscribers import Waiter
-from loopl_actors.tools.shape import Shape
+from loopl_actors.tools.arguments.type_adapter import Shape
 
 
 class UseLoop(Command, frozen=True):

@@ -8,7 +8,7 @@ from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Recipient
 from loopl_actors.protocol.records import RunSpec
 from loopl_actors.runtime.subscribers import deliver
-from loopl_actors.tools.shape import Shape
+from loopl_actors.tools.arguments.type_adapter import Shape
 
 
 @dataclass

@@ -34,7 +34,7 @@ from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.child import Child
 from loopl_actors.runtime.job import Broken, Job
 from loopl_actors.runtime.subscribers import answer, refuse
-from loopl_actors.tools.shape import Shape
+from loopl_actors.tools.arguments.type_adapter import Shape
 
 CHILDREN: dict[type, type[Child]] = {
     effects.CallModel: ModelActor,

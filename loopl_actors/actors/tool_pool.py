@@ -17,9 +17,9 @@ from loopl_actors.protocol.tool import Tool, ToolContext
 from loopl_actors.runtime.child import Starter
 from loopl_actors.runtime.executor import TimedOutError, Work
 from loopl_actors.runtime.job import Job
-from loopl_actors.tools.credentials import masked
-from loopl_actors.tools.encoding import to_text
-from loopl_actors.tools.shape import Shape
+from loopl_actors.tools.arguments.type_adapter import Shape
+from loopl_actors.tools.redaction import masked
+from loopl_actors.tools.results import to_text
 
 _shapes: WeakKeyDictionary[Tool, Shape] = WeakKeyDictionary()
 

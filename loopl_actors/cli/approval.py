@@ -9,7 +9,7 @@ from prompt_toolkit.input.typeahead import clear_typeahead
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
-from loopl_actors.cli import lines
+from loopl_actors.cli import formatting
 from loopl_actors.cli.screen import Screen
 from loopl_actors.protocol.events import ApprovalNeeded
 
@@ -26,7 +26,7 @@ async def ask(screen: Screen, approval: ApprovalNeeded) -> tuple[bool, str] | No
     screen.rest()
     asker = f" for the sub-agent {approval.conversation.split('/')[0]}" if approval.parent else ""
     screen.say(f"Approval needed{asker}:", "bold yellow")
-    screen.say(f"  {lines.call(approval.tool_use)}", "bold", exact=True)
+    screen.say(f"  {formatting.call(approval.tool_use)}", "bold", exact=True)
     try:
         typed = await question(screen, "Allow? [y/N, or a reason] ")
     except EOFError:

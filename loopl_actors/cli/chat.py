@@ -14,7 +14,7 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 
 from loopl_actors.agent import Agent
-from loopl_actors.cli import lines, suspended
+from loopl_actors.cli import formatting, suspended
 from loopl_actors.cli.follow import Follower
 from loopl_actors.cli.launch import open_agent
 from loopl_actors.cli.models import check_reasoning, choose_model
@@ -80,8 +80,8 @@ class Chat:
         if window:
             screen.say(f"Resuming {conversation}, which ends:")
         for message in window[-RECAP_MESSAGES:]:
-            for block in lines.transcript(message):
-                screen.say(lines.brief(block))
+            for block in formatting.transcript(message):
+                screen.say(formatting.brief(block))
         if suspended.name_them(agent, conversation, screen):
             screen.say("/continue resumes them.", "yellow")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import msgspec
 
-from loopl_actors.cli import lines
+from loopl_actors.cli import formatting
 from loopl_actors.cli.terminal import write
 from loopl_actors.protocol.answers import ConversationInfo
 from loopl_actors.protocol.content import Message
@@ -31,7 +31,7 @@ def show_conversation(store: Path, name: str, last: int | None, json: bool) -> N
     if count is None:
         raise LooplError(f"{store} has no conversation {name!r}; leave the name out to list them")
     for page in _pages(store, name, max(count - last, 0) if last else 0, count):
-        _print(map(_json, page) if json else (t for m in page for t in lines.transcript(m)))
+        _print(map(_json, page) if json else (t for m in page for t in formatting.transcript(m)))
 
 
 def _conversations(store: Path) -> tuple[ConversationInfo, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from loopl_actors.agent import Agent
-from loopl_actors.cli import lines
+from loopl_actors.cli import formatting
 from loopl_actors.cli.options import IfSuspended
 from loopl_actors.cli.screen import Screen
 from loopl_actors.cli.terminal import UsageError, can_ask, one_line
@@ -18,7 +18,7 @@ def name_them(agent: Agent, conversation: str, screen: Screen) -> Sequence[RunIn
     if runs:
         screen.say(f"Suspended in {conversation}:", "yellow")
     for run in runs[:MOST_NAMED]:
-        screen.say(f"  {lines.brief(one_line(run.text or '(continue)'))}", "yellow")
+        screen.say(f"  {formatting.brief(one_line(run.text or '(continue)'))}", "yellow")
     if len(runs) > MOST_NAMED:
         screen.say(f"  and {len(runs) - MOST_NAMED} more", "yellow")
     return runs

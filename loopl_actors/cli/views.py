@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from typing import IO
 
 from loopl_actors import events
-from loopl_actors.cli import lines
+from loopl_actors.cli import formatting
 from loopl_actors.cli.screen import Screen
 from loopl_actors.cli.terminal import one_line, write
 from loopl_actors.protocol.content import ToolUse
@@ -25,7 +25,7 @@ class View(ABC):
         """Called with each event that is not a piece of a reply, before it is shown."""
 
     def busy(self, label: str) -> None:
-        self.screen.busy(lines.brief(label))
+        self.screen.busy(formatting.brief(label))
 
     def show(self, event: events.Event) -> None:
         if not isinstance(event, events.Delta):
@@ -47,12 +47,13 @@ class View(ABC):
     def _show_tool(self, event: events.ToolStarted | events.ToolFinished) -> None:
         use, indent = event.tool_use, "  " if event.parent else ""
         if self._running.pop((event.run_id, use.id), None) is None:
-            self.screen.say(f"{indent}→ {lines.brief(lines.call(use))}", "cyan")
+            self.screen.say(f"{indent}→ {formatting.brief(formatting.call(use))}", "cyan")
         if isinstance(event, events.ToolStarted):
             self._running[event.run_id, use.id] = use
         else:
             result = event.result
-            line = f"{indent}{lines.mark(result)} {lines.brief(f'{use.name}: {result.content}')}"
+            text = formatting.brief(f"{use.name}: {result.content}")
+            line = f"{indent}{formatting.mark(result)} {text}"
             self.screen.say(line, "dim" if result.status == "success" else "red")
         names = ", ".join(dict.fromkeys(each.name for each in self._running.values()))
         self.busy(f"Running {names}" if names else "Thinking")

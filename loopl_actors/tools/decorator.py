@@ -15,9 +15,9 @@ import docstring_parser
 import msgspec
 
 from loopl_actors.protocol.tool import Tool, ToolContext, is_context
-from loopl_actors.tools.encoding import to_json
-from loopl_actors.tools.pydantic_notes import Factory, declared_default, is_field
-from loopl_actors.tools.shape import Shape, supported
+from loopl_actors.tools.arguments.pydantic_constraints import Factory, declared_default, is_field
+from loopl_actors.tools.arguments.type_adapter import Shape, supported
+from loopl_actors.tools.results import to_json
 
 # The part of a docstring that goes into the schema: Google's, NumPy's, or Sphinx's and Epydoc's.
 _PARAMETERS = re.compile(

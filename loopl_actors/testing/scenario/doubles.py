@@ -23,7 +23,7 @@ from loopl_actors.protocol.tool import SubAgent, Tool
 from loopl_actors.runtime.job import within
 from loopl_actors.testing.clock import Director
 from loopl_actors.testing.scenario.file import Scenario
-from loopl_actors.testing.scenario.required import Fault, hook_faults, tool_faults
+from loopl_actors.testing.scenario.real_checks import Fault, hook_faults, tool_faults
 from loopl_actors.testing.scenario.script import (
     ANY_ARGUMENTS,
     HookScript,
@@ -37,8 +37,8 @@ from loopl_actors.testing.scenario.trace import Trace, fits, of_call
 from loopl_actors.testing.scenario.yaml_reader import ScenarioError, unknown
 from loopl_actors.testing.scripted_model import play
 from loopl_actors.tools import sub_agent
+from loopl_actors.tools.arguments.type_adapter import Shape
 from loopl_actors.tools.decorator import by_name
-from loopl_actors.tools.shape import Shape
 
 # A hook that always asks for a retry would never let the scenario end.
 MAX_RERUNS = 100

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from loopl_actors.testing.scenario.required import Fault
+from loopl_actors.testing.scenario.real_checks import Fault
 from loopl_actors.testing.scenario.script import ANY_ARGUMENTS, ToolScript
 from loopl_actors.testing.scenario.spec import Story
 from loopl_actors.testing.scenario.steps import Prompt

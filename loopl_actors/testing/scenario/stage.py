@@ -25,8 +25,8 @@ from loopl_actors.testing.scenario import steps
 from loopl_actors.testing.scenario.doubles import Cast
 from loopl_actors.testing.scenario.file import Scenario, load
 from loopl_actors.testing.scenario.migration import system_prompt_faults
+from loopl_actors.testing.scenario.real_checks import hides_real_values
 from loopl_actors.testing.scenario.report import Report
-from loopl_actors.testing.scenario.required import hides_real_values
 from loopl_actors.testing.scenario.script import messages_of
 from loopl_actors.testing.scenario.supervisor import (
     Answer,

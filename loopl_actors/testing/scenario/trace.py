@@ -14,9 +14,9 @@ from loopl_actors.protocol import answers, events
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.result import Metrics
-from loopl_actors.testing.scenario.requests import changes
+from loopl_actors.testing.scenario.request_diff import changes
 from loopl_actors.testing.scenario.yaml_reader import AsTyped, Exact, Part, Reader, is_null, line_of
-from loopl_actors.tools.encoding import to_json
+from loopl_actors.tools.results import to_json
 
 METRICS = " ".join(Metrics.__struct_fields__)
 ENDING = f"outcome reason text output | summary stop_reason messages joined cause {METRICS}"

@@ -17,12 +17,12 @@ from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_cl
 from loopl_actors.log import log
 from loopl_actors.protocol.content import ToolResult
 from loopl_actors.protocol.errors import describe
-from loopl_actors.tools.credentials import masked
 from loopl_actors.tools.mcp import transport
 from loopl_actors.tools.mcp.config import ServerConfig
-from loopl_actors.tools.mcp.messages import lenient
+from loopl_actors.tools.mcp.repair import lenient
+from loopl_actors.tools.redaction import masked
 
-GUARD = Path(__file__).with_name("guard.py")
+WATCHDOG = Path(__file__).with_name("watchdog.py")
 # How long a server has to show that it is alive: after lying idle, and after a cancelled call.
 IDLE_PROBE_S, CANCELLED_PROBE_S = 10, 2
 # How often an exclusive call looks whether it has been abandoned.
@@ -219,7 +219,7 @@ def _stdio(config: ServerConfig, stderr: TextIO) -> Any:
     command = [os.path.expanduser(config.command), *config.args]
     parameters = StdioServerParameters(
         command=sys.executable,
-        args=["-I", "-S", str(GUARD), str(os.getpid()), *command],
+        args=["-I", "-S", str(WATCHDOG), str(os.getpid()), *command],
         env=config.env,
         cwd=os.path.expanduser(config.cwd) or None,
         encoding_error_handler="replace",

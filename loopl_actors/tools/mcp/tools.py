@@ -17,8 +17,8 @@ from loopl_actors.extras import require
 from loopl_actors.protocol.config import require_positive
 from loopl_actors.protocol.errors import LooplError
 from loopl_actors.protocol.tool import Tool
+from loopl_actors.tools.arguments.type_adapter import Shape
 from loopl_actors.tools.mcp.config import Config, load
-from loopl_actors.tools.shape import Shape
 
 if TYPE_CHECKING:
     from mcp import types

@@ -10,7 +10,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from loopl_actors.protocol.errors import describe
 from loopl_actors.tools.mcp.config import ServerConfig
-from loopl_actors.tools.mcp.guard import readable
+from loopl_actors.tools.mcp.watchdog import readable
 
 MAX_MESSAGE_BYTES = 64 << 20
 GOODBYE_S = 2

@@ -9,7 +9,7 @@ import anyio
 
 from loopl_actors.log import log
 from loopl_actors.protocol.schema import member
-from loopl_actors.tools.encoding import to_json, unshown
+from loopl_actors.tools.results import to_json, unshown
 
 # The one member under which servers wrap a result that is not an object.
 WRAPPERS = ("result", "content")

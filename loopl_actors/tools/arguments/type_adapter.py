@@ -12,9 +12,14 @@ from typing import Any
 import msgspec
 
 from loopl_actors.protocol.content import checked
-from loopl_actors.tools.coercion import coerce
-from loopl_actors.tools.encoding import to_json
-from loopl_actors.tools.pydantic_notes import LIMITS, as_meta, has_constrained_fields, validated
+from loopl_actors.tools.arguments.coercion import coerce
+from loopl_actors.tools.arguments.pydantic_constraints import (
+    LIMITS,
+    as_meta,
+    has_constrained_fields,
+    validated,
+)
+from loopl_actors.tools.results import to_json
 from loopl_actors.tools.schema import tidy
 
 _DATE = re.compile(r'"\d{4}-\d\d-\d\d')
@@ -41,7 +46,7 @@ class Shape:
 
     @functools.cached_property
     def _validator(self) -> Any:
-        from loopl_actors.tools.validator import Validator
+        from loopl_actors.tools.arguments.validator import Validator
 
         return Validator(self.schema)
 
