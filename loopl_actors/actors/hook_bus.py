@@ -32,12 +32,12 @@ from loopl_actors.runtime.child import Starter
 from loopl_actors.runtime.executor import Runner, TimedOutError, Work
 from loopl_actors.runtime.job import Job
 from loopl_actors.tools.arguments.coercion import coerce
-from loopl_actors.tools.arguments.type_adapter import Shape
+from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 
 
 class ParseOutput(NamedTuple):
     job: str
-    shape: Shape
+    shape: TypeAdapter
     text: str
 
 

@@ -20,7 +20,7 @@ from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.inbox import Inbox
 from loopl_actors.runtime.job import within
 from loopl_actors.runtime.subscribers import Waiter
-from loopl_actors.tools.arguments.type_adapter import Shape
+from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 
 
 class UseLoop(Command, frozen=True):
@@ -47,7 +47,7 @@ class Sent:
 
     command: Command
     scope: contextvars.Context
-    output: Shape | BaseException | None
+    output: TypeAdapter | BaseException | None
 
     @classmethod
     def here(cls, command: Command) -> "Sent":
@@ -65,7 +65,7 @@ class Admit:
     listener: Recipient | None
     scope: contextvars.Context
     if_busy: IfBusy = "queue"
-    shape: Shape | None = None
+    shape: TypeAdapter | None = None
     refusal: AgentResult | None = None
     purpose: Literal["prompt", "resume", "stop"] = "prompt"
     # What the store knows of the id, once it has been asked.
@@ -133,12 +133,12 @@ class CommandInbox(Inbox):
         super().put(envelope)
 
 
-def _output(command: Command) -> Shape | BaseException | None:
+def _output(command: Command) -> TypeAdapter | BaseException | None:
     """Made in the sender's thread, since describing a type may run its code."""
     if not isinstance(command, Prompt) or command.output is None:
         return None
     try:
-        return Shape(command.output)
+        return TypeAdapter(command.output)
     except (Exception, SystemExit, asyncio.CancelledError) as error:
         return error
 

@@ -8,7 +8,7 @@ from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Recipient
 from loopl_actors.protocol.records import RunSpec
 from loopl_actors.runtime.subscribers import deliver
-from loopl_actors.tools.arguments.type_adapter import Shape
+from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 
 
 @dataclass
@@ -17,7 +17,7 @@ class Route:
 
     spec: RunSpec
     scope: contextvars.Context | None = None
-    shape: Shape | None = None
+    shape: TypeAdapter | None = None
     listeners: list[Recipient] = field(default_factory=list)
     accepted: bool = False
     # The listener whose prompt started the run, and the ids of those that have left.

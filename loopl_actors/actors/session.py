@@ -34,7 +34,7 @@ from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.child import Child
 from loopl_actors.runtime.job import Broken, Job
 from loopl_actors.runtime.subscribers import answer, refuse
-from loopl_actors.tools.arguments.type_adapter import Shape
+from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 
 CHILDREN: dict[type, type[Child]] = {
     effects.CallModel: ModelActor,
@@ -132,7 +132,7 @@ class Session:
         child = CHILDREN.get(type(effect))
         order: Any = effect
         if isinstance(effect, effects.CheckOutput):
-            shape = route.shape or Shape(effect.spec.output_schema)
+            shape = route.shape or TypeAdapter(effect.spec.output_schema)
             child, order = HookBus, ParseOutput(effect.job, shape, effect.text)
         elif isinstance(effect, effects.RunHooks):
             order = TimedHooks(*astuple(effect), route.hook_times)  # type: ignore[call-arg]

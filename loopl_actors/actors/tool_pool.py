@@ -17,11 +17,11 @@ from loopl_actors.protocol.tool import Tool, ToolContext
 from loopl_actors.runtime.child import Starter
 from loopl_actors.runtime.executor import TimedOutError, Work
 from loopl_actors.runtime.job import Job
-from loopl_actors.tools.arguments.type_adapter import Shape
+from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 from loopl_actors.tools.redaction import masked
 from loopl_actors.tools.results import to_text
 
-_shapes: WeakKeyDictionary[Tool, Shape] = WeakKeyDictionary()
+_shapes: WeakKeyDictionary[Tool, TypeAdapter] = WeakKeyDictionary()
 
 
 class BadArgumentsError(LooplError):
@@ -32,7 +32,7 @@ def arguments_for(tool: Tool, given: Any) -> dict[str, Any]:
     """The keywords for a tool's handler. This may run a user's validators."""
     try:
         if not tool.bind and tool not in _shapes:
-            _shapes[tool] = Shape(tool.spec.input_schema)
+            _shapes[tool] = TypeAdapter(tool.spec.input_schema)
         return (tool.bind or _shapes[tool].convert)(detached(given))
     except ValueError as error:
         schema = clip(msgspec.json.encode(tool.spec.input_schema).decode(), 2000)

@@ -75,7 +75,7 @@ def _replay(file: Path, real: dict[str, Any], update: bool, trace: bool) -> str:
     from loopl_actors.testing.scenario.file import load
 
     loaded = load(file)
-    if loaded.story.actors:
+    if loaded.spec.actors:
         write(sys.stdout, f"{file}: skipped, since it is for a test that brings its own actors\n")
         return "skipped"
     outcome = stage.replay(loaded, **real)

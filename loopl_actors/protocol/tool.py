@@ -14,6 +14,9 @@ from typing import Any
 from loopl_actors.protocol.config import Budget, require_positive
 from loopl_actors.protocol.content import ToolSpec, checked, clean
 
+# The longest name that every model's API takes.
+MAX_PORTABLE_NAME_CHARS = 64
+
 
 @dataclass(frozen=True)
 class ToolContext:
@@ -27,6 +30,11 @@ class ToolContext:
     tool_use_id: str
     context: Any = None
     cancelled: threading.Event = field(default_factory=threading.Event)
+
+
+def portable_name(name: str) -> str:
+    """The nearest name that every model's API takes. Two names may give the same one."""
+    return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:MAX_PORTABLE_NAME_CHARS]
 
 
 def is_context(annotation: Any) -> bool:

@@ -71,7 +71,7 @@ def _replay(
         real = {}
     try:
         scenario = load(request.path)
-        if scenario.story.actors:
+        if scenario.spec.actors:
             pytest.skip("it is for a test that brings its own actors")
         report = replay(scenario, **real, system_prompt=loopl_system_prompt, config=loopl_config)
         if report.passed or (request.config.getoption("loopl_update") and report.update()):

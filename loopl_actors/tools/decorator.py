@@ -16,7 +16,7 @@ import msgspec
 
 from loopl_actors.protocol.tool import Tool, ToolContext, is_context
 from loopl_actors.tools.arguments.pydantic_constraints import Factory, declared_default, is_field
-from loopl_actors.tools.arguments.type_adapter import Shape, supported
+from loopl_actors.tools.arguments.type_adapter import TypeAdapter, supported
 from loopl_actors.tools.results import to_json
 
 # The part of a docstring that goes into the schema: Google's, NumPy's, or Sphinx's and Epydoc's.
@@ -84,22 +84,22 @@ def _make(
         context = next((key for key, hint in hints.items() if is_context(hint)), None)
         parameters = [p for p in parameters[unbound:] if p.name != context]
         defaults = {p.name: make for p in parameters if (make := _default(p, hints.get(p.name)))}
-        shape = _shape(parameters, hints, defaults)
+        adapter = _adapter(parameters, hints, defaults)
     except (TypeError, NameError) as error:
         raise TypeError(f"{name} cannot be a tool: {error}") from error
     docstring = inspect.getdoc(source) or ""
     notes = {p.arg_name: p.description for p in docstring_parser.parse(docstring).params}
     fixed_defaults = {k: make for k, make in defaults.items() if not isinstance(make, Factory)}
-    _annotate(shape.schema, notes, fixed_defaults)
+    _annotate(adapter.schema, notes, fixed_defaults)
 
     def bind(arguments: dict[str, Any]) -> dict[str, Any]:
-        given = msgspec.structs.asdict(shape.convert(arguments))
+        given = msgspec.structs.asdict(adapter.convert(arguments))
         return {k: defaults[k]() if v is msgspec.UNSET else v for k, v in given.items()}
 
     parsed = any(notes.get(p.name) for p in parameters)
     description = (_PARAMETERS.sub("", f"{docstring}\n") if parsed else docstring).strip()
     return (MethodTool if unbound else Tool)(
-        name, description, shape.schema, function, bind=bind, context_parameter=context, **options
+        name, description, adapter.schema, function, bind=bind, context_parameter=context, **options
     )
 
 
@@ -143,9 +143,9 @@ def _default(parameter: inspect.Parameter, hint: Any) -> Callable[[], Any] | Non
     return lambda: parameter.default
 
 
-def _shape(
+def _adapter(
     parameters: list[inspect.Parameter], hints: dict[str, Any], optional: Container[str]
-) -> Shape:
+) -> TypeAdapter:
     fields: list[Any] = []
     for p in parameters:
         if p.kind not in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY):
@@ -155,7 +155,9 @@ def _shape(
         kind = hints.get(p.name, Any)
         kind = supported(kind | None if p.default is None and kind is not Any else kind)
         fields.append((p.name, kind, msgspec.UNSET) if p.name in optional else (p.name, kind))
-    return Shape(msgspec.defstruct("_Arguments", fields, kw_only=True, forbid_unknown_fields=True))
+    return TypeAdapter(
+        msgspec.defstruct("_Arguments", fields, kw_only=True, forbid_unknown_fields=True)
+    )
 
 
 def _annotate(

@@ -10,7 +10,7 @@ from loopl_actors import Metrics
 from loopl_actors.testing import ScenarioError, replay
 from loopl_actors.testing.scenario import script
 from loopl_actors.testing.scenario.file import MAX_BYTES, load
-from loopl_actors.testing.scenario.spec import Story
+from loopl_actors.testing.scenario.spec import ScenarioSpec
 from loopl_actors.testing.scenario.steps import STEPS
 from loopl_actors.testing.scenario.trace import FIELDS
 
@@ -148,7 +148,14 @@ def test_the_manual_has_a_working_example_and_names_every_key(tmp_path):
     manual = (Path(__file__).parents[2] / "docs" / "scenarios.md").read_text("utf-8")
     (path := tmp_path / "story.yaml").write_text(manual.split("```yaml\n")[1].split("```")[0])
     replay(path).check()
-    parts = (Story, script.Turn, script.ToolScript, script.HookScript, script.Changes, script.Said)
+    parts = (
+        ScenarioSpec,
+        script.Turn,
+        script.ToolScript,
+        script.HookScript,
+        script.Changes,
+        script.MessageScript,
+    )
     keys = {key for part in parts for key in part.__struct_encode_fields__}
     keys |= {*STEPS, *FIELDS, *(key for fields in FIELDS.values() for key in fields)}
     keys -= {"line", *Metrics.__struct_fields__}

@@ -93,8 +93,8 @@ def test_failures_and_the_output_limit_replay(path):
     assert replayed(path, "ForceStop", "reason") == ["output_limit", "model_error"]
 
 
-@pytest.mark.parametrize("cue", [events.Accepted, events.Text, events.ToolStarted])
-def test_a_stop_replays_wherever_it_lands(path, cue):
+@pytest.mark.parametrize("trigger", [events.Accepted, events.Text, events.ToolStarted])
+def test_a_stop_replays_wherever_it_lands(path, trigger):
     def wait(context: ToolContext) -> None:
         context.cancelled.wait()
 
@@ -102,7 +102,7 @@ def test_a_stop_replays_wherever_it_lands(path, cue):
         model = ScriptedModel([["Waiting.", ToolUse("wait")]])
         with RecordingAgent(path, model, tools=[wait]) as agent:
             for event in agent.stream("Go."):
-                if isinstance(event, cue):
+                if isinstance(event, trigger):
                     agent.stop(run_id=event.run_id)
         assert replayed(path, "Finished", "text") == [event.result.text]
         assert replayed(path, "Finished", "reason") == ["cancelled"]

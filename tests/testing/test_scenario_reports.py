@@ -204,7 +204,7 @@ JSON = st.recursive(
 @given(JSON)
 def test_any_value_is_written_as_it_is_read(value):
     text = flow(value)
-    story = parse(Path("x"), f"loopl: 1\nsteps: [prompt: {{context: {text}}}]").story
+    story = parse(Path("x"), f"loopl: 1\nsteps: [prompt: {{context: {text}}}]").spec
     assert story.steps[0].context == value and text.isprintable()
 
 

@@ -57,11 +57,11 @@ def test_every_story_gives_the_same_whole_trace_every_time_and_leaves_no_thread(
 
 def _spoiled(scenario):
     """The same scenario with one expected value wrong, for each value that it has."""
-    expect = scenario.story.expect
+    expect = scenario.spec.expect
     for index, pattern in enumerate(expect):
         for key in pattern.fields:
             wrong = replace(pattern, fields=pattern.fields | {key: "wrong"})
-            story = replace(scenario.story, expect=[*expect[:index], wrong, *expect[index + 1 :]])
+            story = replace(scenario.spec, expect=[*expect[:index], wrong, *expect[index + 1 :]])
             yield Scenario(scenario.path, scenario.text, scenario.root, story)
 
 

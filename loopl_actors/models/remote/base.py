@@ -28,6 +28,7 @@ from loopl_actors.protocol.stream import (
     Metadata,
     StreamEvent,
 )
+from loopl_actors.protocol.tool import portable_name
 
 CONNECT_TIMEOUT_S = 10
 # Any other header of an SDK may come from the environment, and so is for its vendor alone.
@@ -271,6 +272,6 @@ def _completed(request: ModelRequest) -> ModelRequest:
 
 def safe_name(name: str) -> str:
     """A name or an id that both APIs take. Different ones stay different."""
-    if re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+    if name and portable_name(name) == name:
         return name
-    return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:55]}_{zlib.crc32(name.encode()):08x}"
+    return f"{portable_name(name)[:55]}_{zlib.crc32(name.encode()):08x}"

@@ -37,17 +37,17 @@ from loopl_actors.testing.scenario.trace import Trace, fits, of_call
 from loopl_actors.testing.scenario.yaml_reader import ScenarioError, unknown
 from loopl_actors.testing.scripted_model import play
 from loopl_actors.tools import sub_agent
-from loopl_actors.tools.arguments.type_adapter import Shape
+from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 from loopl_actors.tools.decorator import by_name
 
 # A hook that always asks for a retry would never let the scenario end.
 MAX_RERUNS = 100
 
 
-class Cast(Model):
+class ScenarioDoubles(Model):
     """It lasts through restarts.
 
-    `faults` are where the script and the run did not agree, so that the story cannot go on.
+    `faults` are where the script and the run did not agree, so that the scenario cannot go on.
     `real_faults` are where the real tools and hooks are not what the file needs.
     """
 
@@ -57,17 +57,17 @@ class Cast(Model):
     def __init__(
         self, scenario: Scenario, config: AgentConfig, director: Director, trace: Trace
     ) -> None:
-        self._path, self._story, self._config = scenario.path, scenario.story, config
+        self._path, self._spec, self._config = scenario.path, scenario.spec, config
         self._director, self._trace = director, trace
-        self.context_length = self._story.context_length
+        self.context_length = self._spec.context_length
         self.faults: list[Fault] = []
         self.real_faults: list[Fault] = []
-        self.unplayed = [turn for turn in reversed(self._story.model) if turn.times]
+        self.unplayed = [turn for turn in reversed(self._spec.model) if turn.times]
         self._call_ids = (f"c{number}" for number in itertools.count(1))
         self._real_names: set[str] = set()
-        self._later = [step.hook for step in self._story.steps if isinstance(step, AddHook)]
+        self._later = [step.hook for step in self._spec.steps if isinstance(step, AddHook)]
         # These reply as a real hook does, so that ties fall alike with or without the real ones.
-        marked = () if scenario.migrated else [*self._story.hooks, *self._later]
+        marked = () if scenario.migrated else [*self._spec.hooks, *self._later]
         self._instant = {script.name for script in marked if script.real}
         self._added_later: dict[int, list[Hook]] = {}
         self._runs: Counter[str] = Counter()
@@ -104,7 +104,7 @@ class Cast(Model):
                 left = [replace(turn, times=turn.times - 1)] if turn.times > 1 else []
                 self.unplayed[index : index + 1] = left
                 return turn
-        last = self._story.model[-1] if self._story.model else self._story
+        last = self._spec.model[-1] if self._spec.model else self._spec
         self.faults.append((last.line, f"the model has no turn left for {conversation!r}; add one"))
         raise LookupError("the scenario has no turn for this model call")
 
@@ -117,8 +117,8 @@ class Cast(Model):
         """A real tool does the work of the scripted one of its name, which keeps its timing."""
         named = by_name(real or ())
         if real is not None:
-            self.real_faults += tool_faults(self._story.tools, named)
-        self._tools = self._merged(self._story.tools, named)
+            self.real_faults += tool_faults(self._spec.tools, named)
+        self._tools = self._merged(self._spec.tools, named)
         return list(self._tools.values())
 
     def _merged(self, scripts: Mapping[str, ToolScript], real: dict[str, Tool]) -> dict[str, Tool]:
@@ -145,7 +145,7 @@ class Cast(Model):
             options["tools"] = self._merged(agent_script.tools, {}).values()
             options |= {"system_prompt": agent_script.system_prompt, "budget": agent_script.budget}
             return sub_agent(name, script.description, **options)
-        bind = functools.partial(_bind, script, Shape(script.schema))
+        bind = functools.partial(_bind, script, TypeAdapter(script.schema))
         options |= {"exclusive": script.exclusive, "bind": bind}
         return Tool(name, script.description, script.schema, self._handler(script, None), **options)
 
@@ -193,7 +193,7 @@ class Cast(Model):
             if timeout and (took := monotonic() - began) > timeout:
                 why = f"the real {name!r} took {took:.3g} s, which is past its timeout of"
                 remedy = "make it quicker, or raise the timeout"
-                self.real_faults.append((self._story.line, f"{why} {timeout:g} s; {remedy}"))
+                self.real_faults.append((self._spec.line, f"{why} {timeout:g} s; {remedy}"))
 
     def hooks(self, real: Iterable[Any] | None) -> list[Hook]:
         """A real hook takes the place of the scripted ones of its name, and follows the others."""
@@ -203,12 +203,12 @@ class Cast(Model):
         timed = dict(enumerate(itertools.starmap(self._timed_hook, found)))
         self._real_names = {name for _, name in keys}
         if real is not None:
-            self.real_faults += hook_faults([*self._story.hooks, *self._later], keys)
+            self.real_faults += hook_faults([*self._spec.hooks, *self._later], keys)
         for script in reversed(self._later):
             for event in script.events if script.real else ():
                 if own := [index for index in timed if keys[index] == (event, script.name)]:
                     self._added_later.setdefault(id(script), []).append(timed.pop(own[-1]))
-        return [*itertools.chain(*map(self.hooks_for, self._story.hooks)), *timed.values()]
+        return [*itertools.chain(*map(self.hooks_for, self._spec.hooks)), *timed.values()]
 
     def hooks_for(self, script: HookScript) -> list[Hook]:
         """The scripted hook, or else the real ones that have waited for its `add_hook` step."""
@@ -297,10 +297,10 @@ def _result(outcome: Outcome) -> Any:
     return outcome.returns if outcome.error is None else ToolResult("", outcome.error, "error")
 
 
-def _bind(script: ToolScript, shape: Shape, arguments: dict[str, Any]) -> Any:
+def _bind(script: ToolScript, adapter: TypeAdapter, arguments: dict[str, Any]) -> Any:
     """Arguments that the script spells out have the outcome that it gives them, fit or not."""
     spelled = any(outcome.input == arguments for outcome in script.calls)
-    return arguments if spelled or script.schema == ANY_ARGUMENTS else shape.convert(arguments)
+    return arguments if spelled or script.schema == ANY_ARGUMENTS else adapter.convert(arguments)
 
 
 def _has(arguments: dict[str, Any], wanted: dict[str, Any]) -> bool:

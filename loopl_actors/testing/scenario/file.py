@@ -1,4 +1,4 @@
-"""A scenario file: one story, and the trace that it must give."""
+"""A scenario file: one scenario, and the trace that it must give."""
 
 import os
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from typing import Any
 from ruamel.yaml.nodes import Node
 
 from loopl_actors.testing.scenario.migration import is_early_recording, migrate
-from loopl_actors.testing.scenario.spec import Story
+from loopl_actors.testing.scenario.spec import ScenarioSpec
 from loopl_actors.testing.scenario.yaml_reader import Reader, ScenarioError
 
 VERSION = 1
@@ -22,7 +22,7 @@ class Scenario:
     path: Path
     text: str
     root: Node
-    story: Story
+    spec: ScenarioSpec
     migrated: bool = False
 
 
@@ -44,9 +44,9 @@ def parse(path: Path, text: str) -> Scenario:
         if reader.root is None:
             reader.fail(1, f"the file is empty; a scenario starts with `loopl: {VERSION}`")
         _check_version(reader, reader.root)
-        story = reader.struct(reader.root, Story, "a scenario")
-        early = is_early_recording(story, [key.value for key, _ in reader.root.value])
-        return Scenario(path, text, reader.root, migrate(story) if early else story, early)
+        spec = reader.struct(reader.root, ScenarioSpec, "a scenario")
+        early = is_early_recording(spec, [key.value for key, _ in reader.root.value])
+        return Scenario(path, text, reader.root, migrate(spec) if early else spec, early)
     except RecursionError:
         raise ScenarioError(f"{path}:1: values nest too deeply, or hold themselves") from None
 

@@ -11,21 +11,21 @@ from msgspec.structs import replace
 
 from loopl_actors.testing.scenario.real_checks import Fault
 from loopl_actors.testing.scenario.script import ANY_ARGUMENTS, ToolScript
-from loopl_actors.testing.scenario.spec import Story
+from loopl_actors.testing.scenario.spec import ScenarioSpec
 from loopl_actors.testing.scenario.steps import Prompt
 from loopl_actors.testing.scenario.trace import Entry, Pattern
 from loopl_actors.testing.scenario.yaml_reader import Exact
 
 
-def is_early_recording(story: Story, keys: Collection[str]) -> bool:
+def is_early_recording(spec: ScenarioSpec, keys: Collection[str]) -> bool:
     """A recorder spells out all that someone who writes a scenario leaves to the defaults."""
     return (
         "context_length" in keys
-        and bool(story.model and (story.tools or story.hooks))
-        and all(turn.takes for turn in story.model)
-        and all(len(hook.nth) == 1 and hook.name != "hook" for hook in story.hooks)
-        and all(map(_looks_recorded, _all(story.tools)))
-        and "ModelCalled" not in {*story.watch, *(pattern.kind for pattern in story.expect)}
+        and bool(spec.model and (spec.tools or spec.hooks))
+        and all(turn.takes for turn in spec.model)
+        and all(len(hook.nth) == 1 and hook.name != "hook" for hook in spec.hooks)
+        and all(map(_looks_recorded, _all(spec.tools)))
+        and "ModelCalled" not in {*spec.watch, *(pattern.kind for pattern in spec.expect)}
     )
 
 
@@ -41,24 +41,24 @@ def _all(tools: Mapping[str, ToolScript]) -> Iterator[ToolScript]:
         yield from _all(tool.agent.tools if tool.agent else {})
 
 
-def migrate(story: Story) -> Story:
+def migrate(spec: ScenarioSpec) -> ScenarioSpec:
     """Mark what a recorder marks today. Dots that the user has since typed still match anything."""
-    first = {(hook.name, *hook.on): hook for hook in reversed(story.hooks)}
+    first = {(hook.name, *hook.on): hook for hook in reversed(spec.hooks)}
     hooks = [
         replace(hook, real=hook is first[hook.name, *hook.on] and hook.real is not False)
-        for hook in story.hooks
+        for hook in spec.hooks
     ]
-    calls = [call for tool in _all(story.tools) for call in tool.calls]
+    calls = [call for tool in _all(spec.tools) for call in tool.calls]
     results = [call.error or call.returns for call in calls]
-    results += [hook.changes.result for hook in story.hooks]
+    results += [hook.changes.result for hook in spec.hooks]
 
     def exact(pattern: Pattern) -> Pattern:
         if isinstance(result := pattern.fields.get("result"), str) and result in results:
             return replace(pattern, fields=pattern.fields | {"result": Exact(result)})
         return pattern
 
-    expect = [exact(pattern) for pattern in story.expect]
-    return replace(story, tools=_marked(story.tools), hooks=hooks, expect=expect)
+    expect = [exact(pattern) for pattern in spec.expect]
+    return replace(spec, tools=_marked(spec.tools), hooks=hooks, expect=expect)
 
 
 def _marked(tools: Mapping[str, ToolScript]) -> dict[str, ToolScript]:
@@ -72,18 +72,18 @@ def _marked(tools: Mapping[str, ToolScript]) -> dict[str, ToolScript]:
     }
 
 
-def system_prompt_faults(story: Story, entries: list[Entry]) -> Iterator[Fault]:
+def system_prompt_faults(spec: ScenarioSpec, entries: list[Entry]) -> Iterator[Fault]:
     """Hooks must rewrite, and empty, as many system prompts as they did. Their text may vary."""
-    given: set[str | None] = {story.system_prompt}
-    given |= {tool.agent.system_prompt for tool in _all(story.tools) if tool.agent}
-    given |= {step.system_prompt for step in story.steps if isinstance(step, Prompt)} | {None}
-    then = [hook.changes.system_prompt for hook in story.hooks if not hook.changes.cancel]
+    given: set[str | None] = {spec.system_prompt}
+    given |= {tool.agent.system_prompt for tool in _all(spec.tools) if tool.agent}
+    given |= {step.system_prompt for step in spec.steps if isinstance(step, Prompt)} | {None}
+    then = [hook.changes.system_prompt for hook in spec.hooks if not hook.changes.cancel]
     now = [entry.fields["system_prompt"] for entry in entries if entry.kind == "ModelCalled"]
     old, new = ([text for text in texts if text not in given] for texts in (then, now))
-    if len(now) == len(story.model) and sorted(map(bool, old)) != sorted(map(bool, new)):
+    if len(now) == len(spec.model) and sorted(map(bool, old)) != sorted(map(bool, new)):
         sent = next((text for text in new if text not in old), now[0])
         why = f"the model got the system_prompt {sent!r:.200}, which is not as it was recorded"
-        yield story.line, f"{why}; correct the agent or its hooks, or record the run again"
+        yield spec.line, f"{why}; correct the agent or its hooks, or record the run again"
 
 
 def in_first_order(expected: list[Pattern], entries: list[Entry]) -> list[Entry]:

@@ -27,7 +27,7 @@ def tool_faults(scripts: Mapping[str, ToolScript], real: Mapping[str, Tool]) -> 
 
 
 def _changed_settings(script: ToolScript, tool: Tool) -> Iterator[tuple[str, object]]:
-    """The safeguards that the file names, since a story in which none acts would not miss them."""
+    """Safeguards that the tool has lost. The trace would not show that unless one came to act."""
     if script.timeout not in (None, tool.timeout):
         yield "timeout", tool.timeout
     if script.exclusive and not tool.exclusive:

@@ -74,7 +74,7 @@ class Report:
         if changed := [index for index, row in enumerate(rows) if not row.same]:
             # An entry that is missing at the end belongs after the last one that is there.
             nearest = (row.old for row in [*rows[changed[0] :], *rows[::-1]] if row.old)
-            line = next(nearest, self.scenario.story).line
+            line = next(nearest, self.scenario.spec).line
             lines.append(f"{path}:{line}: the trace differs (- expected, + happened)")
             shown = sorted({i + step for i in changed for step in range(-CONTEXT, CONTEXT + 1)})
             shown = [index for index in shown if 0 <= index < len(rows)]
@@ -85,8 +85,8 @@ class Report:
 
     @functools.cached_property
     def _rows(self) -> list[Row]:
-        story = self.scenario.story
-        expected, entries = story.expect, in_first_order(story.expect, story.watched(self.trace))
+        spec = self.scenario.spec
+        expected, entries = spec.expect, in_first_order(spec.expect, spec.watched(self.trace))
         briefs, rows, i, j = brief(entries), list[Row](), 0, 0
         while i < len(expected) or j < len(entries):
             if i < len(expected) and j < len(entries) and expected[i].matches(entries[j]):

@@ -117,7 +117,7 @@ class ToolScript(Outcome, frozen=True):
             raise ValueError("an agent takes only description, timeout and needs_approval")
 
 
-class Said(Part, frozen=True):
+class MessageScript(Part, frozen=True):
     """One message. `results` answer the calls of the message before it."""
 
     user: str | None = None
@@ -131,7 +131,7 @@ class Said(Part, frozen=True):
             raise ValueError("a message has `user` or `results`, or else `assistant` or `call`")
 
 
-def messages_of(script: list[Said]) -> list[Message]:
+def messages_of(script: list[MessageScript]) -> list[Message]:
     messages = []
     for index, said in enumerate(script):
         text = said.user if said.assistant is None else said.assistant
@@ -144,7 +144,7 @@ def messages_of(script: list[Said]) -> list[Message]:
 
 
 def script_of(message: Message) -> dict[str, Any]:
-    """A message as the keys of a `Said`."""
+    """A message as the keys of a `MessageScript`."""
     fields: dict[str, Any] = {
         message.role: message.text,
         "call": [{use.name: use.input} for use in message.tool_uses],
@@ -153,7 +153,7 @@ def script_of(message: Message) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value} or {message.role: ""}
 
 
-class Spec(Part, frozen=True):
+class OfferedTool(Part, frozen=True):
     """A tool as the model sees it."""
 
     description: str = ""
@@ -161,17 +161,17 @@ class Spec(Part, frozen=True):
 
 
 def specs_of(specs: Iterable[ToolSpec]) -> dict[str, dict[str, Any]]:
-    """By name, as the keys of a `Spec`."""
+    """By name, as the keys of a `OfferedTool`."""
     return {s.name: {"description": s.description, "schema": s.input_schema} for s in specs}
 
 
 class Changes(Part, frozen=True):
     """What a hook assigns. A key that is left out leaves its field as it is."""
 
-    messages: list[Said] | None = None
+    messages: list[MessageScript] | None = None
     system_prompt: str | None = None
-    tools: list[str] | dict[str, Spec] | None = None
-    stop_response: Said | None = None
+    tools: list[str] | dict[str, OfferedTool] | None = None
+    stop_response: MessageScript | None = None
     tool_use: Call | None = None
     selected_tool: str | None = None
     result: str | None = None

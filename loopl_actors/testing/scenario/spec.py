@@ -15,7 +15,7 @@ USUAL = frozenset(
 )
 
 
-class Story(Part, frozen=True):
+class ScenarioSpec(Part, frozen=True):
     loopl: int
     config: Literal["guarded"] | AgentConfig = AgentConfig()
     system_prompt: str = ""

@@ -22,7 +22,7 @@ from loopl_actors.runtime.inbox import join
 from loopl_actors.runtime.job import Job
 from loopl_actors.testing.clock import Director
 from loopl_actors.testing.scenario import steps
-from loopl_actors.testing.scenario.doubles import Cast
+from loopl_actors.testing.scenario.doubles import ScenarioDoubles
 from loopl_actors.testing.scenario.file import Scenario, load
 from loopl_actors.testing.scenario.migration import system_prompt_faults
 from loopl_actors.testing.scenario.real_checks import hides_real_values
@@ -76,19 +76,21 @@ class Stage:
         config: AgentConfig | None = None,
     ) -> None:
         self._scenario = scenario if isinstance(scenario, Scenario) else load(scenario)
-        story = self._scenario.story
+        spec = self._scenario.spec
         self._director, self._trace = _Director(), Trace()
-        own = story.config if isinstance(story.config, AgentConfig) else AgentConfig.guarded()
+        own = spec.config if isinstance(spec.config, AgentConfig) else AgentConfig.guarded()
         config = config or own
-        if hooks is None and hides_real_values(story.hooks, tools, system_prompt):
+        if hooks is None and hides_real_values(spec.hooks, tools, system_prompt):
             hooks = ()
-        system_prompt = story.system_prompt if system_prompt is None else system_prompt
-        self._cast = cast = Cast(self._scenario, config, self._director, self._trace)
-        self._setup: dict[str, Any] = {"tools": cast.tools(tools), "hooks": cast.hooks(hooks)}
+        system_prompt = spec.system_prompt if system_prompt is None else system_prompt
+        doubles = self._doubles = ScenarioDoubles(
+            self._scenario, config, self._director, self._trace
+        )
+        self._setup: dict[str, Any] = {"tools": doubles.tools(tools), "hooks": doubles.hooks(hooks)}
         self._setup |= {"system_prompt": system_prompt, "config": config}
-        self._steps = story.steps[::-1]
-        # Where the next step's cue is looked for, and when the wait of its `after` began.
-        self._cursor, self._since, self._cued = 0, 0.0, False
+        self._steps = spec.steps[::-1]
+        # Where the next step's trigger is looked for, and when the wait of its `after` began.
+        self._cursor, self._since, self._triggered = 0, 0.0, False
         self._subscribers: dict[str, _Listener] = {}
         self._approvals: dict[str, str] = {}
         self._decided: set[str] = set()
@@ -97,7 +99,7 @@ class Stage:
         self._deaf = self._stalled = False
         self._listener = _Listener(self._hear)
         with contextlib.ExitStack() as stack:
-            if any(isinstance(step, steps.Restart | steps.Disk) for step in story.steps):
+            if any(isinstance(step, steps.Restart | steps.Disk) for step in spec.steps):
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="loopl-"))
                 self._setup["store"] = Path(folder, "store.db")
             self._start()
@@ -121,19 +123,19 @@ class Stage:
         """
         self._actors = actors
         self._drive(lambda: False)
-        faults = self._cast.faults or [
-            *((turn.line, "this turn was never played") for turn in self._cast.unplayed[-1:]),
-            *((step.line, "the cue of this step never came") for step in self._steps[-1:]),
+        faults = self._doubles.faults or [
+            *((turn.line, "this turn was never played") for turn in self._doubles.unplayed[-1:]),
+            *((step.line, "the trigger of this step never came") for step in self._steps[-1:]),
         ]
-        entries, real_faults = list(self._trace.entries), list(self._cast.real_faults)
+        entries, real_faults = list(self._trace.entries), list(self._doubles.real_faults)
         if self._scenario.migrated:
-            real_faults += system_prompt_faults(self._scenario.story, entries)
+            real_faults += system_prompt_faults(self._scenario.spec, entries)
         return Report(self._scenario, entries, real_faults + faults[:1])
 
     def _start(self) -> None:
         self._inbox = DirectedInbox(self._director, self._serve)
         self.supervisor: pykka.ActorRef[Any] = DirectedSupervisor.start(
-            self._inbox, self._cast, clock=self._director, **self._setup
+            self._inbox, self._doubles, clock=self._director, **self._setup
         )
         self.supervisor.tell(commands.Subscribe(self._listener, deltas=True, states=True))
 
@@ -160,11 +162,11 @@ class Stage:
 
     def _drive(self, done: Callable[[], bool]) -> None:
         director = self._director
-        while self._settle() and not (done() or self._cast.faults):
-            due = self._next_cue()
+        while self._settle() and not (done() or self._doubles.faults):
+            due = self._next_step_time()
             is_due = due is not None and due <= director.now()
             # A step that follows at once on an entry comes before the next reply does.
-            urgent = is_due and self._cued and not self._steps[-1].after
+            urgent = is_due and self._triggered and not self._steps[-1].after
             if director.start_one() or (not urgent and director.release_one()):
                 continue
             if is_due:
@@ -184,7 +186,7 @@ class Stage:
                 self._ping(ref)
         self._stalled = True
         why = f"a real tool, hook or actor is still at work after {PATIENCE_S} s; does it hang?"
-        self._cast.faults.append((self._scenario.story.line, why))
+        self._doubles.faults.append((self._scenario.spec.line, why))
         return False
 
     def _ping(self, ref: pykka.ActorRef[Any]) -> None:
@@ -194,15 +196,18 @@ class Stage:
         if not ref.is_alive():
             answer.give()
 
-    def _next_cue(self) -> float | None:
+    def _next_step_time(self) -> float | None:
         """When the next step is due, if that is known yet."""
         if not self._steps:
             return None
         step, entries = self._steps[-1], self._trace.entries
-        while step.on and not self._cued and self._cursor < len(entries):
-            self._cued, self._since = step.on.matches(entries[self._cursor]), self._director.now()
+        while step.on and not self._triggered and self._cursor < len(entries):
+            self._triggered, self._since = (
+                step.on.matches(entries[self._cursor]),
+                self._director.now(),
+            )
             self._cursor += 1
-        if step.on and not self._cued:
+        if step.on and not self._triggered:
             return None
         return round(self._since + (step.after or 0) if step.at is None else step.at, 6)
 
@@ -210,13 +215,15 @@ class Stage:
         step = self._steps.pop()
         if not step.on:
             self._cursor = len(self._trace.entries)
-        self._since, self._cued = self._director.now(), False
+        self._since, self._triggered = self._director.now(), False
         try:
             self._perform(step)
         except pykka.ActorDeadError:
-            self._cast.faults.append((step.line, "the supervisor has stopped; `restart` it first"))
+            self._doubles.faults.append(
+                (step.line, "the supervisor has stopped; `restart` it first")
+            )
         except (ValueError, TypeError) as error:
-            self._cast.faults.append((step.line, str(error)))
+            self._doubles.faults.append((step.line, str(error)))
 
     def _perform(self, step: steps.Step) -> None:
         match step:
@@ -233,7 +240,7 @@ class Stage:
             case steps.Disk(state):
                 self._director.disk_full = state == "full"
             case steps.AddHook(script):
-                for hook in self._cast.hooks_for(script):
+                for hook in self._doubles.hooks_for(script):
                     self.supervisor.tell(commands.AddHook(hook))
             case _:
                 self.supervisor.tell(self._command(step))

@@ -7,13 +7,13 @@ from ruamel.yaml.nodes import Node
 
 from loopl_actors.protocol import commands
 from loopl_actors.protocol.config import Budget
-from loopl_actors.testing.scenario.script import HookScript, Said
+from loopl_actors.testing.scenario.script import HookScript, MessageScript
 from loopl_actors.testing.scenario.trace import Pattern
 from loopl_actors.testing.scenario.yaml_reader import Part, Reader, line_of
 
 
 class Step(Part, frozen=True, kw_only=True):
-    """Steps come in order. With no cue, one comes once all else is waiting for the clock."""
+    """Steps come in order. With no trigger, one comes once all else is waiting for the clock."""
 
     at: float | None = None
     on: Pattern | None = None
@@ -104,7 +104,7 @@ class GetMessages(Step, frozen=True):
 class ReplaceMessages(Step, frozen=True):
     SHORT = "messages"
 
-    messages: list[Said]
+    messages: list[MessageScript]
     conversation: str = "default"
 
 

@@ -20,12 +20,12 @@ def rewrite(scenario: Scenario, rows: Rows, same: list[bool]) -> None:
         raise ScenarioError(f"{path}:1: the file changed while it was replayed; replay it again")
     text = "\n".join(_Page(scenario).with_rows(rows, same)) + "\n"
     try:
-        sound = len(parse(path, text).story.expect) == sum(new is not None for _, new in rows)
+        sound = len(parse(path, text).spec.expect) == sum(new is not None for _, new in rows)
     except ScenarioError:
         sound = False
     if not sound:
         why = "`expect` cannot be rewritten as it is laid out; put each entry on its own `- ` line"
-        raise ScenarioError(f"{path}:{scenario.story.line}: {why}")
+        raise ScenarioError(f"{path}:{scenario.spec.line}: {why}")
     text = text.replace("\n", "\r\n") if b"\r\n" in raw else text
     save(path, text.encode("utf-8-sig" if raw.startswith(codecs.BOM_UTF8) else "utf-8"))
 

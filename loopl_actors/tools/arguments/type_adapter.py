@@ -25,7 +25,7 @@ from loopl_actors.tools.schema import tidy
 _DATE = re.compile(r'"\d{4}-\d\d-\d\d')
 
 
-class Shape:
+class TypeAdapter:
     """A Python type or a JSON Schema. Raises `TypeError` for one that JSON cannot carry."""
 
     def __init__(self, kind: Any) -> None:

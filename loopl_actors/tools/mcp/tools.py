@@ -6,7 +6,6 @@ import asyncio
 import concurrent.futures
 import itertools
 import os
-import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
@@ -16,8 +15,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from loopl_actors.extras import require
 from loopl_actors.protocol.config import require_positive
 from loopl_actors.protocol.errors import LooplError
-from loopl_actors.protocol.tool import Tool
-from loopl_actors.tools.arguments.type_adapter import Shape
+from loopl_actors.protocol.tool import MAX_PORTABLE_NAME_CHARS, Tool, portable_name
+from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 from loopl_actors.tools.mcp.config import Config, load
 
 if TYPE_CHECKING:
@@ -25,8 +24,6 @@ if TYPE_CHECKING:
 
     from loopl_actors.tools.mcp.server import Server
 
-# The longest name that every model's API takes.
-MAX_NAME_CHARS = 64
 # The keyword for a `ToolContext`. No tool has a parameter of this name.
 CONTEXT = "<tool context>"
 
@@ -168,11 +165,11 @@ def _require_matches(patterns: list[str], offers: list[_Offer]) -> None:
 
 
 def _binder(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]]:
-    shape = Shape(schema)
+    adapter = TypeAdapter(schema)
 
     def bind(arguments: dict[str, Any]) -> dict[str, Any]:
         try:
-            return dict(shape.convert(arguments))
+            return dict(adapter.convert(arguments))
         except ValueError:
             raise
         except Exception:
@@ -184,19 +181,17 @@ def _binder(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]
 
 
 def _names(offers: list[_Offer], taken: Collection[str]) -> list[str]:
-    def plain(name: str) -> str:
-        return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:MAX_NAME_CHARS] or "_"
-
-    claims = Counter([*taken, *(plain(offer.tool.name) for offer in offers)])
+    """A name for each tool. One that clashes gets its server's name, and then a number."""
+    claims = Counter([*taken, *(portable_name(offer.tool.name) for offer in offers)])
     names: list[str] = []
     for offer in offers:
-        name = plain(offer.tool.name)
+        name = portable_name(offer.tool.name)
         if claims[name] > 1:
-            name = stem = plain(f"{offer.server}_{name}")
+            name = stem = portable_name(f"{offer.server}_{name}")
             suffixes = (f"_{number}" for number in itertools.count(2))
             while name in claims or name in names:
                 suffix = next(suffixes)
-                name = stem[: MAX_NAME_CHARS - len(suffix)] + suffix
+                name = stem[: MAX_PORTABLE_NAME_CHARS - len(suffix)] + suffix
         names.append(name)
     return names
 
