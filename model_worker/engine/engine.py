@@ -27,7 +27,7 @@ from model_worker.engine.sequence_builder import Jobs
 from model_worker.kv.offloading import CompactContext
 from model_worker.kv.prefix_cache import Cache, Owner
 from model_worker.llama import Context
-from model_worker.speculative.speculation import Speculator
+from model_worker.speculative.speculator import Speculator
 
 _decode_request = msgspec.json.Decoder(ModelRequest).decode
 

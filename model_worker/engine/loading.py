@@ -22,7 +22,7 @@ from model_worker.engine.threads import default_threads
 from model_worker.kv.disk import Disk
 from model_worker.kv.offloading import CompactContext
 from model_worker.kv.prefix_cache import Cache
-from model_worker.speculative.speculation import Speculator
+from model_worker.speculative.speculator import Speculator
 from model_worker.weights.files import gguf_parts
 
 if TYPE_CHECKING:

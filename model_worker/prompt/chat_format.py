@@ -13,12 +13,12 @@ from loopl_actors.protocol.content import CUT_CALL_NOTE, Message, TextBlock, Too
 from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.model import ModelRequest
 from model_worker import dialects
-from model_worker.dialects.choice import choose, written_dialect
+from model_worker.dialects.detect import choose, written_dialect
 from model_worker.kv.prefix_cache import common
 from model_worker.llama import Vocabulary
 from model_worker.output.decoder import Reply
+from model_worker.output.decoder_factory import Replies
 from model_worker.output.parser import Opening
-from model_worker.output.replies import Replies
 from model_worker.output.schema import Schema
 from model_worker.prompt import instructions
 from model_worker.prompt.encoder import SEAM, Encoder

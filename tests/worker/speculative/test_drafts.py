@@ -16,7 +16,7 @@ from model_worker.engine.scheduler import Job
 from model_worker.llama import Vocabulary
 from model_worker.prompt.chat_format import Chat
 from model_worker.speculative.costs import Costs
-from model_worker.speculative.speculation import Speculator
+from model_worker.speculative.speculator import Speculator
 
 CPU = {1: 31, 2: 47, 3: 62, 4: 73, 8: 122, 12: 161, 16: 158, 32: 292, 64: 492}
 GPU = {1: 10, 64: 14}

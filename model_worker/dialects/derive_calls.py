@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from model_worker.dialects.derive_prose import TAG, parts, with_prose
 from model_worker.dialects.dialect import ARGS, HOLES, ID, INDEX, MARKER, NAME, Dialect
 from model_worker.dialects.families import FAMILIAR, HERMES
 from model_worker.dialects.notation import (
@@ -16,7 +17,6 @@ from model_worker.dialects.notation import (
     Notation,
     tags,
 )
-from model_worker.dialects.prose import TAG, parts, with_prose
 from model_worker.dialects.samples import (
     ANSWER,
     CALL_IDS,

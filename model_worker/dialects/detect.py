@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.stream import ContentBlockDelta, ContentBlockStart
-from model_worker.dialects.calls import UnknownFormatError, derive
+from model_worker.dialects.derive_calls import UnknownFormatError, derive
+from model_worker.dialects.derive_prose import with_prose
 from model_worker.dialects.dialect import Dialect
 from model_worker.dialects.families import CALLS_ONLY, COMPLETE, DIALECTS, FAMILIAR, GENERIC
-from model_worker.dialects.prose import with_prose
 from model_worker.dialects.samples import Call, Samples, schema_of
 from model_worker.llama import Vocabulary
 from model_worker.output.grammar import Grammar
