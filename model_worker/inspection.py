@@ -10,7 +10,7 @@ from loopl_actors.protocol.model import ModelRequest
 from model_worker import llama
 from model_worker.engine.devices import describe_device
 from model_worker.engine.loading import Layout, prepare_chat, usable_context
-from model_worker.prompt.chat_format import Chat
+from model_worker.prompt.chat_format import ChatFormat
 
 # llama.cpp gives these sizes to C++ callers and to its log, but not through its C interface.
 _CACHE = re.compile(r": size = ([\d.]+) MiB \( ?\d+ cells")
@@ -29,7 +29,7 @@ def inspect(path: Path, command: wire.Inspect) -> wire.Inspection:
         path=str(path),
         dialect=chat.dialect.name,
         fallback_reason=chat.fallback_reason,
-        reasoning=chat.reasoning if _can_reason(chat, vocabulary, settings) else None,
+        reasoning=chat.profile.reasoning if _can_reason(chat, vocabulary, settings) else None,
         device=describe_device(settings.gpu_layers),
         memory=measure(weights, Layout.choose(weights, settings)),
         context_length=usable_context(weights, settings),
@@ -57,7 +57,7 @@ def measure(weights: llama.Weights, layout: Layout) -> wire.Memory:
     return wire.Memory(weights.size, cache, buffers)
 
 
-def _can_reason(chat: Chat, vocabulary: llama.Vocabulary, settings: wire.Settings) -> bool:
+def _can_reason(chat: ChatFormat, vocabulary: llama.Vocabulary, settings: wire.Settings) -> bool:
     metadata = vocabulary.metadata
     templates = (metadata[key] for key in metadata if key.startswith("tokenizer.chat_template"))
     known = " ".join((settings.template or "", *templates, *vocabulary.markers))

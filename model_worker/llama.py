@@ -18,7 +18,7 @@ import numpy as np
 from llama_cpp._ggml import libggml
 
 from loopl_actors.protocol.errors import ModelCrashedError, ModelUnavailableError
-from model_worker.prompt.split_long_runs import cut_runs
+from model_worker.prompt.split_long_runs import split_long_runs
 
 if TYPE_CHECKING:
     import llguidance
@@ -161,7 +161,7 @@ class Vocabulary:
         """Never adds BOS. User-defined tokens match even without `special`."""
         # SentencePiece has no pattern to overflow, and would add a space at each cut.
         whole = self.metadata.get("tokenizer.ggml.model") == "llama"
-        parts = [text] if whole else cut_runs(text)
+        parts = [text] if whole else split_long_runs(text)
         return [token for part in parts for token in self._tokenize(part, special)]
 
     def _tokenize(self, text: str, special: bool) -> list[int]:
@@ -298,9 +298,9 @@ class Context:
         Raises `ModelCrashedError`, after which the context cannot be trusted.
         """
         lib.llama_batch_ext_clear(self._batch)
-        for sequence, start, tokens, outputs in runs:
+        for seq_id, start, tokens, outputs in runs:
             for offset, token in enumerate(tokens):
-                row = lib.llama_batch_ext_add_token(self._batch, sequence, token)
+                row = lib.llama_batch_ext_add_token(self._batch, seq_id, token)
                 lib.llama_batch_ext_set_pos(self._batch, row, lib.llama_pos(start + offset))
                 lib.llama_batch_ext_set_output_logits(
                     self._batch, row, offset >= len(tokens) - outputs
@@ -322,9 +322,9 @@ class Context:
         pointer = lib.llama_get_logits_ith(self._context, row)
         return np.ctypeslib.as_array(pointer, (self._weights.vocabulary_size,))
 
-    def shortest(self, sequence: int) -> int:
+    def shortest(self, seq_id: int) -> int:
         """The shortest prefix of a sequence that it can still be rewound to."""
-        first: int = lib.llama_memory_seq_pos_min(self._memory, sequence)
+        first: int = lib.llama_memory_seq_pos_min(self._memory, seq_id)
         if self._weights.recurrent:
             return first + 1
         return first + self._weights.window if first > 0 else 0
@@ -333,35 +333,35 @@ class Context:
         """Let a sequence share another's cells, at the positions from `start` to `length`."""
         lib.llama_memory_seq_cp(self._memory, source, target, start, length)
 
-    def cut(self, sequence: int, length: int) -> None:
-        if not lib.llama_memory_seq_rm(self._memory, sequence, length, -1):
+    def cut(self, seq_id: int, length: int) -> None:
+        if not lib.llama_memory_seq_rm(self._memory, seq_id, length, -1):
             raise ModelCrashedError(f"llama.cpp could not rewind a sequence to {length} tokens")
 
-    def state_size(self, sequence: int) -> int:
-        return int(lib.llama_state_seq_get_size(self._context, sequence))
+    def state_size(self, seq_id: int) -> int:
+        return int(lib.llama_state_seq_get_size(self._context, seq_id))
 
-    def export(self, sequence: int) -> NDArray[np.uint8]:
-        size = lib.llama_state_seq_get_size(self._context, sequence)
+    def export(self, seq_id: int) -> NDArray[np.uint8]:
+        size = lib.llama_state_seq_get_size(self._context, seq_id)
         state = np.empty(size, np.uint8)
-        lib.llama_state_seq_get_data(self._context, state.ctypes.data_as(_BYTES), size, sequence)
+        lib.llama_state_seq_get_data(self._context, state.ctypes.data_as(_BYTES), size, seq_id)
         return state
 
-    def insert(self, sequence: int, state: NDArray[np.uint8]) -> None:
+    def insert(self, seq_id: int, state: NDArray[np.uint8]) -> None:
         """Replace a sequence with what `export` gave. The pool must have room."""
         data = state.ctypes.data_as(_BYTES)
         _errors.clear()
-        if not lib.llama_state_seq_set_data(self._context, data, len(state), sequence):
+        if not lib.llama_state_seq_set_data(self._context, data, len(state), seq_id):
             raise ModelCrashedError(f"llama.cpp could not take back its own state ({_cause()})")
 
-    def save(self, sequence: int, path: Path) -> bool:
+    def save(self, seq_id: int, path: Path) -> bool:
         name = os.fsencode(path)
-        return bool(lib.llama_state_seq_save_file(self._context, name, sequence, None, 0))
+        return bool(lib.llama_state_seq_save_file(self._context, name, seq_id, None, 0))
 
-    def restore(self, sequence: int, path: Path) -> bool:
+    def restore(self, seq_id: int, path: Path) -> bool:
         """Fill an empty sequence from `save`. Check the file first: llama.cpp trusts it."""
         tokens, count = (lib.llama_token * 1)(), ctypes.c_size_t()
         name = os.fsencode(path)
-        return bool(lib.llama_state_seq_load_file(self._context, name, sequence, tokens, 0, count))
+        return bool(lib.llama_state_seq_load_file(self._context, name, seq_id, tokens, 0, count))
 
 
 def _free(context: int, batch: int, weights: Weights) -> None:

@@ -178,13 +178,13 @@ def _rewrites_schemas(samples: Samples) -> bool:
     """Whether the template would lose, or fail on, a parameter whose type is a union."""
     unions = {"a": {"anyOf": [{"type": "string"}]}, "b": {"type": ["integer", "null"]}}
     tool = tool_entry("f", "d", {"type": "object", "properties": unions})
-    return samples.can.tools and "anyOf" not in samples.template.attempt(
+    return samples.caps.tools and "anyOf" not in samples.template.attempt(
         [turn("user", "u")], [tool]
     )
 
 
 def _takes_text_after_results(samples: Samples) -> bool:
     call = call_entry("f", {}, CALL_IDS[0])
-    reply = turn("assistant", samples.can.no_text, tool_calls=[call])
+    reply = turn("assistant", samples.caps.no_text, tool_calls=[call])
     turns = [turn("user", "u"), reply, result_entry(call, "r"), turn("user", ANSWER)]
     return ANSWER in samples.template.attempt(turns)

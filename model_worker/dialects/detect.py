@@ -54,7 +54,7 @@ def choose(
 
 
 def _native(samples: Samples, vocabulary: Vocabulary, entry: Dialect | None) -> Dialect:
-    if not samples.can.calls:
+    if not samples.caps.calls:
         if entry:
             return entry
         if described := _by_signs(samples.template.source, CALLS_ONLY):
@@ -74,9 +74,9 @@ def _fault(dialect: Dialect, samples: Samples, vocabulary: Vocabulary) -> str | 
     grammar = Grammar(vocabulary, dialect, tools, None)
     for calls in [_TRIAL[:1], _TRIAL[1:] if dialect.between is None else _TRIAL]:
         text, parser = samples.calls(calls), Parser(dialect, tools)
-        if _read(parser, text) != list(calls) or parser.hold is None:
+        if _read(parser, text) != list(calls) or parser.constraint is None:
             return "writes calls that do not parse back"
-        held = text[parser.hold.start :]
+        held = text[parser.constraint.start :]
         matcher = grammar.matcher("calls", held if dialect.trail else held.rstrip())
         if matcher is None:
             return "writes calls that do not fit the grammar"

@@ -77,18 +77,30 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
         """Some templates open a think block after a user's text, and none after a result."""
         return prompt.rstrip().endswith(self.think[0])
 
+    def uses(self, spelling: str) -> bool:
+        """Whether a reply's markup includes this token, which may be only a part of a tag."""
+        rest = (
+            self.lead,
+            self.after_think,
+            *self.openers,
+            *self.first_openers,
+            *(self.header or ()),
+        )
+        parts = (self._syntax, *rest, *self.notation.markup)
+        return bool(spelling) and any(spelling in part for part in parts)
+
     @property
     def markup(self) -> set[str]:
         """The tags that carry meaning, whether or not a vocabulary has tokens for them."""
-        return {*self.markers, *_TAG_START.findall(self._syntax), "<tools>", "</tools>"}
+        return {*self.markers, *_TAG_START.findall(self._syntax + RESULT), "<tools>", "</tools>"}
 
     @property
     def markers(self) -> set[str]:
         """The whole tags that a reply or a result is written with."""
-        return set(MARKER.findall(self._syntax))
+        return set(MARKER.findall(self._syntax + RESULT))
 
     @property
     def _syntax(self) -> str:
-        calls = (self.before, self.between or "", self.after, *self.notation.member, RESULT)
+        calls = (self.before, self.between or "", self.after, *self.notation.member)
         prose = (*self.think, self.before_answer, *self.silent)
-        return "\n".join((*calls, *prose, *HOLES.split("\n".join(self.forms))))
+        return "\n".join((*calls, *prose, *HOLES.split("\n".join(self.forms)), ""))

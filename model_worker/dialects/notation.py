@@ -39,6 +39,12 @@ class Notation(msgspec.Struct, frozen=True):
         """The notation of the values inside an object or array."""
         return self.nested or self
 
+    @property
+    def markup(self) -> tuple[str, ...]:
+        """The delimiters that may hold special tokens, at every depth."""
+        own = (*self.member, *self.quotes, *dict(self.typed_colons).values(), self.comma)
+        return (*own, *(self.verbatim or ()), *(self.nested.markup if self.nested else ()))
+
     def words(self, value: bool | None) -> tuple[str, ...]:
         return self.null if value is None else self.true if value else self.false
 

@@ -53,7 +53,7 @@ class Samples:
 
     def __init__(self, template: Template, ends: Iterable[str]) -> None:
         self.template = template
-        self.can = probe(template, own_prompt=False)
+        self.caps = probe(template, own_prompt=False)
         self._end = re.compile("|".join([*map(re.escape, filter(None, ends)), r"\Z"]))
         thinking = dict.fromkeys(REASONING_KEYS, THOUGHT)
         answer = turn("assistant", ANSWER)
@@ -72,7 +72,7 @@ class Samples:
     def calls(self, calls: Sequence[Call], text: str = "", **fields: str) -> str:
         entries = [call_entry(*call, CALL_IDS[index]) for index, call in enumerate(calls)]
         tools = [tool_entry(name, "d", schema_of(arguments)) for name, arguments in calls]
-        reply = turn("assistant", text or self.can.no_text, tool_calls=entries, **fields)
+        reply = turn("assistant", text or self.caps.no_text, tool_calls=entries, **fields)
         results = [result_entry(entry, "r") for entry in entries]
         answered = self._after_question([reply, *results], tools, prompting=True)
         if self._end.search(answered, len(self.start)).group():  # type: ignore[union-attr]

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 from loopl_actors.protocol.errors import ModelCrashedError
 from loopl_actors.protocol.stream import MessageStart, StreamEvent
-from model_worker.engine.retokenizer import WINDOW, Speller
+from model_worker.engine.retokenizer import WINDOW, Retokenizer
 from model_worker.engine.sampling import Logits, Sampler
 
 if TYPE_CHECKING:
-    from model_worker.output.decoder import Reply
+    from model_worker.output.decoder import ConstrainedDecoder
 
 
 class Generation:
@@ -21,15 +21,15 @@ class Generation:
         self,
         tokens: list[int],
         limit: int,
-        reply: Reply,
+        reply: ConstrainedDecoder,
         sampler: Sampler,
-        speller: Speller | None = None,
+        retokenizer: Retokenizer | None = None,
     ) -> None:
         self.tokens = tokens
         self.prompt_length = len(tokens)
         self.limit = limit
         self.forced: set[int] = set()  # The tokens that the grammar decided.
-        self._reply, self._sampler, self._speller = reply, sampler, speller
+        self._reply, self._sampler, self._retokenizer = reply, sampler, retokenizer
         self._events: list[StreamEvent] = [MessageStart()]
 
     @property
@@ -51,7 +51,7 @@ class Generation:
         while True:
             self._push(self._choose(logits(right)))
             self.force()
-            if (kept := self._respell()) < start + right:
+            if (kept := self._retokenize()) < start + right:
                 return kept - start
             for token in self.tokens[start + right :]:
                 if right == len(draft) or draft[right] != token:
@@ -87,10 +87,10 @@ class Generation:
         self._reply.mask(logits)
         return self._sampler.pick(logits)
 
-    def _respell(self) -> int:
+    def _retokenize(self) -> int:
         """Returns how many tokens are unchanged."""
         start = max(self.prompt_length, len(self.tokens) - WINDOW)
-        if self._speller and (change := self._speller.respell(self.tokens[start:])):
+        if self._retokenizer and (change := self._retokenizer.retokenize(self.tokens[start:])):
             same, rest = change
             if start + same + len(rest) <= self.limit:
                 self.tokens[start + same :] = rest

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from loopl_actors.protocol.model import ModelRequest
-from model_worker.engine.scheduler import Job, Scheduler
-from model_worker.engine.sequence_builder import Jobs
-from model_worker.kv.prefix_cache import Cache, Owner, common
+from model_worker.engine.scheduler import Scheduler, Sequence
+from model_worker.engine.sequence_builder import SequenceBuilder
+from model_worker.kv.prefix_cache import Owner, PrefixCache, common_prefix_length
 
 _PENDING = 16
 _FORGOTTEN = 1024
 
 
-class Hints:
-    """Each conversation's latest hint. One at a time becomes the scheduler's only `job`."""
+class IdlePrefill:
+    """Each conversation's latest hint. One at a time becomes the scheduler's only `seq`."""
 
-    def __init__(self, jobs: Jobs, cache: Cache, scheduler: Scheduler) -> None:
+    def __init__(self, jobs: SequenceBuilder, cache: PrefixCache, scheduler: Scheduler) -> None:
         self.pending: dict[Owner, ModelRequest] = {}
-        self.job: Job | None = None
+        self.seq: Sequence | None = None
         self._jobs, self._cache, self._scheduler = jobs, cache, scheduler
         self._forgotten: dict[Owner, None] = {}
 
@@ -25,7 +25,7 @@ class Hints:
         # How far a hint gets is a matter of timing, and only whole blocks hide that.
         if owner in self._forgotten or (self._scheduler.aligned and request.messages):
             return
-        if self.job and self.job.owner == owner:
+        if self.seq and self.seq.owner == owner:
             self.stop()
         self.pending[owner] = request
         if len(self.pending) > _PENDING:
@@ -44,32 +44,32 @@ class Hints:
         if len(self._forgotten) > _FORGOTTEN:
             del self._forgotten[next(iter(self._forgotten))]
 
-    def take(self) -> Job | None:
+    def take(self) -> Sequence | None:
         """The newest hint as a job for the caller to submit, unless it has nothing to add."""
         owner, request = next(reversed(self.pending.items()))
         try:
-            job = self._jobs.for_hint(request)
+            seq = self._jobs.for_hint(request)
         except Exception:  # The request that follows the hint will report it.
-            job = Job(owner, [])
-        known = (common(slot.tokens, job.tokens) for slot in self._cache.slots)
-        if max(known, default=0) < len(job.tokens):
-            self.job = job
+            seq = Sequence(owner, [])
+        known = (common_prefix_length(slot.tokens, seq.tokens) for slot in self._cache.slots)
+        if max(known, default=0) < len(seq.tokens):
+            self.seq = seq
         else:
             self._drop(owner)
-        return self.job
+        return self.seq
 
     def settle(self) -> None:
         """Call after each step."""
-        if self.job and not self.job.pending:
-            self._drop(self.job.owner)
+        if self.seq and not self.seq.pending:
+            self._drop(self.seq.owner)
 
     def stop(self) -> None:
         """Set the job aside. What it has evaluated stays cached, and its hint stays pending."""
-        if self.job:
-            self._scheduler.remove(self.job)
-            self.job = None
+        if self.seq:
+            self._scheduler.remove(self.seq)
+            self.seq = None
 
     def _drop(self, owner: Owner) -> None:
-        if self.job and self.job.owner == owner:
+        if self.seq and self.seq.owner == owner:
             self.stop()
         self.pending.pop(owner, None)

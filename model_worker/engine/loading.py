@@ -13,20 +13,20 @@ from loopl_actors.protocol.stream import Loading
 from model_worker import llama
 from model_worker.engine.devices import describe_device
 from model_worker.engine.engine import Engine
-from model_worker.engine.idle_prefill import Hints
-from model_worker.engine.retokenizer import Speller
+from model_worker.engine.idle_prefill import IdlePrefill
+from model_worker.engine.retokenizer import Retokenizer
 from model_worker.engine.sampling import Sampling
 from model_worker.engine.scheduler import Scheduler
-from model_worker.engine.sequence_builder import Jobs
+from model_worker.engine.sequence_builder import SequenceBuilder
 from model_worker.engine.threads import default_threads
-from model_worker.kv.disk import Disk
-from model_worker.kv.offloading import CompactContext
-from model_worker.kv.prefix_cache import Cache
+from model_worker.kv.disk import DiskSnapshots
+from model_worker.kv.offloading import OffloadingContext
+from model_worker.kv.prefix_cache import PrefixCache
 from model_worker.speculative.speculator import Speculator
 from model_worker.weights.files import gguf_parts
 
 if TYPE_CHECKING:
-    from model_worker.prompt.chat_format import Chat
+    from model_worker.prompt.chat_format import ChatFormat
 
 # A batch is the unit of cancelling and of taking turns: as narrow as is still efficient.
 _CPU_WIDTH, _GPU_WIDTH = 64, 512
@@ -40,7 +40,6 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
     progress = _progress(path.stem, device, send)
     progress(0.0)
     vocabulary = llama.Vocabulary.from_file(path)
-    sampling = Sampling.choose(settings, vocabulary.metadata)
     seeded = settings.seed is not None
     with ThreadPoolExecutor(1) as pool:  # Loading leaves the interpreter and a core free.
         preparing = pool.submit(prepare_chat, vocabulary, settings)
@@ -51,23 +50,23 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
     if chat.fallback_reason:
         warning = f"{path.stem} gets a generic prompt for tools, because {chat.fallback_reason}."
         send(Loading("load", path.stem, 1.0, device, warning))
-    disk = Disk(context, _identity(path, layout), settings.state_bytes)
-    cache = Cache(
+    disk = DiskSnapshots(context, _identity(path, layout), settings.state_bytes)
+    cache = PrefixCache(
         context, disk, capacity=layout.cells, slots=layout.slots, checkpointed=layout.checkpointed
     )
     scheduler = Scheduler(cache, width=layout.width, concurrency=layout.slots // 2, aligned=seeded)
     context_length = usable_context(weights, settings)
-    jobs = Jobs(chat, context_length, layout.checkpointed, layout.width if seeded else 1)
+    jobs = SequenceBuilder(chat, context_length, layout.checkpointed, layout.width if seeded else 1)
     return Engine(
         context=context,
         cache=cache,
         scheduler=scheduler,
         jobs=jobs,
-        hints=Hints(jobs, cache, scheduler),
+        hints=IdlePrefill(jobs, cache, scheduler),
         speculator=Speculator(vocabulary, chat.dialect, repeatable=seeded),
         settings=settings,
-        sampling=sampling,
-        speller=None if layout.checkpointed else Speller(vocabulary),
+        sampling=Sampling.choose(settings, vocabulary.metadata, chat.profile.temperature),
+        retokenizer=None if layout.checkpointed else Retokenizer(vocabulary),
         drafting=not weights.recurrent,  # A recurrent state cannot take back a wrong guess.
         # Steps are costed in processor time where that means anything: other load moves it less.
         clock=time.perf_counter if weights.on_gpu else time.process_time,
@@ -109,16 +108,16 @@ class Layout(NamedTuple):
         )
 
     def context(self, weights: llama.Weights, threads: int) -> llama.Context:
-        make = CompactContext if self.compact else llama.Context
+        make = OffloadingContext if self.compact else llama.Context
         return make(
             weights, cells=self.cells, sequences=self.slots, width=self.width, threads=threads
         )
 
 
-def prepare_chat(vocabulary: llama.Vocabulary, settings: wire.Settings) -> Chat:
-    from model_worker.prompt.chat_format import Chat
+def prepare_chat(vocabulary: llama.Vocabulary, settings: wire.Settings) -> ChatFormat:
+    from model_worker.prompt.chat_format import ChatFormat
 
-    chat = Chat(
+    chat = ChatFormat(
         vocabulary,
         dialect=settings.dialect,
         template=settings.template,

@@ -6,25 +6,25 @@ would have the rest of the reply evaluated again in the next cycle.
 
 from collections.abc import Sequence
 
-from model_worker.kv.prefix_cache import common
+from model_worker.kv.prefix_cache import common_prefix_length
 from model_worker.llama import Vocabulary
 
 WINDOW = 8
 
 
-class Speller:
+class Retokenizer:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._markers = frozenset(vocabulary.markers.values()) | vocabulary.eog
 
-    def respell(self, tokens: Sequence[int]) -> tuple[int, list[int]] | None:
+    def retokenize(self, tokens: Sequence[int]) -> tuple[int, list[int]] | None:
         """Where a few tokens part from the tokenizer's own for the same text, and what it has.
 
         The first and the last must stay as they are: the text around them could move a seam.
         """
         data = self._bytes(tokens)
         usual = self._vocabulary.tokenize(data.decode(errors="replace"), special=False)
-        same = common(tokens, usual)
+        same = common_prefix_length(tokens, usual)
         if same in (0, len(tokens)) or usual[-1] != tokens[-1] or self._bytes(usual) != data:
             return None
         return (same, usual[same:]) if self._markers.isdisjoint([*tokens, *usual]) else None

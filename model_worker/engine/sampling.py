@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from loopl_actors.protocol.wire import Settings
-from model_worker.prompt.profiles import profile
 
 Logits = NDArray[np.float32]
 
@@ -33,12 +32,12 @@ class Sampling(msgspec.Struct, frozen=True):
     repeat_penalty: float = 1.0
 
     @classmethod
-    def choose(cls, settings: Settings, metadata: Mapping[str, str]) -> Sampling:
-        """Each value is the user's, or the profile's, or the GGUF's if it is in range, or ours."""
-        measured = profile(metadata)
-        reasons = measured.reasoning if settings.reasoning is None else settings.reasoning
-        if settings.temperature is None and not reasons:
-            settings = msgspec.structs.replace(settings, temperature=measured.temperature)
+    def choose(
+        cls, settings: Settings, metadata: Mapping[str, str], temperature: float | None = None
+    ) -> Sampling:
+        """The user's values, then the profile's `temperature`, then the GGUF's if in range."""
+        if settings.temperature is None:
+            settings = msgspec.structs.replace(settings, temperature=temperature)
         chosen = {}
         for name, key in _GGUF_KEYS.items():
             value = getattr(settings, name)

@@ -10,31 +10,31 @@ from msgspec.structs import replace
 from loopl_actors.protocol.content import Message, TextBlock
 from loopl_actors.protocol.errors import ContextWindowOverflowError
 from loopl_actors.protocol.model import ModelRequest
-from model_worker.engine.scheduler import Job
-from model_worker.kv.prefix_cache import Kind, common
+from model_worker.engine.scheduler import Sequence
+from model_worker.kv.prefix_cache import Kind, common_prefix_length
 
 if TYPE_CHECKING:
-    from model_worker.prompt.chat_format import Chat
+    from model_worker.prompt.chat_format import ChatFormat
 
 
 @dataclass(frozen=True)
-class Jobs:
+class SequenceBuilder:
     """Checkpoints, and work done ahead of need, end at multiples of `block`."""
 
-    chat: Chat
+    chat: ChatFormat
     context_length: int
     checkpointed: bool
     block: int
 
-    def for_reply(self, request: ModelRequest) -> Job:
+    def for_reply(self, request: ModelRequest, prompt: list[int]) -> Sequence:
         """Raises `ContextWindowOverflowError` if the prompt leaves no room for a reply."""
-        return self._job(request, self.chat.prompt(request))
+        return self._sequence(request, prompt)
 
-    def for_hint(self, request: ModelRequest) -> Job:
+    def for_hint(self, request: ModelRequest) -> Sequence:
         tokens = self.chat.prefix(request)
-        return self._job(request, tokens[: self._floor(len(tokens))])
+        return self._sequence(request, tokens[: self._floor(len(tokens))])
 
-    def _job(self, request: ModelRequest, tokens: list[int]) -> Job:
+    def _sequence(self, request: ModelRequest, tokens: list[int]) -> Sequence:
         if len(tokens) >= self.context_length:
             raise ContextWindowOverflowError(
                 f"the prompt needs {len(tokens)} tokens but the context holds "
@@ -42,8 +42,8 @@ class Jobs:
             )
         owner = request.conversation, request.store
         if not request.messages:
-            return Job(owner, tokens, "system")
-        return Job(owner, tokens, "latest", self._checkpoints(request, tokens))
+            return Sequence(owner, tokens, "system")
+        return Sequence(owner, tokens, "latest", self._checkpoints(request, tokens))
 
     def _checkpoints(self, request: ModelRequest, tokens: list[int]) -> dict[int, Kind]:
         """Where other conversations, and this one's next turn, may part from this prompt."""
@@ -58,7 +58,9 @@ class Jobs:
             "system": replace(request, messages=()),
         }
         stops = {
-            self._floor(min(common(self.chat.prefix(part), tokens), len(tokens) - 1)): kind
+            self._floor(
+                min(common_prefix_length(self.chat.prefix(part), tokens), len(tokens) - 1)
+            ): kind
             for kind, part in parts.items()
         }
         return {stop: kind for stop, kind in stops.items() if stop > 0}

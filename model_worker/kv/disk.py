@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from loopl_actors.protocol.wire import state_files
-from model_worker.kv.prefix_cache import WORTH_A_FILE, Owner, common
+from model_worker.kv.prefix_cache import WORTH_A_FILE, Owner, common_prefix_length
 from model_worker.llama import Context
 
 _DISK_RESERVE = 2**30  # The store must never find its disk filled by a cache.
@@ -21,7 +21,7 @@ class _Index(msgspec.Struct, frozen=True):
     checksum: int
 
 
-class Disk:
+class DiskSnapshots:
     """One state for each conversation that has a store, and `limit` bytes for each store.
 
     `model` names all that a state depends on. Any fault here only means that nothing is saved
@@ -36,19 +36,22 @@ class Disk:
         index = self._index(owner)
         return index.tokens if index else []
 
-    def save(self, owner: Owner, sequence: int, tokens: list[int], used_ns: int) -> None:
+    def save(self, owner: Owner, seq_id: int, tokens: list[int], used_ns: int) -> None:
         """A state never displaces one that was used later than `used_ns`."""
         files = self._files(owner)
-        if not files or len(tokens) - common(self.tokens(owner), tokens) < WORTH_A_FILE:
+        if (
+            not files
+            or len(tokens) - common_prefix_length(self.tokens(owner), tokens) < WORTH_A_FILE
+        ):
             return
         index, data = files
         try:
             data.parent.mkdir(mode=0o700, exist_ok=True)
-            if not self._make_room(data, self._context.state_size(sequence), used_ns):
+            if not self._make_room(data, self._context.state_size(seq_id), used_ns):
                 return
             _erase(data)
             data.touch(mode=0o600, exist_ok=False)
-            if not self._context.save(sequence, data):
+            if not self._context.save(seq_id, data):
                 raise OSError("llama.cpp could not write the state")
             os.utime(data, ns=(used_ns, used_ns))
             index.touch(mode=0o600, exist_ok=False)
@@ -57,7 +60,7 @@ class Disk:
         except OSError:
             _erase(data)
 
-    def restore(self, owner: Owner, sequence: int) -> list[int]:
+    def restore(self, owner: Owner, seq_id: int) -> list[int]:
         """Fill an empty sequence and return its tokens, or leave it empty."""
         files, index = self._files(owner), self._index(owner)
         if not files or not index:
@@ -66,9 +69,9 @@ class Disk:
         with suppress(OSError):
             os.utime(data)
             intact = _checksum(index.tokens, data) == index.checksum
-            if intact and self._context.restore(sequence, data):
+            if intact and self._context.restore(seq_id, data):
                 return index.tokens
-        self._context.cut(sequence, 0)
+        self._context.cut(seq_id, 0)
         _erase(data)
         return []
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from model_worker.engine.scheduler import Job
-from model_worker.kv.prefix_cache import Cache, Slot, common
+from model_worker.engine.scheduler import Sequence
+from model_worker.kv.prefix_cache import PrefixCache, Slot, common_prefix_length
 from model_worker.llama import Context, Weights
 
 _FIRST_CELLS = 3072  # llama.cpp zeroes a new pool, which costs start-up time and memory.
@@ -28,7 +28,7 @@ class _Tail(NamedTuple):
     state: NDArray[np.uint8]
 
 
-class CompactContext(Context):
+class OffloadingContext(Context):
     """Parks the unshared ends of idle sequences outside the pool, and grows it when needed.
 
     A parked end comes back when it is next used, and still counts against the cache's capacity,
@@ -49,13 +49,15 @@ class CompactContext(Context):
     def reserve(self, cells: int) -> None:
         self._fit(cells - sum(tail.cells for tail in self._parked.values()))
 
-    def clear_for(self, job: Job, cache: Cache) -> None:
+    def clear_for(self, seq: Sequence, cache: PrefixCache) -> None:
         """Park all that a job, which is about to run alone, will not use."""
         for slot in cache.slots:
-            if (slot.owner, slot.kind) != (job.owner, job.kind):
-                self._park(slot, max(cache.shared(slot), common(slot.tokens, job.tokens)))
+            if (slot.owner, slot.kind) != (seq.owner, seq.kind):
+                self._park(
+                    slot, max(cache.shared(slot), common_prefix_length(slot.tokens, seq.tokens))
+                )
 
-    def tidy(self, cache: Cache) -> None:
+    def tidy(self, cache: PrefixCache) -> None:
         """Call before each step. Parks what has lain idle, and closes wide gaps."""
         idle = (slot for slot in cache.slots if not slot.busy)
         self._idle_steps = {slot: self._idle_steps.get(slot, 0) + 1 for slot in idle}
@@ -71,18 +73,18 @@ class CompactContext(Context):
         self._fetch(source, length)
         super().copy(source, target, length, start)
 
-    def cut(self, sequence: int, length: int) -> None:
-        self._fetch(sequence, length)
-        self._parked.pop(sequence, None)
-        super().cut(sequence, length)
+    def cut(self, seq_id: int, length: int) -> None:
+        self._fetch(seq_id, length)
+        self._parked.pop(seq_id, None)
+        super().cut(seq_id, length)
 
-    def state_size(self, sequence: int) -> int:
-        self._fetch(sequence, self._capacity)
-        return super().state_size(sequence)
+    def state_size(self, seq_id: int) -> int:
+        self._fetch(seq_id, self._capacity)
+        return super().state_size(seq_id)
 
-    def save(self, sequence: int, path: Path) -> bool:
-        self._fetch(sequence, self._capacity)
-        return super().save(sequence, path)
+    def save(self, seq_id: int, path: Path) -> bool:
+        self._fetch(seq_id, self._capacity)
+        return super().save(seq_id, path)
 
     def _fit(self, resident: int) -> None:
         if resident > self.cells:
@@ -93,18 +95,18 @@ class CompactContext(Context):
 
     def _park(self, slot: Slot, start: int) -> None:
         cells = len(slot.tokens) - start
-        if cells and slot.sequence not in self._parked:
-            super().copy(slot.sequence, self._scratch, len(slot.tokens), start)
-            self._parked[slot.sequence] = _Tail(start, cells, self.export(self._scratch))
+        if cells and slot.seq_id not in self._parked:
+            super().copy(slot.seq_id, self._scratch, len(slot.tokens), start)
+            self._parked[slot.seq_id] = _Tail(start, cells, self.export(self._scratch))
             super().cut(self._scratch, 0)
-            super().cut(slot.sequence, start)
+            super().cut(slot.seq_id, start)
             self._resident -= cells
 
-    def _fetch(self, sequence: int, length: int) -> None:
+    def _fetch(self, seq_id: int, length: int) -> None:
         """Bring a sequence's end back, if its first `length` tokens reach into it."""
-        if sequence in self._parked and length > self._parked[sequence].start:
-            tail = self._parked.pop(sequence)
+        if seq_id in self._parked and length > self._parked[seq_id].start:
+            tail = self._parked.pop(seq_id)
             self._fit(self._resident + tail.cells)
             self.insert(self._scratch, tail.state)
-            super().copy(self._scratch, sequence, tail.start + tail.cells, tail.start)
+            super().copy(self._scratch, seq_id, tail.start + tail.cells, tail.start)
             super().cut(self._scratch, 0)

@@ -22,18 +22,18 @@ WORTH_A_FILE = 32
 
 class Memory(Protocol):
     def reserve(self, cells: int) -> None: ...
-    def shortest(self, sequence: int) -> int: ...
+    def shortest(self, seq_id: int) -> int: ...
     def copy(self, source: int, target: int, length: int) -> None: ...
-    def cut(self, sequence: int, length: int) -> None: ...
+    def cut(self, seq_id: int, length: int) -> None: ...
 
 
-class Archive(Protocol):
+class SnapshotStore(Protocol):
     def tokens(self, owner: Owner) -> list[int]: ...
-    def save(self, owner: Owner, sequence: int, tokens: list[int], used_ns: int) -> None: ...
-    def restore(self, owner: Owner, sequence: int) -> list[int]: ...
+    def save(self, owner: Owner, seq_id: int, tokens: list[int], used_ns: int) -> None: ...
+    def restore(self, owner: Owner, seq_id: int) -> list[int]: ...
 
 
-def common(one: Sequence[object], other: Sequence[object]) -> int:
+def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
     """The length of the prefix that two lists share."""
     return next(compress(count(), map(ne, one, other)), min(len(one), len(other)))
 
@@ -45,7 +45,7 @@ class Slot:
     `prompt` is the position of the last token of the prompt that it was acquired for.
     """
 
-    sequence: int
+    seq_id: int
     owner: Owner
     kind: Kind
     prompt: int = 0
@@ -56,7 +56,7 @@ class Slot:
     cells: list[int] = field(default_factory=list)
 
 
-class Cache:
+class PrefixCache:
     """Hands out slots that start with whatever is already evaluated.
 
     Cells are only ever reused for equal tokens at equal positions, whoever owns them. A model
@@ -64,13 +64,19 @@ class Cache:
     """
 
     def __init__(
-        self, memory: Memory, archive: Archive, *, capacity: int, slots: int, checkpointed: bool
+        self,
+        memory: Memory,
+        snapshots: SnapshotStore,
+        *,
+        capacity: int,
+        slots: int,
+        checkpointed: bool,
     ) -> None:
         self.capacity = capacity
         self.checkpointed = checkpointed
         self.slots: list[Slot] = []  # The least recently used is first.
-        self._memory, self._archive = memory, archive
-        self._sequences = list(range(slots))
+        self._memory, self._snapshots = memory, snapshots
+        self._unused_ids = list(range(slots))
         self._holders: Counter[int] = Counter()
         self._cell_ids = count()
 
@@ -82,7 +88,7 @@ class Cache:
         """The slot that can give the longest prefix of `tokens`, and the length of that."""
         best, longest = None, 0
         for slot in self.slots:
-            length = common(slot.tokens, tokens)
+            length = common_prefix_length(slot.tokens, tokens)
             if length and length >= longest and self._rewinds(slot, length):
                 best, longest = slot, length
         return best, longest
@@ -94,7 +100,7 @@ class Cache:
     def continued(self, owner: Owner, tokens: Sequence[int]) -> int:
         """How much of `tokens` the owner's slot holds, if they go on from its last prompt."""
         for slot in self.slots:
-            length = common(slot.tokens, tokens)
+            length = common_prefix_length(slot.tokens, tokens)
             if (slot.owner, slot.kind) == (owner, "latest") and length > slot.prompt:
                 return length
         return 0
@@ -112,11 +118,11 @@ class Cache:
         State is read from disk if that is worth it and takes no more than `spare` cells.
         """
         source, length = self.match(tokens)
-        saved = self._archive.tokens(owner) if kind == "latest" else []
+        saved = self._snapshots.tokens(owner) if kind == "latest" else []
         slot = self._new(owner, kind, sparing=source)
         assert slot, "the scheduler leaves two slots idle"
         slot.busy = True
-        if common(saved, tokens) >= length + WORTH_A_FILE and len(saved) <= spare:
+        if common_prefix_length(saved, tokens) >= length + WORTH_A_FILE and len(saved) <= spare:
             self._drop_older(slot)
             self._restore(slot, tokens, len(saved))
             source, length = self.match(tokens)
@@ -152,7 +158,7 @@ class Cache:
         if length >= len(slot.tokens):
             return
         length = length if self._rewinds(slot, length) else 0
-        self._memory.cut(slot.sequence, length)
+        self._memory.cut(slot.seq_id, length)
         for cell in slot.cells[length:]:
             self._holders[cell] -= 1
             if not self._holders[cell]:
@@ -177,12 +183,12 @@ class Cache:
             self._save(slot)
 
     def _rewinds(self, slot: Slot, length: int) -> bool:
-        return length == len(slot.tokens) or length >= self._memory.shortest(slot.sequence)
+        return length == len(slot.tokens) or length >= self._memory.shortest(slot.seq_id)
 
     def _new(self, owner: Owner, kind: Kind, sparing: Slot | None) -> Slot | None:
-        if not self._sequences and not self._evict(sparing):
+        if not self._unused_ids and not self._evict(sparing):
             return None
-        self.slots.append(Slot(self._sequences.pop(), owner, kind))
+        self.slots.append(Slot(self._unused_ids.pop(), owner, kind))
         return self.slots[-1]
 
     def _hold(self, slot: Slot, tokens: Sequence[int], cells: list[int]) -> None:
@@ -192,15 +198,15 @@ class Cache:
 
     def _share(self, source: Slot, target: Slot, length: int) -> None:
         self.cut(target, 0)
-        self._memory.copy(source.sequence, target.sequence, length)
+        self._memory.copy(source.seq_id, target.seq_id, length)
         self._hold(target, source.tokens[:length], source.cells[:length])
         if length == len(source.tokens):
             self._touch(source)
 
     def _restore(self, slot: Slot, tokens: Sequence[int], cells: int) -> None:
         if self.make_room(cells):
-            self.extend(slot, self._archive.restore(slot.owner, slot.sequence))
-            self.cut(slot, common(slot.tokens, tokens))
+            self.extend(slot, self._snapshots.restore(slot.owner, slot.seq_id))
+            self.cut(slot, common_prefix_length(slot.tokens, tokens))
 
     def _touch(self, slot: Slot) -> None:
         slot.used_ns = time.time_ns()
@@ -226,9 +232,9 @@ class Cache:
     def _save(self, slot: Slot) -> None:
         if slot.unsaved:
             slot.unsaved = False
-            self._archive.save(slot.owner, slot.sequence, slot.tokens, slot.used_ns)
+            self._snapshots.save(slot.owner, slot.seq_id, slot.tokens, slot.used_ns)
 
     def _drop(self, slot: Slot) -> None:
         self.cut(slot, 0)
         self.slots.remove(slot)
-        self._sequences.append(slot.sequence)
+        self._unused_ids.append(slot.seq_id)

@@ -1,4 +1,4 @@
-"""Which of a reply's blocks are passed on, and when the reply has said enough."""
+"""Filters a reply's events, dropping repeated tool calls and ending the reply at the first."""
 
 import json
 from collections.abc import Collection, Iterable

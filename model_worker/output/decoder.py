@@ -1,4 +1,4 @@
-"""One reply, token by token: what may come next, what must, and what it means."""
+"""Constrained decoding of one reply: which tokens are allowed or forced, and what they mean."""
 
 import codecs
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -13,7 +13,7 @@ from loopl_actors.protocol.stream import MessageStop, StopReason, StreamEvent
 from model_worker.llama import Vocabulary
 from model_worker.output.call_filter import CallFilter
 from model_worker.output.grammar import Grammar
-from model_worker.output.parser import Hold, Parser
+from model_worker.output.parser import Constraint, Parser
 from model_worker.output.prose_calls import called_in, loops_on_call
 
 # How many characters into a call we keep trying to bring it under the grammar. The first try
@@ -23,7 +23,7 @@ _PATIENCE = 80
 _BREAKS = frozenset(")}>\n")
 
 
-class Controls(NamedTuple):
+class ControlTokens(NamedTuple):
     """The control tokens that are no part of a dialect, and so must never be read as text."""
 
     barred: frozenset[int]
@@ -47,11 +47,12 @@ class Reminder(NamedTuple):
     first_bias: Mapping[int, float]
 
 
-class Reply:
-    """Free text costs no grammar work. A matcher exists only while the parser asks for a hold.
+class ConstrainedDecoder:
+    """Tells the sampler which tokens may come next, and turns those chosen into stream events.
 
-    After `budget` tokens of reasoning, the markup `wrap_up` is forced. When `structured`, the
-    turn cannot end before its answer.
+    Free text costs no grammar work: a matcher exists only while the parser reports a `Constraint`.
+    After `budget` tokens of reasoning, the markup `wrap_up` is forced. When `structured`, the turn
+    cannot end before its answer.
 
     If the turn ends with a call that is only text, the `reminder` is forced, once. Calls in the
     model's next turn are added to this reply. Nothing else of that exchange is seen. A turn that
@@ -67,7 +68,7 @@ class Reply:
         budget: int | None,
         wrap_up: str,
         structured: bool,
-        controls: Controls,
+        controls: ControlTokens,
         reminder: Reminder | None,
         one_call: bool,
         first_bias: Mapping[int, float],
@@ -83,12 +84,12 @@ class Reply:
         self._reminder = reminder
         self._first_bias = first_bias
         self._filter = CallFilter(one_call)
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._hold: Hold | None = None
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._constraint: Constraint | None = None
         self._matcher: LLMatcher | None = None
-        self._owed: list[int] = []
-        self._asking = False  # The reminder's question is what is owed.
-        self._thought = 0
+        self._forced: list[int] = []
+        self._asking = False  # The forced tokens are the reminder's question.
+        self._reasoning_tokens = 0
         self._follow_parser()
 
     def bias(self, logits: NDArray[np.float32]) -> None:
@@ -99,8 +100,8 @@ class Reply:
 
     def allows(self, token: int) -> bool:
         """Whether `token` may come next. Never looks at the rest of the vocabulary."""
-        if self._owed:
-            return token == self._owed[0]
+        if self._forced:
+            return token == self._forced[0]
         if token in self._vocabulary.eog:
             if self._matcher:
                 return self._matcher.is_accepting()
@@ -113,14 +114,14 @@ class Reply:
     def mask(self, logits: NDArray[np.float32]) -> None:
         """Set the logits of the tokens that may not come next to -inf, in place."""
         allowed = np.zeros(len(logits), dtype=np.bool_)
-        if self._owed:
-            allowed[self._owed[0]] = True
+        if self._forced:
+            allowed[self._forced[0]] = True
         elif self._matcher:
             bits = np.frombuffer(self._matcher.compute_bitmask(), dtype=np.uint8)
             allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(np.bool_)
             if self._matcher.is_error():
                 self._matcher = None  # past llguidance's limits; the loop still checks the call
-        if not (self._owed or self._matcher):
+        if not (self._forced or self._matcher):
             allowed[:] = True
         for token in self._vocabulary.eog | self._controls.barred:
             allowed[token] = self.allows(token)
@@ -130,24 +131,24 @@ class Reply:
         """The tokens that must come next. The caller pushes them like any others."""
         if self.ended:
             return []
-        if self._owed or self._matcher is None:
-            return list(self._owed)
+        if self._forced or self._matcher is None:
+            return list(self._forced)
         tokens = self._matcher.compute_ff_tokens()
         return tokens[: self._matcher.validate_tokens(tokens)] if tokens else []
 
     def push(self, token: int) -> list[StreamEvent]:
         """Accept the next token. One that `allows` refuses is read too, and lifts the grammar."""
-        self._owed = self._owed[1:] if self._owed[:1] == [token] else []
+        self._forced = self._forced[1:] if self._forced[:1] == [token] else []
         if self._asking:
-            self._asking = bool(self._owed)
+            self._asking = bool(self._forced)
             self._follow_parser()
             return []
         if token in self._vocabulary.eog or token in self._controls.barred:
             return self._end_turn()
-        self._thought += self._parser.thinking
+        self._reasoning_tokens += self._parser.thinking
         if self._matcher and not self._matcher.try_consume_tokens([token]):
             self._matcher = None
-        text = self._decoder.decode(self._vocabulary.piece(token))
+        text = self._utf8.decode(self._vocabulary.piece(token))
         events = self._filter.take(self._parser.feed(text))
         self._follow_parser()
         complete = self._matcher and self._matcher.is_stopped() and not self._matcher.is_error()
@@ -160,18 +161,23 @@ class Reply:
         return events
 
     def close(self, reason: StopReason) -> list[StreamEvent]:
-        """The events still owed, ending with `MessageStop`."""
+        """Flush the events that were held back, ending with `MessageStop`."""
         events = self._flush(cut=reason == "max_tokens")
         if self._filter.calls_only and not self._filter.called:
             reason = "end_turn"  # The answer was whole, even if the reminder had no room.
         return [*events, MessageStop(self._reason(reason))]
 
     def _flush(self, cut: bool) -> list[StreamEvent]:
-        events = self._parser.feed(self._decoder.decode(b"", final=True))
+        events = self._parser.feed(self._utf8.decode(b"", final=True))
         return self._filter.take(events + self._parser.close(cut))
 
     def _loops(self) -> bool:
-        if not self._reminder or self._filter.called or self._parser.hold or self._parser.thinking:
+        if (
+            not self._reminder
+            or self._filter.called
+            or self._parser.constraint
+            or self._parser.thinking
+        ):
             return False
         return loops_on_call(self._filter.text, self._reminder.tools)
 
@@ -181,10 +187,10 @@ class Reply:
         answer = "" if self._filter.called else self._filter.text
         if reminder and called_in(answer, reminder.tools - reminder.used):
             self._parser, self._first_bias = reminder.parser(), reminder.first_bias
-            self._owed = (reminder.end_of_turn if interrupted else []) + reminder.question
+            self._forced = (reminder.end_of_turn if interrupted else []) + reminder.question
             self._filter.pass_only_calls(reminder.earlier, reminder.used)
             self._asking = True
-            self._budget, self._hold, self._matcher = 0, None, None
+            self._budget, self._constraint, self._matcher = 0, None, None
         else:
             self.ended = self._reason("end_turn")
         return events
@@ -194,12 +200,14 @@ class Reply:
         return "tool_use" if finished and self._filter.called else reason
 
     def _follow_parser(self) -> None:
-        hold, text = self._parser.hold, self._parser.scanner.text
-        if hold is None:
+        constraint, text = self._parser.constraint, self._parser.scanner.text
+        if constraint is None:
             self._matcher = None
-        elif hold != self._hold or (not self._matcher and len(text) - hold.start < _PATIENCE):
-            self._matcher = self._grammar.matcher(hold.goal, text[hold.start :])
-        self._hold = hold
-        spent = self._budget is not None and self._thought >= self._budget
-        if spent and self._parser.thinking and not self._owed and not self._decoder.getstate()[0]:
-            self._owed = self._grammar.spell(self._wrap_up)
+        elif constraint != self._constraint or (
+            not self._matcher and len(text) - constraint.start < _PATIENCE
+        ):
+            self._matcher = self._grammar.matcher(constraint.goal, text[constraint.start :])
+        self._constraint = constraint
+        spent = self._budget is not None and self._reasoning_tokens >= self._budget
+        if spent and self._parser.thinking and not self._forced and not self._utf8.getstate()[0]:
+            self._forced = self._grammar.spell(self._wrap_up)

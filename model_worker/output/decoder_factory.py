@@ -1,4 +1,4 @@
-"""Starts the `Reply` to a request, with the parser, grammar and safeguards that it needs."""
+"""Builds each request's `ConstrainedDecoder`, with its parser, grammar and safeguards."""
 
 import re
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.model import ModelRequest
 from model_worker.dialects.dialect import MARKER, Dialect
 from model_worker.llama import Vocabulary
-from model_worker.output.decoder import Controls, Reminder, Reply
+from model_worker.output.decoder import ConstrainedDecoder, ControlTokens, Reminder
 from model_worker.output.grammar import Grammar
-from model_worker.output.parser import Opening, Parser
+from model_worker.output.parser import Parser, ReplyStart
 from model_worker.output.prose_calls import asks_for_explanation
 from model_worker.prompt import instructions
-from model_worker.prompt.profiles import profile
+from model_worker.prompt.profiles import Profile
 from model_worker.prompt.template import Template
 from model_worker.prompt.template_caps import turn
 
@@ -23,26 +23,25 @@ _ERROR = re.compile(r"\W*error", re.IGNORECASE)  # Many tools return one instead
 _ANSWER = "@@"  # Stands for the model's answer, so that we can find what a template puts after it.
 
 
-class Replies:
-    """`reasoning` is on, off, or a budget of tokens."""
+class DecoderFactory:
+    """Holds what all of a model's decoders share, such as recently compiled grammars."""
 
     def __init__(
         self,
         vocabulary: Vocabulary,
         dialect: Dialect,
         template: Template,
-        reasoning: bool | int,
+        profile: Profile,
         stop: Sequence[str],
     ) -> None:
         self._vocabulary = vocabulary
         self._dialect = dialect
         self._template = template
-        self._reasoning = reasoning
         self._stop = stop
-        self._profile = profile(vocabulary.metadata)
+        self._profile = profile
         self._grammar = lru_cache(maxsize=16)(self._make_grammar)
 
-    def start(self, request: ModelRequest, opening: Opening) -> Reply:
+    def start(self, request: ModelRequest, opening: ReplyStart) -> ConstrainedDecoder:
         dialect, structured = self._dialect, request.output_schema is not None
         tools = {tool.name: tool.input_schema for tool in request.tools}
         prompt, since = _latest_prompt(request.messages)
@@ -52,15 +51,15 @@ class Replies:
         if wants_calls and question and not structured:
             used = {use.name for message in since for use in message.tool_uses}
             earlier = [use for message in request.messages for use in message.tool_uses]
-            parser = partial(Parser, dialect, tools, opening=Opening(thinking))
+            parser = partial(Parser, dialect, tools, opening=ReplyStart(thinking))
             urge = self._on_openers(self._profile.reminder_bias)
             reminder = Reminder(tools.keys(), used, earlier, end_of_turn, question, parser, urge)
         bias = self._call_bias(since) if wants_calls and not opening.continuing else 0
-        return Reply(
+        return ConstrainedDecoder(
             self._vocabulary,
-            Parser(dialect, tools, self._stop, opening, structured, self._spoken),
+            Parser(dialect, tools, self._stop, opening, structured, self._dialect_controls),
             self._grammar(msgspec.json.encode((tools, request.output_schema))),
-            budget=None if self._reasoning is True else int(self._reasoning),
+            budget=None if self._profile.reasoning is True else int(self._profile.reasoning),
             wrap_up=dialect.think[1] + dialect.after_think,
             structured=structured,
             controls=self._controls,
@@ -77,7 +76,7 @@ class Replies:
         return self._profile.next_call_bias if first_went_well else 0
 
     def _on_openers(self, bias: float) -> dict[int, float]:
-        if not bias or self._reasoning:
+        if not bias or self._profile.reasoning:
             return {}
         markers = self._vocabulary.markers.items()
         return {token: bias for name, token in markers if name.startswith(self._dialect.openers)}
@@ -99,16 +98,17 @@ class Replies:
         return tokens[:end], tokens[end:], self._dialect.ends_in_reasoning(text)
 
     @cached_property
-    def _spoken(self) -> dict[str, int]:
+    def _dialect_controls(self) -> dict[str, int]:
         """The control tokens that the dialect is written with, by their spelling."""
-        markup = repr(msgspec.structs.replace(self._dialect, signs=()))  # Every field with markup.
         markers, controls = self._vocabulary.markers.items(), self._vocabulary.controls
-        return {s: token for s, token in markers if s and s in markup and token in controls}
+        return {s: token for s, token in markers if token in controls and self._dialect.uses(s)}
 
     @cached_property
-    def _controls(self) -> Controls:
-        barred = self._vocabulary.controls.difference(self._vocabulary.eog, self._spoken.values())
-        return Controls(barred, barred.intersection(self._question[1]))
+    def _controls(self) -> ControlTokens:
+        barred = self._vocabulary.controls.difference(
+            self._vocabulary.eog, self._dialect_controls.values()
+        )
+        return ControlTokens(barred, barred.intersection(self._question[1]))
 
     def _make_grammar(self, encoded: bytes) -> Grammar:
         tools, output = msgspec.json.decode(encoded)

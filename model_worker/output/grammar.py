@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits
 from model_worker.dialects.dialect import ARGS, ID, INDEX, NAME, Dialect
 from model_worker.dialects.notation import JSON
 from model_worker.llama import Vocabulary
-from model_worker.output.lark_builder import Rules, either
+from model_worker.output.lark_builder import LarkBuilder, either
 from model_worker.output.parser import Goal
 from model_worker.output.schema import Schema
 
@@ -77,42 +77,42 @@ class Grammar:
         return self._build(goal, tools, {}) if matcher.is_error() else matcher
 
     def _build(self, goal: Goal, tools: Mapping[str, Schema], output: Schema | None) -> LLMatcher:
-        rules, dialect = Rules(self._split), self._dialect
-        options = [self._calls(rules, tools)] if tools else []
+        lark, dialect = LarkBuilder(self._split), self._dialect
+        options = [self._calls(lark, tools)] if tools else []
         if goal != "calls":
-            options = [_optional(rules, dialect.lead) + calls for calls in options]
-            answer = rules.value(output, output or {}, JSON)
-            options.append(f"{_optional(rules, dialect.before_answer)} {answer}")
+            options = [_optional(lark, dialect.lead) + calls for calls in options]
+            answer = lark.value(output, output or {}, JSON)
+            options.append(f"{_optional(lark, dialect.before_answer)} {answer}")
         opener = dialect.think[0]
         if goal == "reply" and any(marker in opener for marker in self._vocabulary.markers):
             space = dialect.lead if dialect.lead.isspace() else ""
-            options.append(rf"{_optional(rules, space)}{rules.markup(opener)} /(?s:.+)/")
-        lead = either([rules.markup(dialect.after_think), ""]) if goal == "answer" else ""
-        source = rules.source(f"{lead} {either(options)}")
+            options.append(rf"{_optional(lark, space)}{lark.markup(opener)} /(?s:.+)/")
+        lead = either([lark.markup(dialect.after_think), ""]) if goal == "answer" else ""
+        source = lark.source(f"{lead} {either(options)}")
         return LLMatcher(self._vocabulary.guidance, source, log_level=0, limits=_LIMITS)
 
-    def _calls(self, rules: Rules, tools: Mapping[str, Schema]) -> str:
+    def _calls(self, lark: LarkBuilder, tools: Mapping[str, Schema]) -> str:
         dialect = self._dialect
-        arguments = {name: rules.arguments(tools[name], dialect.notation) for name in tools}
-        call = rules.define(either(_form(rules, form, arguments) for form in dialect.forms))
-        more = "" if dialect.between is None else f"({rules.markup(dialect.between)} {call})*"
-        after = rules.markup(dialect.after) + "".join(_optional(rules, c) for c in dialect.trail)
-        return f"{rules.markup(dialect.before)} {call} {more} {after}"
+        arguments = {name: lark.arguments(tools[name], dialect.notation) for name in tools}
+        call = lark.define(either(_form(lark, form, arguments) for form in dialect.forms))
+        more = "" if dialect.between is None else f"({lark.markup(dialect.between)} {call})*"
+        after = lark.markup(dialect.after) + "".join(_optional(lark, c) for c in dialect.trail)
+        return f"{lark.markup(dialect.before)} {call} {more} {after}"
 
 
-def _optional(rules: Rules, markup: str) -> str:
-    return markup and f"({rules.markup(markup)})? "
+def _optional(lark: LarkBuilder, markup: str) -> str:
+    return markup and f"({lark.markup(markup)})? "
 
 
-def _form(rules: Rules, form: str, arguments: Mapping[str, str]) -> str:
+def _form(lark: LarkBuilder, form: str, arguments: Mapping[str, str]) -> str:
     """One form of call, for any tool. Only the part from the name to the arguments is repeated."""
-    call_id = rules.define("/[a-zA-Z0-9]{9}/", "T")
+    call_id = lark.define("/[a-zA-Z0-9]{9}/", "T")
     holes = {json.dumps(ID): call_id, json.dumps(INDEX): "/[0-9]{1,5}/"}
-    atoms = [holes.get(atom, atom) for atom in rules.atoms(form)]
+    atoms = [holes.get(atom, atom) for atom in lark.atoms(form)]
     first = next(index for index, atom in enumerate(atoms) if NAME in atom)
     last = atoms.index(json.dumps(ARGS))
     named = " ".join(atoms[first:last])
     tools = either(
         f"{named.replace(NAME, json.dumps(name)[1:-1])} {rule}" for name, rule in arguments.items()
     )
-    return " ".join([*atoms[:first], rules.define(tools), *atoms[last + 1 :]])
+    return " ".join([*atoms[:first], lark.define(tools), *atoms[last + 1 :]])

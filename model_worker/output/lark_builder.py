@@ -49,7 +49,7 @@ def either(options: Iterable[str]) -> str:
     return "(" + " | ".join(dict.fromkeys(option or '""' for option in options)) + ")"
 
 
-class Rules:
+class LarkBuilder:
     """A grammar under construction. Methods return expressions and define what those need.
 
     `split` cuts markup into text and the ids of markers that llguidance matches only as tokens.

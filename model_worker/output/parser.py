@@ -22,14 +22,14 @@ Goal = Literal["calls", "reply", "answer"]
 """What a grammar describes: calls; a whole structured reply; the part of one after reasoning."""
 
 
-class Hold(NamedTuple):
+class Constraint(NamedTuple):
     """The text from `start` on has to follow the grammar for `goal`."""
 
     goal: Goal
     start: int
 
 
-class Opening(NamedTuple):
+class ReplyStart(NamedTuple):
     """Where the prompt leaves the model."""
 
     thinking: bool = False
@@ -68,13 +68,13 @@ class Parser:
         dialect: Dialect,
         tools: Mapping[str, Schema],
         stop: Sequence[str] = (),
-        opening: Opening = Opening(),  # noqa: B008
+        opening: ReplyStart = ReplyStart(),  # noqa: B008
         structured: bool = False,
         controls: Iterable[str] = (),
     ) -> None:
         self.thinking = opening.thinking
         self.stopped = False  # by a stop sequence
-        self.hold: Hold | None = None
+        self.constraint: Constraint | None = None
         self.scanner = Scanner()
         self.blocks = Blocks(verbatim=opening.continuing)
         self._dialect = dialect
@@ -110,7 +110,7 @@ class Parser:
         elif continuing:
             yield from self._prose("text")
         elif self._structured:
-            self.hold = Hold("reply", 0)
+            self.constraint = Constraint("reply", 0)
         while not self.stopped and (yield from self.scanner.peek()):
             if not (yield from self._markup()):
                 yield from self._prose("text")
@@ -186,7 +186,7 @@ class Parser:
         opener, closer = self._dialect.think
         # A model that goes straight to the markup of its answer has stopped reasoning too.
         ends = (closer, *filter(MARKER.search, [self._dialect.before_answer]))
-        self.thinking, self.hold = True, None
+        self.thinking, self.constraint = True, None
         yield from scanner.accept(opener, loose=True)
         while (found := (yield from scanner.until((*ends, *self._openers), sink))) not in ends:
             if not found:
@@ -204,20 +204,20 @@ class Parser:
         self.blocks.end()
         self.thinking = False
         if self._structured:
-            self.hold = Hold("answer", scanner.at)
+            self.constraint = Constraint("answer", scanner.at)
 
     def _calls(self, committed: bool) -> Reading[bool]:
         """Read a run of calls. If there is none, consume nothing."""
         scanner, dialect = self.scanner, self._dialect
-        hold = self.hold if self._structured else Hold("calls", scanner.at)
+        constraint = self.constraint if self._structured else Constraint("calls", scanner.at)
         if committed:
-            self.hold = hold
+            self.constraint = constraint
         scanner.starved = False
         head = yield from self._head(dialect.before)
         if not head:
-            self.hold = self.hold if self._structured else None
+            self.constraint = self.constraint if self._structured else None
             return committed and self._cut_short(announce=True)
-        self.hold = hold
+        self.constraint = constraint
         while head:
             yield from self._call(*head)
             head = None if dialect.between is None else (yield from self._head(dialect.between))
@@ -279,7 +279,7 @@ class Parser:
                 yield from self.scanner.accept(part, loose=True)
 
     def _release(self) -> None:
-        self.hold = None
+        self.constraint = None
 
 
 def _longest_first(markup: Iterable[str]) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from importlib.resources import files
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -14,22 +14,29 @@ from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.model import ModelRequest
 from model_worker import dialects
 from model_worker.dialects.detect import choose, written_dialect
-from model_worker.kv.prefix_cache import common
+from model_worker.kv.prefix_cache import common_prefix_length
 from model_worker.llama import Vocabulary
-from model_worker.output.decoder import Reply
-from model_worker.output.decoder_factory import Replies
-from model_worker.output.parser import Opening
+from model_worker.output.decoder import ConstrainedDecoder
+from model_worker.output.decoder_factory import DecoderFactory
+from model_worker.output.parser import ReplyStart
 from model_worker.output.schema import Schema
 from model_worker.prompt import instructions
-from model_worker.prompt.encoder import SEAM, Encoder
-from model_worker.prompt.message_adapter import History, reasoning_of
-from model_worker.prompt.profiles import profile
+from model_worker.prompt.encoder import SPLIT, PromptEncoder
+from model_worker.prompt.message_adapter import MessageAdapter, reasoning_of
+from model_worker.prompt.profiles import profile_for
 from model_worker.prompt.template import Template, Turn
 from model_worker.prompt.template_caps import probe, tool_entry, turn
-from model_worker.prompt.tool_schema import outline
+from model_worker.prompt.tool_schema import shown_schema
 
 
-class Chat:
+class Started(NamedTuple):
+    """A request's prompt, and the decoder for the reply that follows it."""
+
+    prompt: list[int]
+    decoder: ConstrainedDecoder
+
+
+class ChatFormat:
     """A prompt depends only on its request and the date, so a saved cache fits after a restart.
 
     `reasoning` is on, off, a budget of tokens, or `None` for this model's default. Raises
@@ -50,24 +57,27 @@ class Chat:
         entry = written_dialect(source, dialect)
         if entry and entry.template and not template:
             source = (files(dialects) / entry.template).read_text(encoding="utf-8")
-        self._profile = profile(vocabulary.metadata)
-        if reasoning is None:
-            reasoning = self._profile.reasoning
-        self.reasoning = reasoning
-        self._template = Template(source, _variables(source, vocabulary, bool(reasoning)))
+        self.profile = profile_for(vocabulary.metadata, reasoning)
+        self._template = Template(
+            source, _variables(source, vocabulary, bool(self.profile.reasoning))
+        )
         self.dialect, self.fallback_reason = choose(self._template, vocabulary, entry, dialect)
-        self._encoder = Encoder(vocabulary, self.dialect.markup)
-        self._can = probe(self._template, self.dialect.own_prompt)
+        self._encoder = PromptEncoder(vocabulary, self.dialect.markup)
+        self._caps = probe(self._template, self.dialect.own_prompt)
         opener, closer = self.dialect.think
         ending = self._template.render([turn("user", "u")]).rstrip()
         # A prompt that ends with an empty think block keeps it in the next cycle's history.
         blank = "\n" if ending.endswith(f"{opener}\n\n{closer}") else ""
-        self._history = History(self.dialect, self._can, self._encoder.guard, blank)
+        self._messages = MessageAdapter(
+            self.dialect, self._caps, self._encoder.escape_special, blank
+        )
         self._shown = lru_cache(maxsize=16)(self._show_tools)
-        self._replies = Replies(vocabulary, self.dialect, self._template, reasoning, stop)
+        self._decoders = DecoderFactory(
+            vocabulary, self.dialect, self._template, self.profile, stop
+        )
 
     def prompt(self, request: ModelRequest) -> list[int]:
-        return self._encoder.encode(self._render(request))
+        return self._encoder.encode(self._render(request)[0])
 
     def prefix(self, request: ModelRequest) -> list[int]:
         """The tokens that the prompt will start with once the request has its next message."""
@@ -81,34 +91,34 @@ class Chat:
             prompts.append(
                 self.prompt(msgspec.structs.replace(request, messages=(*messages, after)))
             )
-        return prompts[0][: common(*prompts)]
+        return prompts[0][: common_prefix_length(*prompts)]
 
-    def reply(self, request: ModelRequest) -> Reply:
-        _, unfinished = self._split(request)
-        if unfinished:
-            opening = Opening(not unfinished.text, True, unfinished.text)
-        else:
-            opening = Opening(self.dialect.ends_in_reasoning(self._render(request)))
-        return self._replies.start(request, opening)
+    def start(self, request: ModelRequest) -> Started:
+        """Render a request once, for both its prompt and the decoder of its reply."""
+        text, opening = self._render(request)
+        return Started(self._encoder.encode(text), self._decoders.start(request, opening))
 
     def forget(self) -> None:
         """Drop what is cached of any conversation's text."""
         self._encoder.forget()
 
-    def _render(self, request: ModelRequest) -> str:
+    def _render(self, request: ModelRequest) -> tuple[str, ReplyStart]:
+        """The prompt's text, and the state in which it leaves the reply."""
         messages, unfinished = self._split(request)
         if request.output_schema is not None:
             messages = _ask_for(request.output_schema, messages)
         tools, tool_prompt = self._shown(msgspec.json.encode(request.tools))
         system = "\n\n".join(
-            filter(None, (self._encoder.guard(request.system_prompt), tool_prompt))
+            filter(None, (self._encoder.escape_special(request.system_prompt), tool_prompt))
         )
-        text = self._template.render(self._history.turns(system, messages), tools)
-        if tools and not self.reasoning:
-            text = self._profile.guide(text)
-        if unfinished:
-            text += self._resume(unfinished, self.dialect.ends_in_reasoning(text))
-        return text
+        text = self._template.render(self._messages.turns(system, messages), tools)
+        if tools and not self.profile.reasoning:
+            text = self.profile.guide(text)
+        thinking = self.dialect.ends_in_reasoning(text)
+        if not unfinished:
+            return text, ReplyStart(thinking)
+        text += self._resume(unfinished, thinking)
+        return text, ReplyStart(not unfinished.text, True, unfinished.text)
 
     def _split(self, request: ModelRequest) -> tuple[Sequence[Message], Message | None]:
         """The window, apart from a last reply that the model should take up where it stopped.
@@ -126,24 +136,26 @@ class Chat:
 
     def _resume(self, reply: Message, opened: bool) -> str:
         """An unfinished reply as the model wrote it, to follow the template's prompt."""
-        dialect, guard = self.dialect, self._encoder.guard
+        dialect, escape = self.dialect, self._encoder.escape_special
         reasoning, text = reasoning_of(reply), ""
         if reasoning or opened:
-            text = ("" if opened else dialect.think[0] + "\n") + guard(reasoning)
+            text = ("" if opened else dialect.think[0] + "\n") + escape(reasoning)
             if reply.text:
                 text += "\n" + dialect.think[1] + dialect.after_think
-        return text + dialect.before_answer + guard(reply.text) if reply.text else text
+        return text + dialect.before_answer + escape(reply.text) if reply.text else text
 
     def _show_tools(self, encoded: bytes) -> tuple[list[Turn], str]:
         """Tools for the template, or else our own prompt for them."""
         dialect, tools = self.dialect, []
         for spec in msgspec.json.decode(encoded, type=list[ToolSpec]):
-            parameters = outline(spec.input_schema, dialect.plain_schemas)
+            parameters = shown_schema(spec.input_schema, dialect.plain_schemas)
             _reveal(parameters, dialect.hidden_names)
-            tools.append(self._encoder.guard(tool_entry(spec.name, spec.description, parameters)))
+            tools.append(
+                self._encoder.escape_special(tool_entry(spec.name, spec.description, parameters))
+            )
         shown: list[Turn] = list(map(_Tool, tools))
         # A template that rewrites schemas can fail on one that it did not expect.
-        if not tools or (self._can.tools and self._template.attempt([turn("user", "u")], shown)):
+        if not tools or (self._caps.tools and self._template.attempt([turn("user", "u")], shown)):
             return shown, ""
         listed = "\n".join(str(_Tool(tool)) for tool in tools)
         example = dialect.write([("tool_name", {"parameter_name": "value"}, "a1b2c3d4e")])
@@ -186,7 +198,9 @@ def _variables(source: str, vocabulary: Vocabulary, thinking: bool) -> dict[str,
 def _ask_for(schema: Schema, messages: Sequence[Message]) -> list[Message]:
     """Add the output schema to the latest prompt, so that the system block stays as it was."""
     asked = list(messages)
-    note = instructions.OUTPUT_PROMPT.format(schema=json.dumps(outline(schema), ensure_ascii=False))
+    note = instructions.OUTPUT_PROMPT.format(
+        schema=json.dumps(shown_schema(schema), ensure_ascii=False)
+    )
     for index in reversed(range(len(asked))):
         if asked[index].role == "user" and asked[index].text:
             asked[index] = Message("user", (*asked[index].content, TextBlock(note)))
@@ -202,4 +216,4 @@ def _reveal(schema: object, names: tuple[str, ...]) -> None:
         for name in list(members):
             _reveal(members[name], names)
             if name in names:
-                members[name + SEAM] = members.pop(name)
+                members[name + SPLIT] = members.pop(name)

@@ -15,7 +15,7 @@ from typing import Any
 from model_worker.llama import Vocabulary
 
 # Digits pass unchanged through whatever a template does to a string: JSON, repr, upper case.
-SEAM = str(secrets.randbelow(9 * 10**29) + 10**29)
+SPLIT = str(secrets.randbelow(9 * 10**29) + 10**29)
 _REMEMBERED_CHARS = 4_000_000
 _ENTRY_CHARS = 200  # what an entry costs beyond its text
 
@@ -29,7 +29,7 @@ def _heads(spellings: Iterable[str], size: int, end: str = "") -> list[str]:
     return patterns
 
 
-class Encoder:
+class PromptEncoder:
     def __init__(self, vocabulary: Vocabulary, markup: set[str]) -> None:
         """`markup` is a dialect's tags, which the vocabulary may know only as ordinary text."""
         self._vocabulary = vocabulary
@@ -37,29 +37,31 @@ class Encoder:
         markers = {s for s in vocabulary.markers if len(s) > 1 and not s.isspace()}
         # A plain tag is cut inside its first word, where no tokeniser would cut it. A template
         # may supply the last character of a marker itself, as in "<parameter=" + key + ">".
-        guarded = _heads(markers, 1, r"|\s*\Z") + _heads(markup - markers, 3)
-        self._guarded = re.compile("|".join(guarded) or "(?!)")
+        escaped = _heads(markers, 1, r"|\s*\Z") + _heads(markup - markers, 3)
+        self._escaped = re.compile("|".join(escaped) or "(?!)")
         self._cores = {spelling[1:-1] for spelling in markers}
         self._starts = re.compile("|".join(_heads(markers, 1)) or "(?!)")
         self._pieces: dict[tuple[str, bool], array[int]] = {}
         self._remembered = 0
 
-    def guard(self, value: Any) -> Any:
+    def escape_special(self, value: Any) -> Any:
         """A copy of some JSON data in which no string, and no key, spells a marker."""
         if isinstance(value, str):
-            return self._guarded.sub(rf"\g<0>{SEAM}", value)
+            return self._escaped.sub(rf"\g<0>{SPLIT}", value)
         if isinstance(value, dict):
             # One template writes a schema's keys as tags.
             return {
-                (SEAM + key if key in self._cores else self.guard(key)): self.guard(item)
+                (
+                    SPLIT + key if key in self._cores else self.escape_special(key)
+                ): self.escape_special(item)
                 for key, item in value.items()
             }
-        return [self.guard(item) for item in value] if isinstance(value, list) else value
+        return [self.escape_special(item) for item in value] if isinstance(value, list) else value
 
     def encode(self, text: str) -> list[int]:
         """A prompt's tokens. Turns that were in a recent prompt are not tokenised again."""
         tokens: list[int] = []
-        for index, part in enumerate(text.split(SEAM)):
+        for index, part in enumerate(text.split(SPLIT)):
             cuts = [0, *(found.start() for found in self._starts.finditer(part)), len(part)]
             for number, (start, end) in enumerate(pairwise(cuts)):
                 tokens += self._piece(part[start:end], index > 0 and number == 0)
@@ -72,17 +74,17 @@ class Encoder:
         """Drop the text and tokens of earlier prompts."""
         self._pieces, self._remembered = {}, 0
 
-    def _piece(self, text: str, after_seam: bool) -> "array[int]":
-        if (tokens := self._pieces.get((text, after_seam))) is None:
+    def _piece(self, text: str, after_split: bool) -> "array[int]":
+        if (tokens := self._pieces.get((text, after_split))) is None:
             if self._remembered > _REMEMBERED_CHARS:
                 self.forget()
-            tokens = self._pieces[text, after_seam] = array("i", self._tokenize(text, after_seam))
+            tokens = self._pieces[text, after_split] = array("i", self._tokenize(text, after_split))
             self._remembered += len(text) + _ENTRY_CHARS
         return tokens
 
-    def _tokenize(self, text: str, after_seam: bool) -> list[int]:
+    def _tokenize(self, text: str, after_split: bool) -> list[int]:
         vocabulary = self._vocabulary
-        if after_seam and len(lead := vocabulary.tokenize("\n", False)) > 1:
+        if after_split and len(lead := vocabulary.tokenize("\n", False)) > 1:
             # SentencePiece puts a space before every text. Let a line break take it.
             return vocabulary.tokenize("\n" + text, True)[len(lead) :]
         return vocabulary.tokenize(text, True)

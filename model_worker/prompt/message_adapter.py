@@ -7,24 +7,24 @@ from typing import Any
 from loopl_actors.protocol.content import Message, ReasoningBlock, TextBlock, ToolResult, ToolUse
 from model_worker.dialects.dialect import RESULT, Dialect
 from model_worker.prompt.template import Turn
-from model_worker.prompt.template_caps import Abilities, call_entry, turn
+from model_worker.prompt.template_caps import TemplateCaps, call_entry, turn
 
 CONTINUE = "Continue."
 
 
-class History:
-    """`guard` is applied to all text. `blank_reasoning` stands in where a call has none."""
+class MessageAdapter:
+    """`escape_special` is applied to all text. `blank_reasoning` is for a call with none."""
 
     def __init__(
         self,
         dialect: Dialect,
-        abilities: Abilities,
-        guard: Callable[[Any], Any],
+        caps: TemplateCaps,
+        escape_special: Callable[[Any], Any],
         blank_reasoning: str,
     ) -> None:
         self._dialect = dialect
-        self._can = abilities
-        self._guard = guard
+        self._caps = caps
+        self._escape = escape_special
         self._blank_reasoning = blank_reasoning
 
     def turns(self, system: str, messages: Sequence[Message]) -> list[Turn]:
@@ -34,13 +34,13 @@ class History:
             if message.role == "user":
                 strays = [result.marked for result in results]
                 self._user(
-                    turns, self._guard("\n\n".join(filter(None, [*strays, *_texts(message)])))
+                    turns, self._escape("\n\n".join(filter(None, [*strays, *_texts(message)])))
                 )
             elif message.tool_uses or message.text.strip():
                 self._await_reply(turns)
                 self._assistant(turns, message, results)
         self._await_reply(turns)
-        if system and self._can.system:
+        if system and self._caps.system:
             turns.insert(0, turn("system", system))
         elif system:
             turns[0]["content"] = f"{system}\n\n{turns[0]['content']}"
@@ -56,7 +56,7 @@ class History:
         if not text:
             return
         last = turns[-1]["role"] if turns else None
-        if last == "user" and not self._can.repeated_user:
+        if last == "user" and not self._caps.repeated_user:
             turns[-1]["content"] += f"\n\n{text}"
             return
         if last == "tool" and self._dialect.bridge is not None:
@@ -64,37 +64,37 @@ class History:
         turns.append(turn("user", text))
 
     def _assistant(self, turns: list[Turn], message: Message, results: list[ToolResult]) -> None:
-        text, reasoning = self._guard(message.text), self._guard(reasoning_of(message))
+        text, reasoning = self._escape(message.text), self._escape(reasoning_of(message))
         if not message.tool_uses:
             turns.append(turn("assistant", text))
             return
-        if self._dialect.preamble_is_reasoning and self._can.reasoning_key:
+        if self._dialect.preamble_is_reasoning and self._caps.reasoning_key:
             text, reasoning = "", "\n\n".join(filter(None, (reasoning, text)))
         pairs = list(zip(message.tool_uses, results, strict=True))
-        together = self._can.parallel_calls and self._dialect.between is not None
+        together = self._caps.parallel_calls and self._dialect.between is not None
         for group in [pairs] if together else [[pair] for pair in pairs]:
             turns.append(self._calls(text, reasoning, [use for use, _ in group]))
             self._results(turns, group)
             text = reasoning = ""
 
     def _calls(self, text: str, reasoning: str, uses: list[ToolUse]) -> Turn:
-        calls = [(self._guard(u.name), self._guard(u.arguments), _short_id(u)) for u in uses]
-        if not self._can.calls:
+        calls = [(self._escape(u.name), self._escape(u.arguments), _short_id(u)) for u in uses]
+        if not self._caps.calls:
             return turn("assistant", "\n".join(filter(None, (text, self._dialect.write(calls)))))
-        content = text if text and self._can.text_with_calls else self._can.no_text
+        content = text if text and self._caps.text_with_calls else self._caps.no_text
         entry = turn("assistant", content, tool_calls=[call_entry(*call) for call in calls])
-        if self._can.reasoning_key and (reasoning := reasoning or self._blank_reasoning):
-            entry[self._can.reasoning_key] = reasoning
+        if self._caps.reasoning_key and (reasoning := reasoning or self._blank_reasoning):
+            entry[self._caps.reasoning_key] = reasoning
         return entry
 
     def _results(self, turns: list[Turn], pairs: list[tuple[ToolUse, ToolResult]]) -> None:
-        texts = [self._guard(result.marked) for _, result in pairs]
-        if not self._can.results:
+        texts = [self._escape(result.marked) for _, result in pairs]
+        if not self._caps.results:
             turns.append(turn("user", "\n".join(map(RESULT.format, texts))))
             return
         for (use, _), text in zip(pairs, texts, strict=True):
             turns.append(
-                turn("tool", text, name=self._guard(use.name), tool_call_id=_short_id(use))
+                turn("tool", text, name=self._escape(use.name), tool_call_id=_short_id(use))
             )
 
 

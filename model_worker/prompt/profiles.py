@@ -7,8 +7,8 @@ from model_worker.prompt import instructions
 
 
 class Profile(NamedTuple):
-    reasoning: bool = True
-    """Whether the model reasons, unless the user says."""
+    reasoning: bool | int = True
+    """On, off, or a budget of tokens. The user's setting replaces it."""
     temperature: float | None = None
     """With reasoning off, this comes before the GGUF's advice."""
     one_call: bool = False
@@ -55,5 +55,9 @@ _BY_ARCHITECTURE = {
 }
 
 
-def profile(metadata: Mapping[str, str]) -> Profile:
-    return _BY_ARCHITECTURE.get(metadata.get("general.architecture", ""), Profile())
+def profile_for(metadata: Mapping[str, str], reasoning: bool | int | None) -> Profile:
+    """The profile of a GGUF's architecture, with the user's `reasoning` setting applied."""
+    profile = _BY_ARCHITECTURE.get(metadata.get("general.architecture", ""), Profile())
+    if reasoning is not None:
+        profile = profile._replace(reasoning=reasoning)
+    return profile._replace(temperature=None) if profile.reasoning else profile

@@ -14,7 +14,7 @@ _RUNS = [
 ]
 
 
-def cut_runs(text: str) -> list[str]:
+def split_long_runs(text: str) -> list[str]:
     """The text in parts that hold no very long run. Ordinary text is one part."""
     runs = (run.span() for pattern in _RUNS for run in pattern.finditer(text))
     cuts = sorted(

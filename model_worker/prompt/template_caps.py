@@ -11,7 +11,7 @@ _SIGN = "Zq7"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
-class Abilities(msgspec.Struct, frozen=True):
+class TemplateCaps(msgspec.Struct, frozen=True):
     system: bool
     tools: bool
     calls: bool
@@ -56,7 +56,7 @@ def result_entry(call: Turn, text: str) -> Turn:
     return turn("tool", text, name=call["function"]["name"], tool_call_id=call["id"])
 
 
-def probe(template: Template, own_prompt: bool) -> Abilities:
+def probe(template: Template, own_prompt: bool) -> TemplateCaps:
     """With `own_prompt`, the template's support for tools is not used, whatever it is."""
     user = turn("user", "u")
     tools = [tool_entry("f", _SIGN, {"type": "object", "properties": {}})]
@@ -75,7 +75,7 @@ def probe(template: Template, own_prompt: bool) -> Abilities:
     no_text = None if none and (not empty or len(none) < len(empty)) else ""
     calls = bool(empty or none)
     answered = exchange("v", text=no_text, result=_SIGN)
-    return Abilities(
+    return TemplateCaps(
         system=_SIGN
         in template.attempt([turn("system", _SIGN), *(exchange("v") if calls else [user])]),
         tools=not own_prompt and _SIGN in template.attempt([user], tools),

@@ -10,7 +10,7 @@ _MAX_EXPANSIONS = 200
 _MAX_CHAIN = 16
 
 
-def outline(schema: Schema, plain: bool = False) -> Schema:
+def shown_schema(schema: Schema, plain: bool = False) -> Schema:
     """The schema with its references written out, except within themselves.
 
     With `plain`, for templates that rewrite schemas, each value has a `type`, and a union with

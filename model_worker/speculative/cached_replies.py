@@ -38,7 +38,7 @@ class Cue(NamedTuple):
         return cls(neighbours, frozenset(map(str.lower, words)), after_result)
 
 
-class Precedent(NamedTuple):
+class CachedReply(NamedTuple):
     """`forced` are the tokens that the grammar decided. A `described` reply was never given."""
 
     cue: Cue
@@ -50,23 +50,23 @@ class Precedent(NamedTuple):
 class Analogy(NamedTuple):
     """`stale` are the tokens of words that are left from the old cue, with no counterpart."""
 
-    precedent: Precedent
+    precedent: CachedReply
     likeness: float
     tokens: list[int]
     stale: frozenset[int]
 
 
-def described(tool: ToolSpec, dialect: Dialect) -> Precedent:
+def described(tool: ToolSpec, dialect: Dialect) -> CachedReply:
     """A tool's description as if it had been a prompt, and a call up to its first value."""
     required = tool.input_schema.get("required")
     arguments = {str(name): "\0" for name in required[:1]} if isinstance(required, list) else {}
     start = re.split(r"\0|\\u0000", dialect.write([(tool.name, arguments, "\0")]))[0]
     cue = Cue.of(f"{tool.name.replace('_', ' ')} {tool.description}", after_result=False)
-    return Precedent(cue, start, described=True)
+    return CachedReply(cue, start, described=True)
 
 
 def analogies(
-    cue: Cue, precedents: Sequence[Precedent], tokenize: Callable[[str], list[int]]
+    cue: Cue, precedents: Sequence[CachedReply], tokenize: Callable[[str], list[int]]
 ) -> Iterator[Analogy]:
     """The few precedents whose cues share the most rare words with this one, the best last."""
     alike = [each for each in precedents if each.cue.after_result == cue.after_result]
@@ -89,7 +89,7 @@ def analogies(
             yield Analogy(precedent, score, tokenize(reply), frozenset(spellings))
 
 
-def _reword(precedent: Precedent, cue: Cue, known: Container[str]) -> tuple[str, list[str]]:
+def _reword(precedent: CachedReply, cue: Cue, known: Container[str]) -> tuple[str, list[str]]:
     """Swap the words that the reply took from its cue for the likeliest words of the new one."""
     old = precedent.cue
     fresh = [word for word in cue.neighbours if word.lower() not in old.words]

@@ -15,7 +15,7 @@ _LIFETIME = 200  # Steps. Even a width that was slow every time gets another cha
 _TYPICAL_SLOPE = 0.25  # What one more token adds to a wide batch, as a share of a lone token.
 
 
-class Costs:
+class BatchCostModel:
     """Learns from the steps that are taken anyway, so nothing is spent on calibration.
 
     Doubt is settled on the cheap side, because that error mends itself: a width that looks too
@@ -84,6 +84,6 @@ def _counts(width: int, most: int) -> list[int]:
     return [count for count in range(most + 1) if count == 0 or not _ragged(width + count)]
 
 
-def nominal() -> Costs:
+def nominal() -> BatchCostModel:
     """A typical CPU's curve, for when timing must not decide anything."""
-    return Costs({1: 1.0, 2: 1.55, 3: 2.05, 4: 2.4, 8: 4.0, 12: 5.4, 16: 5.3, 64: 16.0})
+    return BatchCostModel({1: 1.0, 2: 1.55, 3: 2.05, 4: 2.4, 8: 4.0, 12: 5.4, 16: 5.3, 64: 16.0})

@@ -9,7 +9,7 @@ from operator import mul
 from typing import NamedTuple
 
 from model_worker.engine.generation import Generation
-from model_worker.kv.prefix_cache import common
+from model_worker.kv.prefix_cache import common_prefix_length
 from model_worker.speculative.cached_replies import Analogy
 
 _MATCHES = (32, 16, 8, 6, 4, 3, 2, 1)
@@ -22,7 +22,7 @@ _FORCED_GAIN = 0.5  # A token that the grammar would force saves only its place 
 _BREAK, _OPENING = "\U0010ffff", "\U0010fffe" * 4
 
 
-class Evidence(NamedTuple):
+class Features(NamedTuple):
     """What speaks for and against a guess: the terms of a logistic model."""
 
     always: float
@@ -43,7 +43,7 @@ class Evidence(NamedTuple):
 
 # Where learning starts: a fit to SmolLM2's replies to office chores, errands and essays, and to
 # invented file edits. None of them is a timed workload.
-_WEIGHTS = Evidence(-0.2, 0.9, 2.3, 1.0, -3.1, -1.1, 2.8, -2.1, -1.1, 1.1, 0.9, 1.5, 2.2, -0.4)
+_WEIGHTS = Features(-0.2, 0.9, 2.3, 1.0, -3.1, -1.1, 2.8, -2.1, -1.1, 1.1, 0.9, 1.5, 2.2, -0.4)
 
 
 def _spell(tokens: Iterable[int]) -> str:
@@ -63,21 +63,21 @@ class Guess(NamedTuple):
     gain: float
 
 
-class Odds:
+class AcceptanceModel:
     """Which guesses tend to hold, learnt from all of the worker's replies."""
 
     def __init__(self) -> None:
         self._weights = list(_WEIGHTS)
 
-    def chance(self, evidence: Evidence) -> float:
+    def chance(self, evidence: Features) -> float:
         return 0.5 + math.tanh(sum(map(mul, self._weights, evidence)) / 2) / 2
 
-    def observe(self, evidence: Evidence, right: bool) -> None:
+    def observe(self, evidence: Features, right: bool) -> None:
         step = _LEARNING_RATE * (right - self.chance(evidence))
         self._weights = [w + step * term for w, term in zip(self._weights, evidence, strict=True)]
 
 
-class Drafter:
+class NgramProposer:
     """Follows one reply as it grows. `asked` are the texts that it must answer, and `quoted` are
     earlier ones as a call would spell them. `analogies` are not read until a draft is wanted.
 
@@ -87,7 +87,7 @@ class Drafter:
 
     def __init__(
         self,
-        odds: Odds,
+        odds: AcceptanceModel,
         generation: Generation,
         asked: Iterable[Sequence[int]],
         quoted: Iterable[Sequence[int]],
@@ -129,7 +129,9 @@ class Drafter:
     def follow(self) -> None:
         """Learn from the tokens that were added since the last call."""
         reply = _OPENING + _spell(self.generation.tokens[self.generation.prompt_length :])
-        known = common(reply, self._reply)  # Less than before, if some were respelled.
+        known = common_prefix_length(
+            reply, self._reply
+        )  # Less than before, if some were respelled.
         for end in range(known, len(reply)):
             self._reply = reply[:end]
             for guess, evidence in self._guesses(self._reply[-_LONGEST:]):
@@ -137,7 +139,7 @@ class Drafter:
                     self._odds.observe(evidence, guess == reply[end])
         self._reply = reply
 
-    def _guesses(self, tail: str) -> list[tuple[str, Evidence]]:
+    def _guesses(self, tail: str) -> list[tuple[str, Features]]:
         texts = (self._alike[0], self._asked)
         matches = [match for text in texts if (match := _longest(text, tail))]
         # The context repeats the other two, so it counts only where it knows more.
@@ -146,11 +148,11 @@ class Drafter:
             matches.append(match)
         return [(match.guess, self._weigh(match, matches, tail)) for match in matches]
 
-    def _weigh(self, match: _Match, matches: list[_Match], tail: str) -> Evidence:
+    def _weigh(self, match: _Match, matches: list[_Match], tail: str) -> Features:
         text, length, seen, guess, at = match
         others = [other for other in matches if other is not match]
         nearby = [text[place] for place in _followers(text, tail[-min(2, length) :])]
-        evidence = Evidence(
+        evidence = Features(
             always=1,
             match=math.log(length),
             run=length == _LONGEST,

@@ -12,12 +12,12 @@ from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.model import ModelRequest
 from model_worker.dialects.dialect import Dialect
 from model_worker.engine.generation import Generation
-from model_worker.engine.scheduler import Job
+from model_worker.engine.scheduler import Sequence as Job
 from model_worker.kv.prefix_cache import Owner
 from model_worker.llama import Vocabulary
-from model_worker.speculative.cached_replies import Analogy, Cue, Precedent, analogies, described
-from model_worker.speculative.costs import Costs, nominal
-from model_worker.speculative.ngram import Drafter, Guess, Odds
+from model_worker.speculative.cached_replies import Analogy, CachedReply, Cue, analogies, described
+from model_worker.speculative.costs import BatchCostModel, nominal
+from model_worker.speculative.ngram import AcceptanceModel, Guess, NgramProposer
 
 _LONGEST_DRAFT = 48
 _GUESSES_A_STEP = 96  # Guessing is not free either, least of all beside a GPU.
@@ -35,11 +35,11 @@ class Speculator:
     """
 
     def __init__(self, vocabulary: Vocabulary, dialect: Dialect, *, repeatable: bool) -> None:
-        self.costs = nominal() if repeatable else Costs()
+        self.costs = nominal() if repeatable else BatchCostModel()
         self._vocabulary, self._dialect, self._repeatable = vocabulary, dialect, repeatable
-        self._odds = Odds()
-        self._precedents: deque[tuple[Owner, Precedent]] = deque(maxlen=_REMEMBERED_REPLIES)
-        self._drafters: dict[Job, tuple[Drafter, Cue]] = {}
+        self._odds = AcceptanceModel()
+        self._precedents: deque[tuple[Owner, CachedReply]] = deque(maxlen=_REMEMBERED_REPLIES)
+        self._drafters: dict[Job, tuple[NgramProposer, Cue]] = {}
 
     def follow(self, job: Job, request: ModelRequest, generation: Generation) -> None:
         recent = request.messages[-_RECENT_MESSAGES:]
@@ -47,8 +47,8 @@ class Speculator:
         turn = max(prompts, default=0)
         after_result = any(message.tool_results for message in recent[-1:])
         cue = Cue.of(" ".join(_texts(recent[turn:])), after_result)
-        drafter = Drafter(
-            Odds() if self._repeatable else self._odds,
+        drafter = NgramProposer(
+            AcceptanceModel() if self._repeatable else self._odds,
             generation,
             asked=self._spellings(recent[turn:], plain=True),
             quoted=self._spellings(recent[:turn], plain=False),
@@ -64,7 +64,7 @@ class Speculator:
             tokens = job.tokens[generation.prompt_length :][:_REMEMBERED_TOKENS]
             if tokens and not self._repeatable:
                 reply = b"".join(map(self._vocabulary.piece, tokens)).decode(errors="replace")
-                precedent = Precedent(cue, reply, frozenset(generation.forced))
+                precedent = CachedReply(cue, reply, frozenset(generation.forced))
                 self._precedents.append((job.owner, precedent))
 
     def forget(self, owner: Owner) -> None:

@@ -99,7 +99,7 @@ def _from_files(
         return path
     from model_worker.weights.importer import import_weights
 
-    with cache.workshop(label, progress) as scratch:
+    with cache.scratch_folder(label, progress) as scratch:
         if path := cache.recall(key, stamp):  # Another process did it while we waited.
             return path
         made = import_weights(folder, names, kind, scratch, label, progress)

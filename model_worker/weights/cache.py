@@ -67,16 +67,16 @@ def keep_default(source: str) -> None:
 
 def _write(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.urandom(4).hex()}")
+    temporary = path.with_suffix(f".{os.urandom(4).hex()}")
     try:
-        draft.write_bytes(content)
-        draft.replace(path)
+        temporary.write_bytes(content)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
-def workshop(label: str, progress: Progress) -> Iterator[Path]:
+def scratch_folder(label: str, progress: Progress) -> Iterator[Path]:
     """An empty scratch folder, once no other import is using it."""
     from filelock import FileLock, Timeout
 

@@ -2,7 +2,7 @@ import gguf
 import pytest
 
 from model_worker.llama import Vocabulary
-from model_worker.prompt.split_long_runs import cut_runs
+from model_worker.prompt.split_long_runs import split_long_runs
 
 
 @pytest.fixture(scope="module", params=["tekken", "gpt-4o"])
@@ -33,4 +33,4 @@ def test_a_very_long_run_is_tokenised_whole(vocabulary, unit):
 
 def test_ordinary_text_is_not_cut():
     text = 'Plain words, {"minified":[1,2,3]}' * 1000 + '{"a":1}' * 1000
-    assert cut_runs(text) == [text]
+    assert split_long_runs(text) == [text]

@@ -15,7 +15,7 @@ from loopl_actors.protocol.stream import (
     MessageStop,
 )
 from model_worker.llama import Vocabulary
-from model_worker.prompt.chat_format import Chat
+from model_worker.prompt.chat_format import ChatFormat
 from tests.support.llama_source import llama_source
 from tests.worker.dialects.stand_ins import stand_in
 
@@ -86,7 +86,9 @@ class Family:
         source, tokens, _ = FAMILIES.get(name, (name, None, None))
         self.name = name
         self.vocabulary = vocabulary(tokens) if tokens else stand_in(template(source))
-        self.chat = Chat(self.vocabulary, **{"template": source and template(source), **options})
+        self.chat = ChatFormat(
+            self.vocabulary, **{"template": source and template(source), **options}
+        )
 
     def spelled(self, tokens):
         return b"".join(map(self.vocabulary.piece, tokens)).decode()
@@ -103,7 +105,7 @@ class Family:
 
     def generate(self, text, reason="end_turn", **fields):
         """The blocks and stop reason when the model writes `text`, which the grammar must allow."""
-        reply, events = self.chat.reply(request(**fields)), []
+        reply, events = self.chat.start(request(**fields)).decoder, []
         tokens = self.tokens(text)
         for index, token in enumerate(tokens):
             if reply.ended:
@@ -116,7 +118,7 @@ class Family:
 
     def accepts(self, text, **fields):
         """Whether the grammar lets the model write `text` and end its turn."""
-        reply = self.chat.reply(request(**fields))
+        reply = self.chat.start(request(**fields)).decoder
         for token in [*self.tokens(text), self.vocabulary.eos]:
             if not reply.ended:
                 if not reply.allows(token):

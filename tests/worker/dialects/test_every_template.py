@@ -17,7 +17,7 @@ from loopl_actors.protocol.content import (
 from loopl_actors.protocol.errors import ModelUnavailableError
 from model_worker.dialects.families import GEMMA4
 from model_worker.dialects.samples import shared_end
-from model_worker.kv.prefix_cache import common
+from model_worker.kv.prefix_cache import common_prefix_length
 from model_worker.prompt.template import Template
 from model_worker.prompt.template_caps import REASONING_KEYS, turn
 from tests.support.llama_source import llama_source
@@ -67,7 +67,7 @@ CALLS = [
 def replayed(model, prompt, later):
     """How we read a model that writes, after `prompt`, what `later` has in that place."""
     opener, closer = model.chat.dialect.think
-    shared = common(prompt, later)
+    shared = common_prefix_length(prompt, later)
     rest, text = model.spelled(prompt[shared:]), model.spelled(later[shared:])
     if closer in rest:  # The prompt has no room for reasoning.
         text = text.partition(closer)[2]
@@ -76,7 +76,7 @@ def replayed(model, prompt, later):
     elif rest:  # Command R+ puts instructions before the model's turn.
         text = text.removeprefix(model.spelled(prompt[-1:]))
     tokens = model.tokens(text.partition("\n\nUser:")[0])  # RWKV has no token to end a turn.
-    reply, events = model.chat.reply(request(TASK, tools=TOOLS)), []
+    reply, events = model.chat.start(request(TASK, tools=TOOLS)).decoder, []
     for index, token in enumerate([*tokens, model.vocabulary.eos]):
         if not reply.ended:
             assert reply.allows(token), f"refused after {model.spelled(tokens[:index])!r}"
@@ -161,7 +161,7 @@ def test_no_stray_marker_reaches_the_answer(name):
     model = family(name)
     dialect = model.chat.dialect
     for marker in {dialect.think[1], *dialect.markers} - {dialect.think[0]}:
-        reply = model.chat.reply(request())
+        reply = model.chat.start(request()).decoder
         tokens = model.tokens(f"{dialect.think[1]}A {marker}B")
         events = [event for token in tokens if not reply.ended for event in reply.push(token)]
         blocks, _ = assemble([*events, *reply.close("end_turn")])
@@ -172,7 +172,7 @@ def test_no_stray_marker_reaches_the_answer(name):
 def test_no_control_token_that_it_may_write_reaches_the_answer(name):
     model = family(name)
     for control in model.vocabulary.controls:
-        reply = model.chat.reply(request())
+        reply = model.chat.start(request()).decoder
         events = [
             e for t in model.tokens(f"{model.chat.dialect.think[1]}A ") for e in reply.push(t)
         ]
@@ -186,7 +186,7 @@ def test_no_control_token_that_it_may_write_reaches_the_answer(name):
 def test_a_call_that_it_writes_as_text_is_asked_for_and_made(name):
     model = family(name)
     dialect, eos = model.chat.dialect, model.vocabulary.eos
-    reply = model.chat.reply(request(tools=TOOLS))
+    reply = model.chat.start(request(tools=TOOLS)).decoder
     answer = f"{dialect.think[1]}{dialect.after_think}{dialect.before_answer}Use files()."
     events = [event for token in [*model.tokens(answer), eos] for event in reply.push(token)]
     assert "make that call now" in model.spelled(reply.forced())

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jsonschema import Draft202012Validator
 
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse
-from model_worker.output.parser import Opening, Parser
+from model_worker.output.parser import Parser, ReplyStart
 from tests.worker.dialects.families import FAMILIES, assemble, blocks_of, family, request, tool, use
 
 AWKWARD = st.text(" \n\t\"'\\{}[]()<>,:=/$a7é€😀", max_size=8)
@@ -107,7 +107,7 @@ def test_rendered_calls_fit_the_grammar_and_parse_back_wherever_cut(name, kinds,
     schemas = {spec.name: spec.input_schema for spec in tools}
     cut = data.draw(st.integers(0, len(text)))
     for chunks in ([text], list(text), [text[:cut], text[cut:]]):
-        parser = Parser(model.chat.dialect, schemas, opening=Opening(name == "qwen3.5"))
+        parser = Parser(model.chat.dialect, schemas, opening=ReplyStart(name == "qwen3.5"))
         events = [event for chunk in chunks for event in parser.feed(chunk)]
         assert blocks_of(events + parser.close(cut=False)) == expected
 
@@ -128,7 +128,7 @@ def test_a_model_that_picks_at_random_still_makes_valid_calls(name):
     opening = "</think>" * ("DeepSeek" in name) + model.call(("move", {})).partition("move")[0]
     opening += 'move", "parameters":' if dialect.bare else ""
     for _ in range(4):
-        reply, events = model.chat.reply(request(tools=STRICT)), []
+        reply, events = model.chat.start(request(tools=STRICT)).decoder, []
         tokens = model.tokens(opening)
         for _ in range(2000):
             events += [event for token in tokens for event in reply.push(token)]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from model_worker import llama
-from model_worker.speculative.costs import Costs
+from model_worker.speculative.costs import BatchCostModel
 from tests.worker.rig import Rig, request
 
 SYSTEM = "You check facts about rivers, towns and bridges, and answer in one sentence. " * 4
@@ -17,10 +17,10 @@ def record(rig):
 
     def recording(runs):
         decode(runs)
-        slots, row = {slot.sequence: slot for slot in rig.engine.cache.slots}, 0
-        for sequence, start, tokens, outputs in runs:
+        slots, row = {slot.seq_id: slot for slot in rig.engine.cache.slots}, 0
+        for seq_id, start, tokens, outputs in runs:
             for offset in range(len(tokens) - outputs, len(tokens)):
-                seen = tuple(slots[sequence].tokens[: start + offset + 1])
+                seen = tuple(slots[seq_id].tokens[: start + offset + 1])
                 rows[seen] = context.logits(row + offset).copy()
             row += len(tokens)
 
@@ -42,7 +42,7 @@ def plain(weights, tokens, first, width):
 def measure(path):
     """Root-mean-square differences from one wide batch: ours, and llama.cpp's at other widths."""
     rig = Rig(path, max_tokens=32)
-    rig.engine.speculator.costs = Costs({1: 10, 64: 14})
+    rig.engine.speculator.costs = BatchCostModel({1: 10, 64: 14})
     rig.ask(request(STORY, conversation="earlier", system_prompt=SYSTEM))
     rows = record(rig)
     asked = (f"Repeat this: {STORY}", "Name a river.", "Name a town.")

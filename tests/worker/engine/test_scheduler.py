@@ -5,8 +5,8 @@ from collections import defaultdict
 from hypothesis import given
 from hypothesis import strategies as st
 
-from model_worker.engine.scheduler import Job, Scheduler
-from model_worker.kv.prefix_cache import Cache
+from model_worker.engine.scheduler import Scheduler, Sequence
+from model_worker.kv.prefix_cache import PrefixCache
 
 
 class Memory:
@@ -19,66 +19,66 @@ class Memory:
     def filled(self):
         return len({id(cell) for cells in self.sequences.values() for cell in cells})
 
-    def read(self, sequence):
-        return [cell[0] for cell in self.sequences[sequence]]
+    def read(self, seq_id):
+        return [cell[0] for cell in self.sequences[seq_id]]
 
     def reserve(self, cells):
         assert cells >= self.filled()
 
-    def shortest(self, sequence):
-        return len(self.sequences[sequence]) if self.recurrent else 0
+    def shortest(self, seq_id):
+        return len(self.sequences[seq_id]) if self.recurrent else 0
 
     def copy(self, source, target, length):
         assert not self.sequences[target] and length >= self.shortest(source)
         self.sequences[target] = self.sequences[source][:length]
 
-    def cut(self, sequence, length):
-        assert length == 0 or length >= self.shortest(sequence)
-        del self.sequences[sequence][length:]
+    def cut(self, seq_id, length):
+        assert length == 0 or length >= self.shortest(seq_id)
+        del self.sequences[seq_id][length:]
 
     def tokens(self, owner):
         return self.files.get(owner, [])
 
-    def save(self, owner, sequence, tokens, used_ns):
-        assert tokens == self.read(sequence)
+    def save(self, owner, seq_id, tokens, used_ns):
+        assert tokens == self.read(seq_id)
         if owner[1]:
             self.files[owner] = list(tokens)
 
-    def restore(self, owner, sequence):
-        self.sequences[sequence] = [[token] for token in self.files[owner]]
+    def restore(self, owner, seq_id):
+        self.sequences[seq_id] = [[token] for token in self.files[owner]]
         return list(self.files[owner])
 
 
 class World:
     def __init__(self, capacity=1000, slots=40, width=16, recurrent=False, aligned=False):
         self.memory = Memory(recurrent)
-        self.cache = Cache(
+        self.cache = PrefixCache(
             self.memory, self.memory, capacity=capacity, slots=slots, checkpointed=recurrent
         )
         self.scheduler = Scheduler(self.cache, width=width, concurrency=slots // 2, aligned=aligned)
         self.limits, self.finished, self.evaluated = {}, [], 0
 
     def submit(self, name, tokens, reply=1, store=None, checkpoints=()):
-        job = Job((name, store), list(tokens), checkpoints=dict(checkpoints))
-        self.limits[job] = len(job.tokens) + reply
-        self.scheduler.submit(job)
-        return job
+        seq = Sequence((name, store), list(tokens), checkpoints=dict(checkpoints))
+        self.limits[seq] = len(seq.tokens) + reply
+        self.scheduler.submit(seq)
+        return seq
 
     def step(self):
         batch = self.scheduler.next_batch()
         assert 0 < sum(batch.values()) <= self.scheduler.width
-        for job, size in batch.items():
-            assert self.memory.read(job.slot.sequence) == job.tokens[: job.done]
-            tokens = job.tokens[job.done : job.done + size]
-            self.memory.sequences[job.slot.sequence] += [[token] for token in tokens]
-            self.cache.extend(job.slot, tokens)
+        for seq, size in batch.items():
+            assert self.memory.read(seq.slot.seq_id) == seq.tokens[: seq.done]
+            tokens = seq.tokens[seq.done : seq.done + size]
+            self.memory.sequences[seq.slot.seq_id] += [[token] for token in tokens]
+            self.cache.extend(seq.slot, tokens)
             self.evaluated += size
         assert self.memory.filled() == self.cache.capacity - self.cache.free <= self.cache.capacity
-        for job in [job for job in batch if not job.pending]:
-            job.tokens.append(len(job.tokens) % 3)
-            if len(job.tokens) == self.limits[job]:
-                self.scheduler.remove(job)
-                self.finished.append(job)
+        for seq in [seq for seq in batch if not seq.pending]:
+            seq.tokens.append(len(seq.tokens) % 3)
+            if len(seq.tokens) == self.limits[seq]:
+                self.scheduler.remove(seq)
+                self.finished.append(seq)
         return batch
 
     def run(self):

@@ -166,7 +166,7 @@ def test_the_grammar_reaches_each_of_many_tools():
 def test_markup_is_forced_in_the_tokens_that_the_model_would_use(name, most_steps, ends_itself):
     model = family(name)
     tokens = model.tokens(model.call(("echo", {"text": "hello"})))
-    reply, steps = model.chat.reply(request(tools=ECHO)), 0
+    reply, steps = model.chat.start(request(tools=ECHO)).decoder, 0
     while tokens:
         forced = reply.forced()
         assert forced == tokens[: len(forced)]
@@ -214,7 +214,7 @@ def test_a_structured_reply_may_reason_first_but_not_end_there(name):
 
 def test_the_mask_agrees_with_allows():
     model = family("smollm2")
-    reply = model.chat.reply(request(tools=ECHO))
+    reply = model.chat.start(request(tools=ECHO)).decoder
     for token in model.tokens(model.call(("echo", {"text": "aXYZ"})).partition("XYZ")[0]):
         reply.push(token)
     logits = np.zeros(model.vocabulary.size, dtype=np.float32)

@@ -154,7 +154,7 @@ def test_scraps_of_markup_parse_alike_however_they_arrive(name, data, cut, struc
 def push_bytes(model, data, reason, **fields):
     """The events when the model spells `data` one byte a token, whatever the grammar says."""
     byte_tokens = {model.vocabulary.piece(token): token for token in range(256)}
-    reply = model.chat.reply(request(**fields))
+    reply = model.chat.start(request(**fields)).decoder
     events = [event for byte in data for event in reply.push(byte_tokens[bytes([byte])])]
     return assemble(events + reply.close(reason))
 
@@ -217,7 +217,7 @@ def test_a_stop_sequence_ends_the_answer_but_not_reasoning_or_a_call():
 @pytest.mark.parametrize("budget", [64, False])
 def test_endless_reasoning_is_closed_at_its_budget(name, budget):
     model = family(name, reasoning=budget)
-    dialect, reply = model.chat.dialect, model.chat.reply(request())
+    dialect, reply = model.chat.dialect, model.chat.start(request()).decoder
     opened = name == "qwen3.5" and budget
     events = [e for t in model.tokens("" if opened else dialect.think[0]) for e in reply.push(t)]
     (wait,) = model.tokens(" wait")

@@ -17,7 +17,7 @@ class Writer:
 
     def __init__(self, name, *messages):
         self.model = family(name, reasoning=False)
-        self.reply = self.model.chat.reply(request(*messages, tools=TOOLS))
+        self.reply = self.model.chat.start(request(*messages, tools=TOOLS)).decoder
         self.events = []
         self.take_forced()
 
@@ -181,7 +181,7 @@ def test_an_answer_that_is_no_such_loop_stays_whole(prompt, answer):
 def test_a_template_with_no_second_turn_answers_without_the_reminder(other_turns):
     source = f"{{% if messages[1] %}}{other_turns}{{% endif %}}{{{{ messages[-1].content }}}}"
     model = Family("qwen3", template=source)
-    reply = model.chat.reply(request(tools=TOOLS))
+    reply = model.chat.start(request(tools=TOOLS)).decoder
     tokens = [*model.tokens(PROSE), model.vocabulary.eos]
     events = [event for token in tokens for event in reply.push(token)]
     assert reply.ended

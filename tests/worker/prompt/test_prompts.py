@@ -17,7 +17,7 @@ from loopl_actors.protocol.content import (
 )
 from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.model import ModelRequest
-from model_worker.prompt.chat_format import Chat
+from model_worker.prompt.chat_format import ChatFormat
 from tests.worker.dialects.families import (
     FAMILIES,
     Family,
@@ -177,7 +177,7 @@ def test_a_template_gets_the_date_but_no_time_of_day(monkeypatch):
 )
 def test_a_bad_template_or_dialect_is_refused(options, message):
     with pytest.raises(ModelUnavailableError, match=message):
-        Chat(vocabulary("llama-bpe"), **options)
+        ChatFormat(vocabulary("llama-bpe"), **options)
 
 
 @pytest.mark.parametrize("source", ["google-gemma-2-2b-it", "MiniMax-M3"])

@@ -10,12 +10,12 @@ import pytest
 from loopl_actors.protocol.content import Message, ToolResult, ToolSpec, ToolUse
 from loopl_actors.protocol.model import ModelRequest
 from model_worker.engine.generation import Generation
-from model_worker.engine.retokenizer import WINDOW, Speller
+from model_worker.engine.retokenizer import WINDOW, Retokenizer
 from model_worker.engine.sampling import Sampler, Sampling
-from model_worker.engine.scheduler import Job
+from model_worker.engine.scheduler import Sequence
 from model_worker.llama import Vocabulary
-from model_worker.prompt.chat_format import Chat
-from model_worker.speculative.costs import Costs
+from model_worker.prompt.chat_format import ChatFormat
+from model_worker.speculative.costs import BatchCostModel
 from model_worker.speculative.speculator import Speculator
 
 CPU = {1: 31, 2: 47, 3: 62, 4: 73, 8: 122, 12: 161, 16: 158, 32: 292, 64: 492}
@@ -36,16 +36,19 @@ class Writer:
     """Makes the engine's choices for a model that is set on writing a given text."""
 
     def __init__(self, vocabulary):
-        self.vocabulary, self.chat = vocabulary, Chat(vocabulary)
+        self.vocabulary, self.chat = vocabulary, ChatFormat(vocabulary)
         self.speculator = Speculator(vocabulary, self.chat.dialect, repeatable=False)
-        self.speculator.costs = Costs(CPU)
+        self.speculator.costs = BatchCostModel(CPU)
         self.masks = 0
 
     def write(self, messages, text, conversation="c"):
         """Returns how many tokens the reply took, and each step's draft and its right part."""
         request = ModelRequest(conversation, tuple(messages), tools=(SAVE,))
-        job, reply = Job((conversation, None), self.chat.prompt(request)), self.chat.reply(request)
-        start, mask = len(job.tokens), reply.mask
+        seq, reply = (
+            Sequence((conversation, None), self.chat.prompt(request)),
+            self.chat.start(request).decoder,
+        )
+        start, mask = len(seq.tokens), reply.mask
         wanted = [*self.vocabulary.tokenize(text, special=False), self.vocabulary.eos]
 
         def counted_mask(logits):
@@ -54,19 +57,19 @@ class Writer:
 
         def logits(_):
             row = np.zeros(self.vocabulary.size, np.float32)
-            row[wanted[len(job.tokens) - start]] = 1
+            row[wanted[len(seq.tokens) - start]] = 1
             return row
 
         reply.mask = counted_mask
-        generation = Generation(job.tokens, 8192, reply, Sampler(Sampling(), None))
-        self.speculator.follow(job, request, generation)
+        generation = Generation(seq.tokens, 8192, reply, Sampler(Sampling(), None))
+        self.speculator.follow(seq, request, generation)
         steps = []
         while not generation.ended:
-            draft = [token for _, token in self.speculator.propose([job], 1, 63)]
+            draft = [token for _, token in self.speculator.propose([seq], 1, 63)]
             steps.append((len(draft), generation.advance(draft, logits)))
-        self.speculator.finish(job)
-        assert job.tokens[start:] == wanted[: len(job.tokens) - start]
-        return len(job.tokens) - start, steps
+        self.speculator.finish(seq)
+        assert seq.tokens[start:] == wanted[: len(seq.tokens) - start]
+        return len(seq.tokens) - start, steps
 
 
 def call(text):
@@ -81,8 +84,11 @@ def test_first_picks_that_fit_cost_no_pass_over_the_vocabulary(vocabulary):
 
 
 def test_a_first_pick_that_breaks_the_schema_is_replaced(vocabulary):
-    chat, request = Chat(vocabulary), ModelRequest("c", (Message("user", "Go"),), tools=(SAVE,))
-    reply, opening = chat.reply(request), call("").partition(' ""')[0]
+    chat, request = (
+        ChatFormat(vocabulary),
+        ModelRequest("c", (Message("user", "Go"),), tools=(SAVE,)),
+    )
+    reply, opening = chat.start(request).decoder, call("").partition(' ""')[0]
     for token in vocabulary.tokenize(opening, special=False):
         reply.push(token)
     number, quote = (vocabulary.tokenize(text, special=False)[0] for text in ("7", ' "'))
@@ -115,8 +121,8 @@ def test_a_reply_is_kept_in_the_tokens_that_the_next_prompt_will_have(vocabulary
     parts = ["a = 1\\", "n", "trace", "_on = 2\\", "n", "cache", "_size = 3 €"]
     script, tokens = spell(*parts), spell("Prompt:")
     assert script != spell("".join(parts))
-    reply = Chat(vocabulary).reply(ModelRequest("c", (Message("user", "Go"),)))
-    generation = Generation(tokens, 99, reply, Sampler(Sampling(), None), Speller(vocabulary))
+    reply = ChatFormat(vocabulary).start(ModelRequest("c", (Message("user", "Go"),))).decoder
+    generation = Generation(tokens, 99, reply, Sampler(Sampling(), None), Retokenizer(vocabulary))
     script.append(vocabulary.eos)
 
     def logits(drafted):
@@ -131,9 +137,9 @@ def test_a_reply_is_kept_in_the_tokens_that_the_next_prompt_will_have(vocabulary
 
 
 def test_usual_tokens_and_markers_are_never_respelled(vocabulary):
-    speller = Speller(vocabulary)
+    retokenizer = Retokenizer(vocabulary)
     tokens = vocabulary.tokenize(Path(__file__).read_text() + "日本<|im_end|>x y", special=True)
-    assert not any(speller.respell(tokens[n : n + WINDOW]) for n in range(len(tokens)))
+    assert not any(retokenizer.retokenize(tokens[n : n + WINDOW]) for n in range(len(tokens)))
 
 
 def test_an_earlier_reply_is_drafted_from_until_it_is_forgotten(vocabulary):
@@ -184,11 +190,11 @@ def test_drafts_that_keep_missing_are_given_up(vocabulary):
 )
 def test_the_width_follows_the_curve(curve, chance, width, expected):
     gains = [chance**n for n in range(1, 32)]
-    assert Costs(curve).affordable(gains, 1, width) == expected
+    assert BatchCostModel(curve).affordable(gains, 1, width) == expected
 
 
 def test_widths_that_only_look_cheap_after_a_slowdown_are_soon_found_out():
-    costs, drafting = Costs(), 0
+    costs, drafting = BatchCostModel(), 0
     for width in [*CPU] * 3:
         costs.observe(width, CPU[width])
     for _ in range(150):
@@ -201,7 +207,7 @@ def test_widths_that_only_look_cheap_after_a_slowdown_are_soon_found_out():
 @pytest.mark.parametrize("seed", range(10))
 def test_noisy_steps_do_not_put_an_end_to_drafting(seed):
     """Bursts of load triple a step's time, first in prose and then while a file is copied."""
-    costs, chance, load = Costs(), random.Random(seed), 1
+    costs, chance, load = BatchCostModel(), random.Random(seed), 1
     spent = written = 0
 
     def step(width):

@@ -16,7 +16,7 @@ from loopl_actors.protocol.wire import Settings
 from model_worker import llama
 from model_worker.engine.sampling import Sampling
 from model_worker.prompt import instructions
-from model_worker.prompt.chat_format import Chat
+from model_worker.prompt.chat_format import ChatFormat
 from model_worker.weights import resolve
 from model_worker.weights.hf_config import read_settings
 from model_worker.weights.hub import hf_hub_download
@@ -113,7 +113,7 @@ def test_the_real_tokenizer_and_template_carry_over(vocabulary):
     assert markers["<|im_start|>"] in vocabulary.controls
     assert not {markers["<think>"], markers["<tool_call>"]} & vocabulary.controls
     assert float(vocabulary.metadata["general.sampling.temp"]) == pytest.approx(0.6)
-    prompt = b"".join(map(vocabulary.piece, Chat(vocabulary).prompt(request("Hi"))))
+    prompt = b"".join(map(vocabulary.piece, ChatFormat(vocabulary).prompt(request("Hi"))))
     assert b"Reasoning Mode: /" in prompt and b"user\nHi<|im_end|>" in prompt
 
 
@@ -132,7 +132,7 @@ def asking(messages):
 
 def test_it_is_given_a_thought_after_the_prompt_and_after_the_last_result(vocabulary):
     def shown(**options):
-        tokens = Chat(vocabulary, **options).prompt(asking(steps()))
+        tokens = ChatFormat(vocabulary, **options).prompt(asking(steps()))
         return b"".join(map(vocabulary.piece, tokens)).decode()
 
     thoughts = re.findall(r"<think>\n(.*)\n</think>", shown())
@@ -155,7 +155,7 @@ def test_it_is_given_a_thought_after_the_prompt_and_after_the_last_result(vocabu
     ],
 )
 def test_it_leans_towards_a_call_only_where_one_may_be_due(vocabulary, messages, reasoning, bias):
-    reply = Chat(vocabulary, reasoning=reasoning).reply(asking(messages))
+    reply = ChatFormat(vocabulary, reasoning=reasoning).start(asking(messages)).decoder
     logits = np.zeros(vocabulary.size, np.float32)
     reply.bias(logits)
     reply.push(vocabulary.tokenize("So", False)[0])
@@ -164,7 +164,7 @@ def test_it_leans_towards_a_call_only_where_one_may_be_due(vocabulary, messages,
 
 
 def test_it_leans_further_towards_a_call_after_the_reminder(vocabulary):
-    reply = Chat(vocabulary).reply(asking(steps()[:1]))
+    reply = ChatFormat(vocabulary).start(asking(steps()[:1])).decoder
     for token in (*vocabulary.tokenize("Use ping(n=1).", False), vocabulary.eos):
         reply.push(token)
     for token in reply.forced():
@@ -175,8 +175,8 @@ def test_it_leans_further_towards_a_call_after_the_reminder(vocabulary):
 
 
 def test_its_reply_ends_after_one_call(vocabulary):
-    chat = Chat(vocabulary)
-    reply, events = chat.reply(asking(steps()[:1])), []
+    chat = ChatFormat(vocabulary)
+    reply, events = chat.start(asking(steps()[:1])).decoder, []
     for token in vocabulary.tokenize(
         chat.dialect.write(("ping", {"n": n}, "") for n in (1, 2)), True
     ):
@@ -186,7 +186,12 @@ def test_its_reply_ends_after_one_call(vocabulary):
 
 def test_it_is_greedy_unless_it_reasons_or_the_user_says_otherwise(vocabulary):
     given = (Settings(), Settings(reasoning=True), Settings(temperature=1))
-    chosen = [Sampling.choose(settings, vocabulary.metadata).temperature for settings in given]
+    chosen = []
+    for settings in given:
+        profile = ChatFormat(vocabulary, reasoning=settings.reasoning).profile
+        chosen.append(
+            Sampling.choose(settings, vocabulary.metadata, profile.temperature).temperature
+        )
     assert chosen == pytest.approx([0, 0.6, 1])
 
 
