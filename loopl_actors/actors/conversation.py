@@ -6,17 +6,15 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.eraser import Erasure
 from loopl_actors.actors.hook_bus import HookBus, ParseOutput
 from loopl_actors.actors.hub import Hub
 from loopl_actors.actors.orders import Abandon, Admit, Leave
 from loopl_actors.actors.route import Route
 from loopl_actors.actors.session import Session
-from loopl_actors.actors.store import Query, StoreActor
+from loopl_actors.actors.store import StoreActor
 from loopl_actors.cycle import results
 from loopl_actors.cycle.inputs import OutputChecked, Submit, Wake
-from loopl_actors.cycle.output import json_in
-from loopl_actors.protocol import answers, events
+from loopl_actors.protocol import answers, events, queries
 from loopl_actors.protocol.commands import (
     Command,
     Decide,
@@ -27,11 +25,11 @@ from loopl_actors.protocol.commands import (
     ReplaceMessages,
     Stop,
 )
+from loopl_actors.protocol.output import json_in
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.runtime.eraser import Erasure
 from loopl_actors.runtime.job import Broken
 from loopl_actors.runtime.subscribers import answer, deliver, refuse
-from loopl_actors.storage.sqlite.reader import Reader
-from loopl_actors.storage.sqlite.store import Store
 
 Order = Admit | Command | Erasure
 
@@ -135,11 +133,7 @@ class Desk:
             self.hub.job(child, order, replied, self.name)
 
     def _load(self, order: Order) -> None:
-        name, loaded = self.name, self.session.state is not None
-
-        def read(store: Store) -> Any:
-            result = store.result(name, order.spec.run_id) if isinstance(order, Admit) else None
-            return None if loaded else store.snapshot(name), result
+        run_id = order.spec.run_id if isinstance(order, Admit) else None
 
         def then(reply: Any) -> None:
             if reply[0]:
@@ -147,7 +141,7 @@ class Desk:
             if isinstance(order, Admit):
                 order.looked_up, order.result = True, reply[1]
 
-        self._wait(StoreActor, read, then)
+        self._wait(StoreActor, queries.Load(self.name, run_id, self.session.state is None), then)
 
     def _admit(self, order: Admit) -> None:
         session, task = self.session, order.spec
@@ -207,12 +201,12 @@ class Desk:
             answer(command, reply)
 
         if isinstance(command, GetMessages):
-            read = Reader.history if command.history else Reader.window
-            self._wait(StoreActor, Query(lambda r: answers.Messages(name, read(r, name))), done)
+            read = queries.ReadHistory(name) if command.history else queries.ReadWindow(name)
+            self._wait(StoreActor, read, lambda messages: done(answers.Messages(name, messages)))
         else:
             self._wait(
                 StoreActor,
-                Query(lambda reader: reader.runs(name, command.run_id, command.limit)),
+                queries.FindRuns(name, command.run_id, command.limit),
                 lambda runs: done(answers.Runs(tuple(map(self.as_it_stands, runs)))),
             )
 

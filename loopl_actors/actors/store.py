@@ -1,46 +1,29 @@
 """The actor that owns the store's connection."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TypeVar
 
 from loopl_actors.protocol.errors import StoreError
+from loopl_actors.protocol.queries import Erase, Query, Scrub, StoreMessage
 from loopl_actors.protocol.records import Batch
 from loopl_actors.runtime.child import Child, ChildDied
 from loopl_actors.runtime.job import Broken, Job
 from loopl_actors.runtime.threads import Threads
-from loopl_actors.storage.sqlite.reader import Reader, store_errors
-from loopl_actors.storage.sqlite.store import Store
+from loopl_actors.storage.interface import Store, StoreLockedError
 
 # The most jobs to take before the commits among them are synced.
 GROUP = 256
 
-
-@dataclass(eq=False)
-class Query:
-    """A read that may be long. It sees the commits sent before it, and holds up none after it."""
-
-    read: Callable[[Reader], Any]
-
-
-class Steps:
-    """Long work on the store. Whatever else is waiting gets its turn between two steps."""
-
-    def __init__(self, begin: Callable[[Store], Iterator[None]]) -> None:
-        self._begin = begin
-        self._steps: Iterator[None] | None = None
-
-    def take(self, store: Store) -> bool:
-        """False when there are no more."""
-        self._steps = self._steps or self._begin(store)
-        return next(self._steps, self) is not self
+T = TypeVar("T")
 
 
 class StoreActor(Child):
-    """A job is a `Batch`, a `Query`, `Steps`, or a quick function of the store.
+    """Commits, reads and erases for every conversation. Its messages are in `protocol.queries`.
 
-    All are safe to repeat, so none is claimed. Commits wait until the inbox is empty and then
-    share one sync. A store in memory has no sync to share, and no second connection for queries.
+    Commits wait until the inbox is empty and then share one sync. The reply to one is None once it
+    is durable, and a failure if it is in conflict. Every message is safe to repeat, so after a
+    restart the new actor is sent them again, and takes them on a fresh connection.
     """
 
     def __init__(self, report: Callable[[ChildDied], None], store: Store, readers: Threads) -> None:
@@ -48,56 +31,64 @@ class StoreActor(Child):
         self._store, self._readers = store, readers
         self._commits: list[Job] = []
         self._taken = 0
+        self._steps: dict[Job, Iterator[None]] = {}
 
     def perform(self, job: Job) -> None:
-        store, order = self._store, job.order
+        message: StoreMessage = job.order
         self._taken += 1
-        if job.over:
-            pass
-        elif isinstance(order, Batch):
-            self._commits.append(job)
-        elif isinstance(order, Query | Steps):
-            self._commit_waiting()
-            job.busy(order, True)
-            (self._query if isinstance(order, Query) else self._step)(job)
-        else:
-            job.finish(self._attempt(lambda: order(store)))
-        self._flush()
+        match message:
+            case _ if job.over:
+                self._steps.pop(job, None)
+            case Batch():
+                self._commits.append(job)
+            case Query(slow=False):
+                job.finish(_attempt(partial(self._store.read, message)))
+            case _:
+                self._commit_waiting()
+                job.busy((StoreActor, job), True)
+                if isinstance(message, Query):
+                    self._read_slowly(job, message)
+                else:
+                    self._take_step(job, message)
+        self._commit_if_due()
 
-    def _query(self, job: Job) -> None:
-        store, query = self._store, job.order.read
+    def ignore(self, message: object) -> None:
+        self._commit_if_due()
+
+    def _read_slowly(self, job: Job, query: Query[object]) -> None:
+        """Hand a query to a reader thread. A store in memory has no second connection for it."""
+        store = self._store
 
         def read(no_thread: Exception | None = None) -> None:
-            assert store.path
-            try:
-                with Reader.open(store.path) as reader:
-                    reply = query(reader)
-            except Exception as error:
-                reply = Broken(error)
-            self._finish(job, reply)
+            self._finish(job, _attempt(partial(store.read_concurrently, query), Exception))
 
-        reply = self._attempt(lambda: None if store.path else query(store))
-        if store.path and not isinstance(reply, Broken):
-            self._readers.submit(read, refuse=read)
+        if not store.location:
+            self._finish(job, _attempt(partial(store.read, query)))
+        elif failure := _attempt(store.verify):
+            self._finish(job, failure)
         else:
-            self._finish(job, reply)
+            self._readers.submit(read, refuse=read)
 
-    def _step(self, job: Job) -> None:
-        more = self._attempt(lambda: job.order.take(self._store))
-        if more is True:
+    def _take_step(self, job: Job, message: Erase | Scrub) -> None:
+        """Erase or scrub a little, then go to the back of the inbox so that others get a turn."""
+        store = self._store
+        steps = self._steps.pop(job, None) or (
+            store.erase(message.conversations) if isinstance(message, Erase) else store.scrub()
+        )
+        outcome = _attempt(lambda: next(steps, "done"))
+        if outcome is None:
+            self._steps[job] = steps
             self.actor_inbox.post(job)
         else:
-            self._finish(job, more or None)
+            self._finish(job, None if outcome == "done" else outcome)
 
     def _finish(self, job: Job, reply: object) -> None:
         job.finish(reply)
-        job.busy(job.order, False)
+        job.busy((StoreActor, job), False)
 
-    def ignore(self, message: object) -> None:
-        self._flush()
-
-    def _flush(self) -> None:
-        if self.actor_inbox.empty() or self._taken >= GROUP or not self._store.path:
+    def _commit_if_due(self) -> None:
+        # A store in memory has no sync to share.
+        if self.actor_inbox.empty() or self._taken >= GROUP or not self._store.location:
             self._commit_waiting()
 
     def _commit_waiting(self) -> None:
@@ -108,22 +99,37 @@ class StoreActor(Child):
             self._commit(commits)
 
     def _commit(self, jobs: list[Job]) -> None:
-        reply = self._attempt(lambda: self._store.commit([job.order for job in jobs]))
-        # One conversation's fault must not fail the others. A lock would only be waited for again.
-        if isinstance(reply, Broken) and len(jobs) > 1 and not _is_lock(reply.error.__cause__):
-            for job in jobs:
-                self._commit([job])
-        for job in jobs:
-            job.finish(reply)
-
-    def _attempt(self, operation: Callable[[], object]) -> object:
         try:
-            with store_errors(self._store.path):
-                self._store.verify()
-                return operation()
+            results = self._store.commit([job.order for job in jobs])
         except StoreError as error:
-            return Broken(error)
+            # One conversation's fault must not fail the others. A lock would only be met again.
+            retry_each = len(jobs) > 1 and not isinstance(error, StoreLockedError)
+            for job in jobs:
+                self._commit([job]) if retry_each else job.finish(Broken(error))
+        else:
+            for job, result in zip(jobs, results, strict=True):
+                job.finish(Broken(self._conflict(job.order)) if result == "conflict" else None)
+
+    def _conflict(self, batch: Batch) -> StoreError:
+        return StoreError(
+            f"another program changed the conversation {batch.conversation!r} in "
+            f"{self._store.location} during this run; let only its supervisor write to a store"
+        )
+
+    def on_stop(self) -> None:
+        self._store.disconnect()
+        super().on_stop()
+
+    def on_failure(
+        self, exception_type: object, exception_value: object, traceback: object
+    ) -> None:
+        self._store.disconnect()
+        super().on_failure(exception_type, exception_value, traceback)
 
 
-def _is_lock(error: BaseException | None) -> bool:
-    return getattr(error, "sqlite_errorname", "") == "SQLITE_BUSY"
+def _attempt(operation: Callable[[], T], expected: type[Exception] = StoreError) -> T | Broken:
+    """What the operation returns, or its failure as a reply."""
+    try:
+        return operation()
+    except expected as error:
+        return Broken(error)

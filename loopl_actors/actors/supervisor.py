@@ -15,15 +15,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from loopl_actors.actors.conversation import Desk, Order, reject
-from loopl_actors.actors.eraser import Eraser
 from loopl_actors.actors.hub import Hub
+from loopl_actors.actors.model import ModelActor
 from loopl_actors.actors.orders import Admit, CommandInbox, Sent, UseLoop, admission
-from loopl_actors.actors.store import Query, StoreActor
+from loopl_actors.actors.store import StoreActor
 from loopl_actors.cycle import results
 from loopl_actors.cycle.agent_spec import AgentSpec
 from loopl_actors.hooks import register
 from loopl_actors.log import log
-from loopl_actors.protocol import answers, commands
+from loopl_actors.protocol import answers, commands, queries
 from loopl_actors.protocol.commands import Command
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import clean
@@ -36,11 +36,11 @@ from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.child import ChildDied
 from loopl_actors.runtime.child_supervisor import CLOSE_TIMEOUT_S, Crew
 from loopl_actors.runtime.clock import Clock, SystemClock
+from loopl_actors.runtime.eraser import Eraser
 from loopl_actors.runtime.inbox import Actor
 from loopl_actors.runtime.job import Broken, Job
 from loopl_actors.runtime.subscribers import answer, refuse
-from loopl_actors.storage.sqlite.reader import Reader, store_errors
-from loopl_actors.storage.sqlite.store import Store
+from loopl_actors.storage import open_store
 from loopl_actors.tools.decorator import by_name
 
 SHUTTING_DOWN = "the supervisor is shutting down; send it to a new one"
@@ -75,10 +75,10 @@ class Supervisor(Actor):
             raise TypeError(f"config must be an AgentConfig, not {type(config).__name__}")
         setup = AgentSpec(config, clean(system_prompt), by_name(tools), register({}, hooks))
         with contextlib.ExitStack() as undo:
-            opened = undo.enter_context(contextlib.closing(Store(store)))
-            with store_errors(opened.path):
-                dormant = {RunRef(run.conversation, run.run_id) for run in opened.unfinished(None)}
-                self._orphans = opened.orphans()
+            opened = undo.enter_context(contextlib.closing(open_store(store)))
+            unfinished = opened.read(queries.FindUnfinished())
+            dormant = {RunRef(run.conversation, run.run_id) for run in unfinished}
+            self._orphans = opened.read(queries.FindOrphans())
             clock = SystemClock() if clock is None else clock
             undo.callback(clock.close)
             getattr(model, "open", lambda: None)()
@@ -86,11 +86,15 @@ class Supervisor(Actor):
             undo.callback(crew.close)
             crew.start()
             undo.pop_all()
-        setup = replace(setup, store=str(opened.path) if opened.path else None)
+        setup = replace(setup, store=opened.location)
         scope = contextvars.copy_context()
         self._hub = Hub(setup, clock, crew, self.actor_inbox, self._route, model, scope, dormant)
         self._desks: dict[str, Desk] = {}
-        self._eraser = Eraser(self._hub, lambda name: self._at_desk(name, lambda: None))
+        self._eraser = Eraser(
+            partial(self._hub.job, StoreActor),
+            self._forget_in_model,
+            lambda name: self._at_desk(name, lambda: None),
+        )
         # Commands wait here, in order, while the store says which conversations one is for.
         self._held: deque[Sent] = deque()
         self._looking_up: Command | None = None
@@ -219,28 +223,35 @@ class Supervisor(Actor):
                 raise RefusedError(SHUTTING_DOWN)
             case commands.Resume(name):
                 then = partial(self._resume, command, scope=scope)
-                self._look_up(command, lambda store: store.unfinished(name), then)
+                self._look_up(command, queries.FindUnfinished(name), then)
             case commands.Decide(approval_id):
                 decide = partial(self._decide, command)
-                self._look_up(command, lambda store: store.asked_in(approval_id), decide)
+                self._look_up(command, queries.LocateApproval(approval_id), decide)
             case commands.Forget():
                 erasure = self._eraser.begin(command, self._desks.__contains__)
                 for name in list(erasure.awaited):
                     self._route(name, erasure)
             case commands.GetApprovals():
                 now = hub.clock.now()
-                self._query(command, lambda store: store.approvals(now), answers.Approvals)
+                self._query(command, queries.FindApprovals(now), answers.Approvals)
             case commands.ListConversations(idle_for):
                 since = hub.clock.now() - idle_for if idle_for else math.inf
-                self._query(
-                    command, lambda store: store.conversations(since), answers.Conversations
-                )
+                self._query(command, queries.FindConversations(since), answers.Conversations)
             case commands.GetRuns(None, _, run_id, limit):
-                self._query(command, lambda store: store.runs(None, run_id, limit), self._runs)
+                self._query(command, queries.FindRuns(None, run_id, limit), self._runs)
             case _:
                 self._route(command.conversation, command)  # type: ignore[attr-defined]
 
-    def _query(self, command: Command, read: Callable[[Reader], Any], then: Any) -> None:
+    def _forget_in_model(self, names: tuple[str, ...], then: Callable[[Any], None]) -> None:
+        location = self._hub.setup.store
+
+        def forget(model: Any) -> None:
+            for name in names if hasattr(model, "forget") else ():
+                model.forget(name, location)
+
+        self._hub.job(ModelActor, forget, then)
+
+    def _query(self, command: Command, read: queries.Query[Any], then: Any) -> None:
         """Answer a command with what `then` makes of a read."""
 
         def replied(reply: Any) -> None:
@@ -249,10 +260,10 @@ class Supervisor(Actor):
             else:
                 answer(command, then(reply))
 
-        self._ask_store(Query(read), replied)
+        self._ask_store(read, replied)
 
     def _look_up(
-        self, command: Command, read: Callable[[Reader], Any], then: Callable[[Any], None]
+        self, command: Command, read: queries.Query[Any], then: Callable[[Any], None]
     ) -> None:
         """Find the conversations that a command is for, before any later command is taken."""
 

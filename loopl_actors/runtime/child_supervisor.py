@@ -24,7 +24,7 @@ from loopl_actors.runtime.executor import Runner
 from loopl_actors.runtime.inbox import join
 from loopl_actors.runtime.job import Job
 from loopl_actors.runtime.threads import LoopThread, Threads
-from loopl_actors.storage.sqlite.store import Store
+from loopl_actors.storage.interface import Store
 
 # More than `max_restarts` deaths of one child within this time are a crash loop.
 CRASH_LOOP_S = 10

@@ -40,7 +40,7 @@ from loopl_actors.cycle.state import State, restore
 from loopl_actors.cycle.table import TRANSITIONS, step
 from loopl_actors.protocol.content import history_fault
 from loopl_actors.protocol.records import Batch, RunSpec
-from loopl_actors.storage.sqlite.store import Store
+from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing.scripted_model import play
 
 TOOLS = {
@@ -78,7 +78,7 @@ class AnyOrder(RuleBasedStateMachine):
         groups = itertools.compress(HOOK_GROUPS, hooked)
         registered = {event: (print,) for group in groups for event in group}
         self.setup = AgentSpec(config, tools=TOOLS, hooks=registered, context_length=700)
-        self.store, self.ids, self.now = Store(None), itertools.count(), 0.0
+        self.store, self.ids, self.now = SQLiteStore(None), itertools.count(), 0.0
         self.texts, self.ended, self.answered = {}, set(), []
         self.may_start, self.approvals, self.allowed = Counter(), {}, set()
         self.task_texts, self.finished = [], {}

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from loopl_actors import Agent, Decide, Prompt, events
-from loopl_actors.storage.sqlite.store import Store
+from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing import ScriptedModel
 from tests.soak import workload
 from tests.soak.kit import Inbox
@@ -36,7 +36,7 @@ class Operator:
 
 
 def die_at_commit(number, before):
-    commit, numbers = Store.commit, itertools.count(1)
+    commit, numbers = SQLiteStore.commit, itertools.count(1)
 
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
@@ -45,11 +45,12 @@ def die_at_commit(number, before):
         fatal = next(numbers) == number
         if fatal and before:
             store.db.set_trace_callback(lambda statement: statement == "COMMIT" and die())
-        commit(store, batches)
+        results = commit(store, batches)
         if fatal:
             die()
+        return results
 
-    Store.commit = fatal_commit
+    SQLiteStore.commit = fatal_commit
 
 
 def start(folder):

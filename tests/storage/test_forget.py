@@ -21,7 +21,7 @@ from loopl_actors import (
 from loopl_actors.hooks import BeforeInvocationEvent
 from loopl_actors.protocol import records
 from loopl_actors.storage.sqlite import erase
-from loopl_actors.storage.sqlite.store import Store
+from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing import ScriptedModel
 from tests.soak import forgets
 from tests.soak.kit import Inbox, obey, until
@@ -117,7 +117,7 @@ def test_a_sub_agents_run_names_its_parent(store, inbox):
 
 def test_a_large_conversation_goes_in_steps_that_each_leave_it_valid(store):
     forgets.fill(store, ["large"], 12 * erase.STEP_BYTES)
-    with contextlib.closing(Store(store)) as opened:
+    with contextlib.closing(SQLiteStore(store)) as opened:
         left = []
         for _ in erase.delete(opened, ["large"]):
             assert opened.snapshot("large").window == ()
@@ -144,7 +144,7 @@ def test_a_store_that_shrinks_as_it_is_erased_goes_on(start, store):
 
 def test_a_scrub_writes_only_the_parts_that_have_something_to_zero(store, monkeypatch):
     forgets.fill(store, ["KEPT"], 2 * erase.STEP_BYTES)
-    with contextlib.closing(Store(store)) as opened:
+    with contextlib.closing(SQLiteStore(store)) as opened:
         list(erase.scrub(opened))
         written = []
         monkeypatch.setattr(erase.os, "pwrite", lambda *arguments: written.append(arguments))
@@ -170,7 +170,7 @@ def keep(store, revision):
 )
 def test_a_small_job_takes_as_many_steps_in_a_large_store(job):
     def steps(size):
-        with contextlib.closing(Store(None)) as store:
+        with contextlib.closing(SQLiteStore(None)) as store:
             store.commit([forgets.turn("long", number, 30) for number in range(size)])
             others = (records.AddRun(records.RunSpec("waiting")),)
             store.commit([records.Batch(f"c{n}", 1, 1, others) for n in range(size)])

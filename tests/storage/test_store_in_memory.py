@@ -20,7 +20,7 @@ from loopl_actors import (
 from loopl_actors.actors.session import Session
 from loopl_actors.cycle import table
 from loopl_actors.cycle.inputs import ToolDone
-from loopl_actors.storage.sqlite.store import Store
+from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing import ScriptedModel, VirtualClock
 from tests.support.helpers import Heard, results
 
@@ -65,20 +65,20 @@ def test_a_fault_of_ours_loses_no_message_and_repeats_no_call(monkeypatch):
 
 
 def test_a_failed_commit_loses_no_message_and_repeats_no_call(monkeypatch):
-    ran, end_run = [], Store._end_run
+    ran, end_run = [], SQLiteStore._end_run
 
     def act(n: int) -> None:
         ran.append(n)
 
     def fail_once(*arguments):
-        monkeypatch.setattr(Store, "_end_run", end_run)
+        monkeypatch.setattr(SQLiteStore, "_end_run", end_run)
         raise OSError("no memory")
 
     def script(request):
         done = len(results(request.messages))
         return ToolUse("act", {"n": done}) if done < 2 else "Done."
 
-    monkeypatch.setattr(Store, "_end_run", fail_once)
+    monkeypatch.setattr(SQLiteStore, "_end_run", fail_once)
     with Agent(ScriptedModel(script), tools=[act]) as agent:
         with pytest.raises(EventLoopError, match="no memory"):
             agent("Go")
@@ -88,14 +88,14 @@ def test_a_failed_commit_loses_no_message_and_repeats_no_call(monkeypatch):
 
 
 def test_while_commits_fail_reads_are_refused_and_nothing_is_lost(monkeypatch):
-    ran, commit = [], Store.commit
+    ran, commit = [], SQLiteStore.commit
 
     def fail(*arguments):
-        raise OSError("no memory")
+        raise StoreError("no memory")
 
     def act(n: int) -> None:
         ran.append(n)
-        monkeypatch.setattr(Store, "commit", fail)
+        monkeypatch.setattr(SQLiteStore, "commit", fail)
 
     def script(request):
         return "Done." if results(request.messages) else ToolUse("act", {"n": 0})
@@ -106,7 +106,7 @@ def test_while_commits_fail_reads_are_refused_and_nothing_is_lost(monkeypatch):
         with pytest.raises(StoreError, match="no memory"):
             agent.history()
         assert [result.reason for result in agent.resume()] == ["store_error"]
-        monkeypatch.setattr(Store, "commit", commit)
+        monkeypatch.setattr(SQLiteStore, "commit", commit)
         assert [result.text for result in agent.resume()] == ["Done."]
         assert len(agent.history()) == 4
     assert ran == [0]
@@ -126,16 +126,16 @@ def test_a_conversation_leaves_memory_without_a_collection():
 
 
 def test_a_run_that_outpaces_the_store_starves_no_read_and_no_stop(monkeypatch):
-    heard, numbers, commit = Heard(), itertools.count(), Store.commit
+    heard, numbers, commit = Heard(), itertools.count(), SQLiteStore.commit
 
     def slow(store, batches):
         for _ in range(50):  # Round trips, in which the run gets its next reply.
             agent.status()
-        commit(store, batches)
+        return commit(store, batches)
 
     def act(n: int) -> None:
         if n == 3:
-            monkeypatch.setattr(Store, "commit", slow)
+            monkeypatch.setattr(SQLiteStore, "commit", slow)
             agent.supervisor.tell(GetMessages())
             agent.supervisor.tell(Stop())
 

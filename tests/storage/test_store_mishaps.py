@@ -22,7 +22,7 @@ from loopl_actors import (
 )
 from loopl_actors.protocol import records
 from loopl_actors.storage.sqlite.reader import Reader
-from loopl_actors.storage.sqlite.store import Store
+from loopl_actors.storage.sqlite.store import SQLiteStore
 from tests.soak import meddling
 from tests.soak.kit import PATIENCE_S, Inbox
 from tests.soak.senders import DELETIONS
@@ -59,8 +59,8 @@ def test_a_second_writer_is_refused_whatever_became_of_the_lock_file(start, host
 
 def test_a_forked_child_does_not_keep_the_lock_of_a_parent_that_died(start, store):
     program = """import os, sys
-from loopl_actors.storage.sqlite.store import Store
-store = Store(sys.argv[1])
+from loopl_actors.storage import open_store
+store = open_store(sys.argv[1])
 if os.fork() == 0:
     print(flush=True)
     sys.stdin.read()
@@ -160,11 +160,10 @@ def test_a_commit_is_applied_or_a_duplicate_or_a_conflict():
         )
         return records.Batch("c", revision, 0, writes)
 
-    with contextlib.closing(Store(None)) as store:
-        store.commit([first := batch(1, "a"), first])
+    with contextlib.closing(SQLiteStore(None)) as store:
+        assert store.commit([first := batch(1, "a"), first]) == ["applied", "duplicate"]
         for loser in (batch(1, "b"), batch(3, "c")):
-            with pytest.raises(StoreError, match="another program changed"):
-                store.commit([loser])
+            assert store.commit([loser]) == ["conflict"]
         assert [run.run_id for run in store.runs()] == ["a"]
 
 

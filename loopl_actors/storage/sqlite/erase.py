@@ -6,17 +6,22 @@ VACUUM, stops all writing for as long as it takes to copy the store. `scrub` zer
 place instead, as the file format allows: https://www.sqlite.org/fileformat.html#b_tree_pages
 """
 
+from __future__ import annotations
+
 import contextlib
 import os
 import sqlite3
 import struct
 import time
 from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.wire import state_files
 from loopl_actors.storage.sqlite.format import BUSY_TIMEOUT_S
-from loopl_actors.storage.sqlite.store import Store
+
+if TYPE_CHECKING:
+    from loopl_actors.storage.sqlite.store import SQLiteStore as Store
 
 # What one step deletes or scrubs, and what a row or a conversation counts for beyond its text.
 STEP_BYTES, ROW_BYTES, CONVERSATION_BYTES = 2**18, 500, 2000

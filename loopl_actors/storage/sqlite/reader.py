@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from msgspec.json import decode
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
+from loopl_actors.protocol import queries
 from loopl_actors.protocol.answers import ConversationInfo, RunInfo
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.errors import StoreError
@@ -22,6 +23,7 @@ from loopl_actors.protocol.records import (
     Snapshot,
 )
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.storage.interface import StoreLockedError
 from loopl_actors.storage.sqlite.format import open_reader
 
 ALL = 2**62
@@ -39,7 +41,8 @@ def store_errors(path: Path | None) -> Iterator[None]:
         }
         usual = "check its path, its permissions and its disk" if path else "free some memory"
         remedy = remedies.get(getattr(error, "sqlite_errorname", ""), usual)
-        raise StoreError(f"the store {path or 'in memory'} failed ({error}); {remedy}") from error
+        kind = StoreLockedError if remedy is remedies["SQLITE_BUSY"] else StoreError
+        raise kind(f"the store {path or 'in memory'} failed ({error}); {remedy}") from error
 
 
 class Reader:
@@ -55,6 +58,29 @@ class Reader:
         with store_errors(path), open_reader(path.expanduser().resolve()) as db:
             db.execute("BEGIN")
             yield cls(db)
+
+    def read(self, query: queries.Query[queries.Reply]) -> queries.Reply:
+        answers: dict[type, Any] = {
+            queries.Load: lambda name, run_id, whole: (
+                self.snapshot(name) if whole else None,
+                None if run_id is None else self.result(name, run_id),
+            ),
+            queries.ReadHistory: lambda name, start, end, run_id: self.history(
+                name, start, ALL if end is None else end, run_id
+            ),
+            queries.ReadWindow: self.window,
+            queries.FindRuns: self.runs,
+            queries.FindUnfinished: self.unfinished,
+            queries.FindOrphans: lambda: tuple(self.orphans()),
+            queries.FindConversations: self.conversations,
+            queries.FindApprovals: self.approvals,
+            queries.LocateApproval: self.asked_in,
+            queries.FindErasable: lambda names: tuple(
+                name for each in self.erasable(names).values() for name in each
+            ),
+        }
+        reply: queries.Reply = answers[type(query)](*astuple(query))
+        return reply
 
     def _rows(self, query: str, *values: object) -> list[Any]:
         return self.db.execute(query, values).fetchall()

@@ -1,8 +1,6 @@
 """Writing to a store."""
 
 import contextlib
-import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import assert_never
@@ -10,11 +8,13 @@ from typing import assert_never
 import msgspec
 from msgspec.structs import replace
 
-from loopl_actors.cycle.output import json_in
 from loopl_actors.protocol import records
 from loopl_actors.protocol.content import Message
-from loopl_actors.protocol.errors import StoreError
+from loopl_actors.protocol.output import json_in
+from loopl_actors.protocol.queries import Query, Reply
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.storage.interface import CommitResult
+from loopl_actors.storage.sqlite import erase
 from loopl_actors.storage.sqlite.file import StoreFile
 from loopl_actors.storage.sqlite.format import connect, create_tables, digest
 from loopl_actors.storage.sqlite.reader import Reader, store_errors
@@ -45,21 +45,11 @@ def _without_superseded(writes: Sequence[records.Write]) -> list[records.Write]:
     return kept[::-1]
 
 
-def _location(given: str | os.PathLike[str] | None) -> Path | None:
-    if given is None or os.fspath(given) == ":memory:":
-        return None
-    if re.match(r"file:|[a-z][a-z0-9+]+:/", os.fspath(given)):
-        raise StoreError(
-            "the store must be a file's path, not a URL; or use None for one in memory"
-        )
-    return Path(given).expanduser().resolve()
-
-
-class Store(Reader):
+class SQLiteStore(Reader):
     """The one writer of a store file or, with no path, of a store in memory."""
 
-    def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        self.path = _location(path)
+    def __init__(self, path: Path | None) -> None:
+        self.path, self.location = path, str(path) if path else None
         with store_errors(self.path):
             self.file = StoreFile(self.path) if self.path else None
             super().__init__(self.file.db if self.file else connect(":memory:"))
@@ -70,10 +60,37 @@ class Store(Reader):
     def close(self) -> None:
         (self.file or self.db).close()
 
+    def disconnect(self) -> None:
+        self.db.rollback()
+
+    def read(self, query: Query[Reply]) -> Reply:
+        self.verify()
+        with store_errors(self.path):
+            return super().read(query)
+
+    def read_concurrently(self, query: Query[Reply]) -> Reply:
+        assert self.path
+        with Reader.open(self.path) as reader:
+            return reader.read(query)
+
+    def erase(self, conversations: Sequence[str]) -> Iterator[None]:
+        return self._in_steps(erase.delete(self, conversations))
+
+    def scrub(self) -> Iterator[None]:
+        return self._in_steps(erase.scrub(self))
+
+    def _in_steps(self, steps: Iterator[None]) -> Iterator[None]:
+        with store_errors(self.path):
+            self.verify()
+            for _ in steps:
+                yield
+                self.verify()
+
     def verify(self) -> None:
         """Raise `StoreError` unless this is the store that the next start will open."""
         if self.file:
-            self.file.verify()
+            with store_errors(self.path):
+                self.file.verify()
             self.db = self.file.db
 
     @contextlib.contextmanager
@@ -88,14 +105,12 @@ class Store(Reader):
                     self.file.stamp()
             self.verify()
 
-    def commit(self, batches: Sequence[records.Batch]) -> None:
-        """Apply all the batches, durably and with one sync, or none of them."""
+    def commit(self, batches: Sequence[records.Batch]) -> list[CommitResult]:
+        self.verify()
         with self.transaction():
-            for batch in batches:
-                self._apply(batch)
+            return [self._apply(batch) for batch in batches]
 
-    def _apply(self, batch: records.Batch) -> None:
-        """A batch is applied, or it is a duplicate, or it is a conflict and raises."""
+    def _apply(self, batch: records.Batch) -> CommitResult:
         name = batch.conversation
         if batch.revision == 1:
             self._rows("INSERT OR IGNORE INTO conversations (id) VALUES (?)", name)
@@ -104,12 +119,9 @@ class Store(Reader):
         )
         revision, last_batch, parent = found[0] if found else (None, None, None)
         if last_batch == batch.id:
-            return
+            return "duplicate"
         if revision != batch.revision - 1:
-            raise StoreError(
-                f"another program changed the conversation {name!r} in {self.path} during this "
-                "run; let only its supervisor write to a store"
-            )
+            return "conflict"
         self._rows(
             "UPDATE conversations SET revision = ?, updated = ?, last_batch = ? WHERE id = ?",
             *(batch.revision, batch.time, batch.id, name),
@@ -119,6 +131,7 @@ class Store(Reader):
             self._rows(query, batch.time, ancestor)
         for write in _without_superseded(batch.writes):
             self._write(name, write)
+        return "applied"
 
     def _write(self, name: str, write: records.Write) -> None:
         match write:

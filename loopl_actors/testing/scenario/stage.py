@@ -19,7 +19,7 @@ from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.records import Batch
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.inbox import join
-from loopl_actors.runtime.job import Job
+from loopl_actors.runtime.job import Broken, Job
 from loopl_actors.testing.clock import Director
 from loopl_actors.testing.scenario import steps
 from loopl_actors.testing.scenario.doubles import ScenarioDoubles
@@ -49,13 +49,9 @@ class _Director(Director):
     disk_full = False
 
     def track(self, job: Job) -> None:
-        if self.disk_full and isinstance(job.order, Batch):
-            job.order = _fail_to_write
         super().track(job)
-
-
-def _fail_to_write(store: object) -> None:
-    raise StoreError("the disk is full")
+        if self.disk_full and isinstance(job.order, Batch):
+            job.finish(Broken(StoreError("the disk is full")))
 
 
 class Stage:

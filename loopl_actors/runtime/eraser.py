@@ -1,20 +1,21 @@
-"""Carries out `Forget` commands, many at a time, while the other conversations go on."""
+"""Carries out `Forget` commands, many at a time, while the other conversations go on.
+
+One waits for its conversations' earlier commands, and holds back their later ones. The store says
+which of them have no unfinished run. The model forgets those, the store deletes them, the
+conversations are let go, and the answer is sent once the disk has been scrubbed.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from loopl_actors.actors.hub import Hub
-from loopl_actors.actors.model import ModelActor
-from loopl_actors.actors.store import Query, Steps, StoreActor
 from loopl_actors.protocol.answers import Done
 from loopl_actors.protocol.commands import Forget
 from loopl_actors.protocol.errors import BusyError
-from loopl_actors.runtime.child import Child
+from loopl_actors.protocol.queries import Erase, FindErasable, Scrub, StoreMessage
 from loopl_actors.runtime.job import Broken
 from loopl_actors.runtime.subscribers import answer, refuse
-from loopl_actors.storage.sqlite import erase
 
 MOST_NAMES_SHOWN = 20
 
@@ -47,10 +48,19 @@ class Erasure:
 
 
 class Eraser:
-    """Commands that come during one deletion share the next, and then all share one scrub."""
+    """Commands that come during one deletion share the next, and then all share one scrub.
 
-    def __init__(self, hub: Hub, proceed: Callable[[str], None]) -> None:
-        self._hub, self._proceed = hub, proceed
+    `ask_store` and `forget_in_model` send a child a job, and pass its reply to their second
+    argument. `proceed` lets a conversation go on with the commands that were held back.
+    """
+
+    def __init__(
+        self,
+        ask_store: Callable[[StoreMessage, Callable[[Any], None]], object],
+        forget_in_model: Callable[[tuple[str, ...], Callable[[Broken | None], None]], object],
+        proceed: Callable[[str], None],
+    ) -> None:
+        self._ask_store, self._forget_in_model, self._proceed = ask_store, forget_in_model, proceed
         self._by_name: dict[str, tuple[Erasure, ...]] = {}
         self._ready: list[Erasure] = []
         self._deleted: list[Erasure] = []
@@ -80,42 +90,30 @@ class Eraser:
         if self._ready and not self._deleting:
             batch, self._ready, self._deleting = self._ready, [], True
             names = set[str]().union(*(each.holds for each in batch))
-            query = Query(lambda reader: reader.erasable(names))
-            self._ask(batch, StoreActor, query, self._erase_in_model)
+            self._ask_store(FindErasable(tuple(names)), partial(self._erase_in_model, batch))
         elif self._deleted and not (self._deleting or self._scrubbing):
             batch, self._deleted, self._scrubbing = self._deleted, [], True
-            self._hub.job(StoreActor, Steps(erase.scrub), partial(self._scrubbed, batch))
+            self._ask_store(Scrub(), partial(self._scrubbed, batch))
 
-    def _ask(
-        self, batch: list[Erasure], child: type[Child], order: Any, then: Callable[..., None]
-    ) -> None:
-        def replied(reply: Any) -> None:
-            if isinstance(reply, Broken):
-                self._end_deletion(batch, reply.error)
-            else:
-                then(batch, reply)
-
-        self._hub.job(child, order, replied)
-
-    def _erase_in_model(self, batch: list[Erasure], families: dict[str, list[str]]) -> None:
+    def _erase_in_model(self, batch: list[Erasure], names: tuple[str, ...] | Broken) -> None:
         """The model goes first: if it fails, the store still knows which sub-agents there were."""
+        if isinstance(names, Broken):
+            self._end_deletion(batch, names)
+            return
+        erasable = set(names)
         for erasure in batch:
-            busy = erasure.holds - families.keys()
+            busy = erasure.holds - erasable
             erasure.busy |= busy
             self._release(erasure, busy)
-        names, path = [name for each in families.values() for name in each], self._hub.setup.store
+        self._forget_in_model(names, partial(self._erase_in_store, batch, Erase(names)))
 
-        def in_model(model: Any) -> None:
-            for name in names if hasattr(model, "forget") else ():
-                model.forget(name, path)
+    def _erase_in_store(self, batch: list[Erasure], erase: Erase, failure: Broken | None) -> None:
+        if failure:
+            self._end_deletion(batch, failure)
+        else:
+            self._ask_store(erase, partial(self._end_deletion, batch))
 
-        def in_store(batch: list[Erasure], _: None) -> None:
-            steps = Steps(lambda store: erase.delete(store, names))
-            self._ask(batch, StoreActor, steps, self._end_deletion)
-
-        self._ask(batch, ModelActor, in_model, in_store)
-
-    def _end_deletion(self, batch: list[Erasure], error: BaseException | None) -> None:
+    def _end_deletion(self, batch: list[Erasure], failure: Broken | None) -> None:
         self._deleting = False
         for erasure in batch:
             erased = bool(erasure.holds)
@@ -123,10 +121,10 @@ class Eraser:
             for name in (erasure.command.conversation, *erasure.command.more):
                 if others := tuple(e for e in self._by_name.pop(name, ()) if e is not erasure):
                     self._by_name[name] = others
-            if erased and error is None:
+            if erased and not failure:
                 self._deleted.append(erasure)
             else:
-                self._answer([erasure], error)
+                self._answer([erasure], failure.error if failure else None)
         self._advance()
 
     def _release(self, erasure: Erasure, names: set[str]) -> None:
@@ -134,9 +132,9 @@ class Eraser:
         for name in names & erasure.blocked:
             self._proceed(name)
 
-    def _scrubbed(self, batch: list[Erasure], reply: Broken | None) -> None:
+    def _scrubbed(self, batch: list[Erasure], failure: Broken | None) -> None:
         self._scrubbing = False
-        self._answer(batch, reply.error if reply else None)
+        self._answer(batch, failure.error if failure else None)
         self._advance()
 
     def _answer(self, batch: Iterable[Erasure], error: BaseException | None) -> None:

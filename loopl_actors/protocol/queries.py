@@ -1,0 +1,114 @@
+"""The messages that the StoreActor takes: a `Batch` of writes, queries, and requests to erase.
+
+A query's base class names the type of its reply. `storage/reads.py` has the SQL for each.
+"""
+
+import math
+from typing import ClassVar, Generic, TypeVar
+
+import msgspec
+
+from loopl_actors.protocol.answers import ConversationInfo, RunInfo
+from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.events import ApprovalNeeded
+from loopl_actors.protocol.records import Batch, Snapshot
+from loopl_actors.protocol.result import AgentResult
+
+Reply = TypeVar("Reply", covariant=True)
+
+
+class Query(msgspec.Struct, Generic[Reply], frozen=True):
+    """A read. It sees every commit that has been acknowledged.
+
+    One that is `slow` grows with the store, and so runs beside the commits instead of between
+    them. It also sees the commits that were sent before it and are still waiting.
+    """
+
+    slow: ClassVar[bool] = False
+
+
+class Load(Query[tuple[Snapshot | None, AgentResult | None]], frozen=True):
+    """A conversation's snapshot, if that is wanted, and the result of `run_id`, if it has one."""
+
+    conversation: str
+    run_id: str | None = None
+    with_snapshot: bool = True
+
+
+class ReadHistory(Query[tuple[Message, ...]], frozen=True):
+    """The messages at positions from `start` up to `end`, or only those that one run added."""
+
+    slow = True
+    conversation: str
+    start: int = 0
+    end: int | None = None
+    run_id: str | None = None
+
+
+class ReadWindow(Query[tuple[Message, ...]], frozen=True):
+    """The messages that the model would see next."""
+
+    slow = True
+    conversation: str
+
+
+class FindRuns(Query[tuple[RunInfo, ...]], frozen=True):
+    """The newest `limit` runs that match, oldest first. Unfinished ones read as suspended."""
+
+    slow = True
+    conversation: str | None = None
+    run_id: str | None = None
+    limit: int | None = None
+
+
+class FindUnfinished(Query[tuple[RunInfo, ...]], frozen=True):
+    """The runs to resume, for one conversation and its ancestors or for all, oldest first.
+
+    Sub-agents' runs are left out, since their parents pick them up.
+    """
+
+    conversation: str | None = None
+
+
+class FindOrphans(Query[tuple[str, ...]], frozen=True):
+    """The conversations of unfinished sub-agents that no call waits for."""
+
+
+class FindConversations(Query[tuple[ConversationInfo, ...]], frozen=True):
+    """The conversations whose family has not changed after a time, oldest first."""
+
+    slow = True
+    unchanged_since: float = math.inf
+
+
+class FindApprovals(Query[tuple[ApprovalNeeded, ...]], frozen=True):
+    """The approvals that can still be decided at `now`, the most urgent first."""
+
+    slow = True
+    now: float
+
+
+class LocateApproval(Query[str | None], frozen=True):
+    """The conversation that asked for an approval, even one that is over."""
+
+    approval_id: str
+
+
+class FindErasable(Query[tuple[str, ...]], frozen=True):
+    """Those of `conversations` whose family has no unfinished run, each before its descendants."""
+
+    slow = True
+    conversations: tuple[str, ...]
+
+
+class Erase(msgspec.Struct, frozen=True):
+    """Delete the conversations that `FindErasable` gave. The reply is None."""
+
+    conversations: tuple[str, ...]
+
+
+class Scrub(msgspec.Struct, frozen=True):
+    """Overwrite what deleted rows have left on the disk. The reply is None."""
+
+
+StoreMessage = Batch | Query[object] | Erase | Scrub

@@ -1,0 +1,48 @@
+"""What the rest of the program may ask of a store, whichever database is behind it."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, Protocol
+
+from loopl_actors.protocol.errors import StoreError
+from loopl_actors.protocol.queries import Query, Reply
+from loopl_actors.protocol.records import Batch
+
+# A batch is a duplicate if it was its conversation's last commit, and in conflict if it does not
+# follow that commit. Neither changes anything, and a conflict must not be acknowledged.
+CommitResult = Literal["applied", "duplicate", "conflict"]
+
+
+class StoreLockedError(StoreError):
+    """Another program kept the whole store locked for as long as we would wait."""
+
+
+class Store(Protocol):
+    """An open store and its connection, for one thread at a time. Failures are `StoreError`s."""
+
+    @property
+    def location(self) -> str | None:
+        """Where the store is, or None if it is in memory and so ends with the process."""
+
+    def commit(self, batches: Sequence[Batch]) -> list[CommitResult]:
+        """Commit the batches durably, with one sync. If it raises, acknowledge none of them."""
+
+    def read(self, query: Query[Reply]) -> Reply:
+        """Answer a query on the connection that commits."""
+
+    def read_concurrently(self, query: Query[Reply]) -> Reply:
+        """Answer a query from any thread, on a connection of its own. It needs a `location`."""
+
+    def erase(self, conversations: Sequence[str]) -> Iterator[None]:
+        """Delete conversations in short steps, between which the store is free for other work."""
+
+    def scrub(self) -> Iterator[None]:
+        """Overwrite what deleted rows have left on the disk, in short steps too."""
+
+    def verify(self) -> None:
+        """Make sure that others who open the store now would find every commit."""
+
+    def disconnect(self) -> None:
+        """Have the next call use a fresh connection. The data and the right to write are kept."""
+
+    def close(self) -> None:
+        """Give up the store, so that another process can write to it."""
