@@ -15,7 +15,7 @@ from loopl_actors import AgentConfig, Message, Prompt, ToolUse, hook, hooks, too
 from loopl_actors.cli import toolfile
 from loopl_actors.cli.replay import replay as command
 from loopl_actors.testing import RecordingAgent, ScenarioError, ScriptedModel, replay
-from loopl_actors.testing.scenario import doubles
+from loopl_actors.testing.scenario.doubles import playback
 
 SOURCE = Path(__file__).with_name("ops_agent.py")
 RELEASED = Path(__file__).with_name("released")
@@ -202,7 +202,7 @@ def test_a_difference_deep_in_a_long_entry_is_shown(tmp_path):
 
 def test_real_code_that_outlasts_its_timeout_fails(write, monkeypatch):
     now = [0]
-    monkeypatch.setattr(doubles, "monotonic", lambda: now[0])
+    monkeypatch.setattr(playback, "monotonic", lambda: now[0])
 
     def slow(event=None):
         now[0] += 6

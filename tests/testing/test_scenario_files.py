@@ -160,3 +160,19 @@ def test_the_manual_has_a_working_example_and_names_every_key(tmp_path):
     keys |= {*STEPS, *FIELDS, *(key for fields in FIELDS.values() for key in fields)}
     keys -= {"line", *Metrics.__struct_fields__}
     assert {key for key in keys if not re.search(f"`{key}[`:]", manual)} == set()
+
+
+def test_a_step_has_every_field_of_its_command(write):
+    report = replay(
+        write("""
+        model: [One., Two., Three.]
+        steps:
+          - prompt: {text: a, conversation: a, run_id: null}
+          - prompt: {text: b, conversation: b}
+          - prompt: {text: c, conversation: c}
+          - forget: {conversation: a, more: [b]}
+          - list_conversations
+        """)
+    )
+    assert report.trace[-1].fields["names"] == ["c"]
+    assert next(e for e in report.trace if e.kind == "Accepted").fields["run"] == "r1"

@@ -19,7 +19,8 @@ from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.clock import Clock, SystemClock
 from loopl_actors.runtime.job import Job
-from loopl_actors.testing.record.tap import Data, Recorder
+from loopl_actors.testing.record.scripts import Data
+from loopl_actors.testing.record.tap import Recorder
 from loopl_actors.testing.scenario.file import VERSION, parse
 from loopl_actors.testing.scenario.report import brief, show
 from loopl_actors.testing.scenario.stage import replay

@@ -1,7 +1,7 @@
-"""Takes down a real run as the parts of a scenario. It works in the supervisor's thread."""
+"""Watches a real agent's commands, events and jobs, and notes them as the parts of a scenario."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,39 +10,38 @@ import msgspec
 from loopl_actors.actors.orders import Sent, admission
 from loopl_actors.actors.tool_pool import BadArgumentsError
 from loopl_actors.cycle import assembler, effects, inputs
-from loopl_actors.hooks import register
 from loopl_actors.protocol import commands, events
 from loopl_actors.protocol.config import AgentConfig
-from loopl_actors.protocol.content import Message, ReasoningBlock, clip
-from loopl_actors.protocol.errors import describe
-from loopl_actors.protocol.hooks import BeforeModelCallEvent, BeforeToolCallEvent
+from loopl_actors.protocol.content import Message, clip
+from loopl_actors.protocol.hooks import BeforeModelCallEvent
 from loopl_actors.protocol.stream import Loading
-from loopl_actors.protocol.tool import SubAgent, Tool
+from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.job import Job
-from loopl_actors.testing.scenario.doubles import hook_name
-from loopl_actors.testing.scenario.script import ERRORS, script_of, specs_of
+from loopl_actors.testing.record import scripts
+from loopl_actors.testing.record.scripts import Data, without_none
+from loopl_actors.testing.scenario.real_checks import hook_name
+from loopl_actors.testing.scenario.script import script_of
 from loopl_actors.testing.scenario.trace import Trace
 
-Data = dict[str, Any]
-# What a model call or a tool takes if it was cut short: longer than whatever cut it.
+# The duration of a model call or a tool that was cut short, so that a replay cuts it too.
 UNTIL_STOPPED = 1_000_000
 
 
 class Recorder:
-    """Moments are a millisecond apart at least, so that a replay keeps their order."""
+    """Collects `tools`, `hooks`, `turns` and `steps`. It is called in the supervisor's thread."""
 
     def __init__(
         self, clock: Clock, config: AgentConfig, tools: Iterable[Tool], hooks: Iterable[Any]
     ) -> None:
         self._clock, self._limits = clock, config.limits
-        self.trace, self.tools = Trace(), _described(tools)
+        self.trace, self.tools = Trace(), scripts.describe_tools(tools)
         self.turns: list[Data] = []
-        self.hooks = _declared(hooks)
+        self.hooks = scripts.describe_hooks(hooks)
         self.steps: list[Data] = []
         self._began: float | None = None
         self._latest = -1.0
-        # By conversation: its first ancestor, its tools, and when it last moved on.
+        # By conversation: its top-level parent, its tools' scripts, and its latest `stamp`.
         self._roots: dict[str, str] = {}
         self._scopes: dict[str, Data] = {}
         self._moved: dict[str, float] = {}
@@ -57,6 +56,7 @@ class Recorder:
         self._accepted: set[tuple[str, str]] = set()
 
     def stamp(self, conversation: str) -> float:
+        """The time since the start. No two are equal, so that a replay keeps their order."""
         self._began = self._clock.now() if self._began is None else self._began
         self._latest = round(max(self._latest + 0.001, self._clock.now() - self._began, 0), 3)
         self._moved[self._roots.get(conversation, conversation)] = self._latest
@@ -89,13 +89,13 @@ class Recorder:
         if conversation not in ("", "default") and step != "decide":
             fields["conversation"] = name(conversation)
         fields["at"] = self.stamp(conversation) or None
-        self.steps.append({step: _given(fields)})
+        self.steps.append({step: without_none(fields)})
 
     def _add_hook(self, hook: Any) -> None:
         if not self.steps:
-            self.hooks += _declared([hook])
+            self.hooks += scripts.describe_hooks([hook])
             return
-        for script in _declared([hook]):
+        for script in scripts.describe_hooks([hook]):
             self.steps.append({"add_hook": {"hook": script, "at": self.stamp("")}})
             if all(script["on"] != other["on"] for other in self.hooks):
                 self._first_added.setdefault(script["on"], self.steps[-1])
@@ -112,7 +112,7 @@ class Recorder:
             "text": task.text,
             "run_id": name if name == task.run_id else None,
             "if_busy": None if prompt.if_busy == "queue" else prompt.if_busy,
-            "budget": task.budget and _given(msgspec.to_builtins(task.budget)),
+            "budget": task.budget and without_none(msgspec.to_builtins(task.budget)),
             "output": task.output_schema,
             "system_prompt": task.system_prompt,
             "tools": task.tools,
@@ -120,7 +120,7 @@ class Recorder:
         }
 
     def tell(self, event: events.Event) -> None:
-        """A turn or a call is opened by its event, since a stop may come before its job does."""
+        """Events start the entry of a turn or a call, since one that is stopped may have no job."""
         name = event.conversation
         self.trace.add_message(event, 0)
         if event.parent and name not in self._roots:
@@ -177,7 +177,7 @@ class Recorder:
         job.on_reply = replied
 
     def _note_history(self, name: str, messages: Sequence[Message]) -> None:
-        """What a conversation held before the recording is put back before its first prompt."""
+        """Add a first step that restores the messages from before the recording began."""
         earlier = messages[: max(len(messages) - self._added[name], 0)]
         if earlier and name not in self._called:
             fields = {"conversation": name, "messages": [*map(script_of, earlier)]}
@@ -194,7 +194,7 @@ class Recorder:
             return
         turn["takes"] = round(self.stamp(name) - began, 3)
         if reply.error:
-            turn["raise"] = _raised(reply.error)
+            turn["raise"] = scripts.describe_error(reply.error)
             turn["retry_after"] = getattr(reply.error, "retry_after", None)
 
     def _hear_tool(self, name: str, outcome: Data, began: float, reply: Any) -> None:
@@ -209,8 +209,8 @@ class Recorder:
         script: Data = {"name": hook_name(order.hooks[0]), "on": type(order.event).__name__}
         script |= {"conversation": self.trace.name(order.event.conversation), "nth": nth}
         if reply.error:
-            script["raise"] = _raised(reply.error)
-        elif changes := dict(_changes(order, reply.event)):
+            script["raise"] = scripts.describe_error(reply.error)
+        elif changes := dict(scripts.hook_changes(order, reply.event)):
             script["set"] = changes
         else:
             return
@@ -221,7 +221,7 @@ class Recorder:
             self.hooks.append(script)
 
     def finish(self) -> None:
-        """Put each streamed reply into words, and give its calls the ids that a replay will."""
+        """Assemble each streamed reply, and give its calls the ids that a replay will."""
         ids: dict[str, str] = {}
         alone = len({turn["conversation"] for turn in self.turns}) == 1
         for index, turn in enumerate(self.turns):
@@ -229,75 +229,10 @@ class Recorder:
             reply = assembler.assemble(draft, self._limits.max_argument_depth)
             for use in reply.tool_uses:
                 ids[use.id] = f"c{len(ids) + 1}"
-            usual = "tool_use" if reply.tool_uses else "end_turn"
-            thought = "".join(b.text for b in reply.content if isinstance(b, ReasoningBlock))
             conversation = turn.pop("conversation")
-            words = {
-                "conversation": None if alone else conversation,
-                "think": thought or None,
-                "say": reply.text or None,
-                "call": script_of(reply).get("call"),
-                "stop_reason": None if draft.stop_reason == usual else draft.stop_reason,
-                "usage": msgspec.to_builtins(draft.metadata.usage),
-            }
-            self.turns[index] = _given(words | turn)
+            words = {"conversation": None if alone else conversation} | scripts.describe_reply(
+                reply, draft
+            )
+            self.turns[index] = without_none(words | turn)
         for decision in (step["decide"] for step in self.steps if "decide" in step):
             decision["call"] = ids.get(decision["call"])
-
-
-def _described(tools: Iterable[Tool]) -> Data:
-    described = {}
-    for tool in tools:
-        fields: Data = {"real": True, "description": tool.spec.description or None}
-        fields |= {"timeout": tool.timeout, "exclusive": tool.exclusive or None}
-        fields["needs_approval"] = [] if callable(tool.needs_approval) else tool.needs_approval
-        if isinstance(agent := tool.handler, SubAgent):
-            budget = _given(msgspec.to_builtins(agent.budget))
-            fields["agent"] = {"system_prompt": agent.system_prompt, "budget": budget}
-            fields["agent"]["tools"] = _described(agent.tools)
-        else:
-            fields |= {"schema": tool.spec.input_schema, "async": tool.is_async or None}
-        described[tool.name] = _given(fields)
-    return described
-
-
-def _declared(hooks: Iterable[Any]) -> list[Data]:
-    return [
-        {"name": hook_name(hook), "on": event.__name__, "real": True}
-        for event, found in register({}, hooks).items()
-        for hook in found
-    ]
-
-
-def _changes(order: effects.RunHooks, event: Any) -> Iterator[tuple[str, Any]]:
-    """A tool's own approvals, and the choice of a tool, are recorded with the tool."""
-    sent = order.event
-    if isinstance(event, BeforeToolCallEvent) and (chosen := event.selected_tool):
-        named = order.tools.get(event.tool_use.name)
-        asks = event.needs_approval or chosen.needs_approval is True
-        if asks and not (named and named.needs_approval):
-            yield "needs_approval", True
-    for key in sent.WRITABLE:
-        value = getattr(event, key)
-        if value == getattr(sent, key) or key in ("needs_approval", "selected_tool"):
-            continue
-        if key == "result":
-            yield from {"result": value.content, "status": value.status}.items()
-        elif key == "tool_use":
-            yield key, {value.name: value.input}
-        elif key == "stop_response":
-            yield key, value and script_of(value.message)
-        elif key == "tools":
-            kept = [spec for spec in getattr(sent, key) if spec in value]
-            yield key, [spec.name for spec in value] if kept == value else specs_of(value)
-        else:
-            yield key, [*map(script_of, value)] if key == "messages" else value
-
-
-def _raised(error: BaseException) -> Data:
-    known = next(kind for kind in type(error).__mro__ if ERRORS.get(kind.__name__) is kind)
-    return {known.__name__: clip(describe(error).removeprefix(f"{known.__name__}: "), 1000)}
-
-
-def _given(fields: Data) -> Data:
-    return {key: value for key, value in fields.items() if value is not None}

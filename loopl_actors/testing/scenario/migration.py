@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from loopl_actors.testing.scenario.real_checks import Fault
 from loopl_actors.testing.scenario.script import ANY_ARGUMENTS, ToolScript
 from loopl_actors.testing.scenario.spec import ScenarioSpec
-from loopl_actors.testing.scenario.steps import Prompt
 from loopl_actors.testing.scenario.trace import Entry, Pattern
 from loopl_actors.testing.scenario.yaml_reader import Exact
 
@@ -76,7 +75,7 @@ def system_prompt_faults(spec: ScenarioSpec, entries: list[Entry]) -> Iterator[F
     """Hooks must rewrite, and empty, as many system prompts as they did. Their text may vary."""
     given: set[str | None] = {spec.system_prompt}
     given |= {tool.agent.system_prompt for tool in _all(spec.tools) if tool.agent}
-    given |= {step.system_prompt for step in spec.steps if isinstance(step, Prompt)} | {None}
+    given |= {getattr(step, "system_prompt", None) for step in spec.steps} | {None}
     then = [hook.changes.system_prompt for hook in spec.hooks if not hook.changes.cancel]
     now = [entry.fields["system_prompt"] for entry in entries if entry.kind == "ModelCalled"]
     old, new = ([text for text in texts if text not in given] for texts in (then, now))

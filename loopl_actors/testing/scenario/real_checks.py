@@ -1,22 +1,25 @@
 """Checks that the tools and hooks which a file marks `real` are there, as the file has them."""
 
+import inspect
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from loopl_actors.protocol.hooks import HookEvent
+from loopl_actors.protocol.hooks import Hook, HookEvent
 from loopl_actors.protocol.tool import SubAgent, Tool
 from loopl_actors.testing.scenario.script import HookScript, ToolScript
 from loopl_actors.tools.decorator import by_name
 
+# A line of the file, and what is wrong there.
 Fault = tuple[int, str]
+_REMEDY = "bring it back, remove it here, or write `real: false` to play its script"
 
 
 def tool_faults(scripts: Mapping[str, ToolScript], real: Mapping[str, Tool]) -> Iterator[Fault]:
     for name, script in scripts.items():
         if not (tool := real.get(name)):
             if script.real:
-                why = f"there is no real tool {name!r} among {list(real)}; bring it back, remove it"
-                yield script.line, f"{why} here, or write `real: false` to play its script"
+                why = f"there is no real tool {name!r} among {list(real)}"
+                yield script.line, f"{why}; {_REMEDY}"
             continue
         for key, value in _changed_settings(script, tool) if script.real else ():
             why = f"the {key} of {name!r} is now {value}"
@@ -41,6 +44,10 @@ def _changed_settings(script: ToolScript, tool: Tool) -> Iterator[tuple[str, obj
         yield "budget", budget
 
 
+def hook_name(function: Hook) -> str:
+    return str(getattr(inspect.unwrap(function), "__name__", type(function).__name__))
+
+
 def hook_faults(
     scripts: Iterable[HookScript], real: Iterable[tuple[type[HookEvent], str]]
 ) -> Iterator[Fault]:
@@ -50,11 +57,8 @@ def hook_faults(
         for event in script.events if script.real else ():
             left[event, script.name] -= 1
             if left[event, script.name] < 0:
-                why = f"there is no real hook {script.name!r} of {event.__name__}; bring it back,"
-                yield (
-                    script.line,
-                    f"{why} remove it here, or write `real: false` to play its script",
-                )
+                why = f"there is no real hook {script.name!r} of {event.__name__}"
+                yield script.line, f"{why}; {_REMEDY}"
 
 
 def hides_real_values(hooks: list[HookScript], tools: object, system_prompt: str | None) -> bool:

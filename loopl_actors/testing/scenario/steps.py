@@ -1,19 +1,24 @@
-"""What a scenario does to its supervisor, and when."""
+"""The steps of a scenario: the commands that it sends, and the failures that it causes.
 
+Each command of `protocol.commands` is a step with the same fields. One needs a class here only if
+YAML cannot write a field as it is, or if the field is called `at`, `on` or `after`.
+"""
+
+import re
 from typing import Any, Literal
 
 import msgspec
 from ruamel.yaml.nodes import Node
 
 from loopl_actors.protocol import commands
-from loopl_actors.protocol.config import Budget
-from loopl_actors.testing.scenario.script import HookScript, MessageScript
+from loopl_actors.testing.scenario.client import Client
+from loopl_actors.testing.scenario.script import HookScript, MessageScript, messages_of
 from loopl_actors.testing.scenario.trace import Pattern
 from loopl_actors.testing.scenario.yaml_reader import Part, Reader, line_of
 
 
 class Step(Part, frozen=True, kw_only=True):
-    """Steps come in order. With no trigger, one comes once all else is waiting for the clock."""
+    """Steps run in order. Without `at`, `on` or `after`, one runs as soon as the agent is idle."""
 
     at: float | None = None
     on: Pattern | None = None
@@ -30,26 +35,13 @@ class Step(Part, frozen=True, kw_only=True):
         step: Step = reader.struct(value, STEPS[name], name)
         return msgspec.structs.replace(step, line=line_of(node))
 
+    def command(self, client: Client) -> commands.Command:
+        """The command that the step sends. A subclass converts the fields that need it."""
+        return self._command(client)
 
-class Prompt(Step, frozen=True):
-    SHORT = "text"
-
-    text: str | None = None
-    conversation: str = "default"
-    run_id: str | None = None
-    if_busy: commands.IfBusy = "queue"
-    budget: Budget | None = None
-    output: dict[str, Any] | None = None
-    system_prompt: str | None = None
-    tools: list[str] | None = None
-    context: Any = None
-
-
-class Stop(Step, frozen=True):
-    SHORT = "conversation"
-
-    conversation: str = "default"
-    run_id: str | None = None
+    def _command(self, client: Client, **converted: Any) -> commands.Command:
+        kind = getattr(commands, type(self).__name__)
+        return client.command(kind, msgspec.structs.asdict(self) | converted)
 
 
 class Decide(Step, frozen=True):
@@ -62,17 +54,8 @@ class Decide(Step, frozen=True):
     call: str | None = None
     approval_id: str | None = None
 
-
-class Resume(Step, frozen=True):
-    SHORT = "conversation"
-
-    conversation: str | None = None
-
-
-class Shutdown(Step, frozen=True):
-    SHORT = "drain"
-
-    drain: float = 0
+    def command(self, client: Client) -> commands.Command:
+        return self._command(client, approval_id=self.approval_id or client.approval_id(self.call))
 
 
 class Subscribe(Step, frozen=True):
@@ -83,22 +66,17 @@ class Subscribe(Step, frozen=True):
     deltas: bool = False
     states: bool = False
 
+    def command(self, client: Client) -> commands.Command:
+        return self._command(client, reply_to=client.subscriber(self.name))
+
 
 class Unsubscribe(Step, frozen=True):
     SHORT = "name"
 
     name: str = "subscriber"
 
-
-class AddHook(Step, frozen=True):
-    hook: HookScript
-
-
-class GetMessages(Step, frozen=True):
-    SHORT = "conversation"
-
-    conversation: str = "default"
-    history: bool = False
+    def command(self, client: Client) -> commands.Command:
+        return self._command(client, reply_to=client.subscriber(self.name))
 
 
 class ReplaceMessages(Step, frozen=True):
@@ -107,33 +85,12 @@ class ReplaceMessages(Step, frozen=True):
     messages: list[MessageScript]
     conversation: str = "default"
 
-
-class GetRuns(Step, frozen=True):
-    SHORT = "conversation"
-
-    conversation: str | None = None
-    run_id: str | None = None
-    limit: int | None = None
+    def command(self, client: Client) -> commands.Command:
+        return self._command(client, messages=messages_of(self.messages))
 
 
-class GetApprovals(Step, frozen=True):
-    pass
-
-
-class ListConversations(Step, frozen=True):
-    SHORT = "idle_for"
-
-    idle_for: float = 0
-
-
-class Forget(Step, frozen=True):
-    SHORT = "conversation"
-
-    conversation: str = "default"
-
-
-class GetStatus(Step, frozen=True):
-    pass
+class AddHook(Step, frozen=True):
+    hook: HookScript
 
 
 class Crash(Step, frozen=True):
@@ -156,8 +113,24 @@ class Disk(Step, frozen=True):
     state: Literal["full", "free"]
 
 
-def _key(name: str) -> str:
-    return "".join(f"_{c.lower()}" if c.isupper() else c for c in name)[1:]
+def _step_for(command: type[commands.Command]) -> Any:
+    """A step with the command's fields, except `reply_to`. The first is its `SHORT` key."""
+    fields: list[Any] = []
+    for field in msgspec.structs.fields(command):
+        name, kind, default = field.name, field.type, field.default
+        if name == "output":
+            kind = dict[str, Any] | None
+        elif name == "conversation" and field.required:
+            default = "default"
+        elif field.default_factory is not msgspec.NODEFAULT:
+            kind, default = kind | None, None
+        if name != "reply_to":
+            fields.append((name, kind, default))
+    short = {"SHORT": fields[0][0] if fields else None}
+    return msgspec.defstruct(command.__name__, fields, bases=(Step,), namespace=short, kw_only=True)
 
 
-STEPS = {_key(kind.__name__): kind for kind in Step.__subclasses__()}
+_PUBLIC = [kind for kind in commands.Command.__subclasses__() if hasattr(commands, kind.__name__)]
+_WRITTEN = {kind.__name__: kind for kind in Step.__subclasses__()}
+_KINDS = {kind.__name__: _step_for(kind) for kind in _PUBLIC} | _WRITTEN
+STEPS = {re.sub(r"\B([A-Z])", r"_\1", name).lower(): kind for name, kind in _KINDS.items()}

@@ -9,7 +9,7 @@ import math
 import re
 import types
 import typing
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, ClassVar, Literal, NoReturn, TypeAlias
 
 import msgspec
@@ -114,7 +114,7 @@ class Reader:
             return self.read(node, _best(node, arguments), name)
         if origin is Literal:
             return self.choose(node, arguments, name)
-        if origin is list:
+        if origin in (list, Sequence):
             items = node.value if isinstance(node, SequenceNode) else [node]
             return [] if is_null(node) else [self.read(i, arguments[0], name) for i in items]
         if origin is dict:

@@ -1,0 +1,1 @@
+"""The model, tools and hooks that follow a scenario's script."""

@@ -1,0 +1,126 @@
+"""The tools of a scenario."""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from loopl_actors.protocol.content import ToolResult
+from loopl_actors.protocol.tool import SubAgent, Tool
+from loopl_actors.runtime.job import within
+from loopl_actors.testing.scenario.doubles.playback import Playback
+from loopl_actors.testing.scenario.real_checks import tool_faults
+from loopl_actors.testing.scenario.script import (
+    ANY_ARGUMENTS,
+    Outcome,
+    ToolScript,
+)
+from loopl_actors.testing.scenario.trace import fits, of_call
+from loopl_actors.testing.scenario.yaml_reader import ScenarioError
+from loopl_actors.tools import sub_agent
+from loopl_actors.tools.arguments.type_adapter import TypeAdapter
+from loopl_actors.tools.decorator import by_name
+
+# A hook that always asks for a retry would never let the scenario end.
+MAX_RERUNS = 100
+
+
+class ToolDoubles:
+    """`tools` has them by name. A real tool replaces a script's outcome, but keeps its timing."""
+
+    def __init__(
+        self, playback: Playback, real: Iterable[Tool | Callable[..., Any]] | None
+    ) -> None:
+        self._playback, self._runs = playback, Counter[str]()
+        scripts, named = playback.scenario.spec.tools, by_name(real or ())
+        if real is not None:
+            playback.real_faults += tool_faults(scripts, named)
+        self.tools = self._merged(scripts, named)
+
+    def _merged(self, scripts: Mapping[str, ToolScript], real: dict[str, Tool]) -> dict[str, Tool]:
+        tools = {}
+        for name in dict.fromkeys([*scripts, *real]):
+            script = scripts.get(name, ToolScript())
+            try:
+                tools[name] = self._tool(name, script, real.get(name))
+            except ValueError as error:
+                raise ScenarioError(
+                    f"{self._playback.scenario.path}:{script.line}: {error}"
+                ) from None
+        return tools
+
+    def _tool(self, name: str, script: ToolScript, real: Tool | None) -> Tool:
+        if real and isinstance(real.handler, SubAgent):
+            own = self._merged(
+                script.agent.tools if script.agent else {}, by_name(real.handler.tools)
+            )
+            agent = dataclasses.replace(real.handler, tools=tuple(own.values()))
+            return dataclasses.replace(real, handler=agent)
+        if real:
+            return dataclasses.replace(real, handler=self._handler(script, real))
+        options: dict[str, Any] = {"timeout": script.timeout, "needs_approval": _approval(script)}
+        if agent_script := script.agent:
+            options["tools"] = self._merged(agent_script.tools, {}).values()
+            options |= {"system_prompt": agent_script.system_prompt, "budget": agent_script.budget}
+            return sub_agent(name, script.description, **options)
+        bind = functools.partial(_bind, script, TypeAdapter(script.schema))
+        options |= {"exclusive": script.exclusive, "bind": bind}
+        return Tool(name, script.description, script.schema, self._handler(script, None), **options)
+
+    def _handler(self, script: ToolScript, real: Tool | None) -> Callable[..., Any]:
+        playback, director, unused = self._playback, self._playback.director, list(script.calls)
+        timeout = (real and real.timeout) or playback.config.tool_timeout
+
+        def begin() -> Outcome:
+            order = within.get()[-1].order
+            playback.note("ToolRan", **of_call(order.use), context=order.spec.context)
+            self._runs[order.use.id] += 1
+            if self._runs[order.use.id] > MAX_RERUNS:
+                why = "one call is retried for ever; give the hook nth"
+                playback.faults.append((script.line, why))
+            for index, outcome in enumerate(unused):
+                if _has(order.use.input, outcome.input or {}):
+                    return unused.pop(index)
+            return script
+
+        def handler(**arguments: Any) -> Any:
+            director.pause()
+            director.pause((outcome := begin()).takes)
+            if not real:
+                return _result(outcome)
+            with playback.timed(real.name, timeout):
+                return real(**arguments)
+
+        async def async_handler(**arguments: Any) -> Any:
+            await director.pause_async()
+            await director.pause_async((outcome := begin()).takes)
+            if not real:
+                return _result(outcome)
+            with playback.timed(real.name, timeout):
+                return await real(**arguments)
+
+        chosen = async_handler if (real or script).is_async else handler
+        return functools.wraps(real.handler)(chosen) if real else chosen  # type: ignore[arg-type]
+
+
+def _result(outcome: Outcome) -> Any:
+    if outcome.raises:
+        raise outcome.raises.build()
+    return outcome.returns if outcome.error is None else ToolResult("", outcome.error, "error")
+
+
+def _bind(script: ToolScript, adapter: TypeAdapter, arguments: dict[str, Any]) -> Any:
+    """Check arguments against the schema, unless `calls` lists exactly these."""
+    spelled = any(outcome.input == arguments for outcome in script.calls)
+    return arguments if spelled or script.schema == ANY_ARGUMENTS else adapter.convert(arguments)
+
+
+def _has(arguments: dict[str, Any], wanted: dict[str, Any]) -> bool:
+    return all(key in arguments and fits(value, arguments[key]) for key, value in wanted.items())
+
+
+def _approval(script: ToolScript) -> bool | Callable[[dict[str, Any], Any], bool]:
+    if isinstance(cases := script.needs_approval, bool):
+        return cases
+    return lambda arguments, context: any(_has(arguments, case) for case in cases)
