@@ -112,7 +112,7 @@ def test_a_block_without_a_language_is_not_code(block):
 @pytest.fixture
 def folder(tmp_path):
     """Holds the files that blocks name."""
-    server = [str(ROOT / "tests/tools/mcp_by_hand.py"), str(tmp_path / "journal")]
+    server = [str(ROOT / "tests/tools/faulty_mcp_server.py"), str(tmp_path / "journal")]
     servers = {"tickets": {"command": sys.executable, "args": server}}
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": servers}))
     [story] = [block.text for block in BLOCKS if block.text.startswith("# A deploy waits")]
@@ -141,7 +141,7 @@ def test_python_runs(block, folder, environment):
         name, command = "test_block.py", ["-m", "pytest", "test_block.py"]
     else:
         name, command = "block.py", ["block.py"]
-    (folder / name).write_text("\n".join(["import stand_ins", *given, block.text]))
+    (folder / name).write_text("\n".join(["import offline_models", *given, block.text]))
     done = subprocess.run(
         [sys.executable, *command], cwd=folder, env=environment, capture_output=True, timeout=60
     )

@@ -18,8 +18,8 @@ from loopl_actors import Agent, ToolUse, events
 from loopl_actors.testing import ScriptedModel
 from loopl_actors.tools.mcp.tools import MCPServerError, MCPTools
 
-BY_HAND = str(Path(__file__).with_name("mcp_by_hand.py"))
-BY_SDK = str(Path(__file__).with_name("mcp_by_sdk.py"))
+BY_HAND = str(Path(__file__).with_name("faulty_mcp_server.py"))
+BY_SDK = str(Path(__file__).with_name("sdk_mcp_server.py"))
 
 
 class Journal:

@@ -1,4 +1,4 @@
-"""An MCP server on the official SDK: `mcp_by_sdk.py JOURNAL [LISTENING_SOCKET_FD]`."""
+"""An MCP server on the official SDK: `sdk_mcp_server.py JOURNAL [LISTENING_SOCKET_FD]`."""
 
 import asyncio
 import json

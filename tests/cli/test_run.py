@@ -167,7 +167,7 @@ def test_a_recorded_run_replays(tmp_path):
 
 
 def test_mcp_tools_are_offered_and_can_be_gated(server, tmp_path):
-    script = Path(__file__).parents[1] / "tools" / "mcp_by_hand.py"
+    script = Path(__file__).parents[1] / "tools" / "faulty_mcp_server.py"
     arguments = [str(script), str(tmp_path / "journal")]
     entry = {"command": sys.executable, "args": arguments, "env": {"TOOLS": "echo,data"}}
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"mock": entry}}))

@@ -1,6 +1,6 @@
 """A stdio MCP server that does one thing at a time, and misbehaves on request.
 
-Run as `mcp_by_hand.py JOURNAL [MODE...]`. It notes in the journal each message that it gets.
+Run as `faulty_mcp_server.py JOURNAL [MODE...]`. It notes in the journal each message that it gets.
 """
 
 import json
