@@ -13,7 +13,7 @@ def server():
 
 
 @pytest.fixture
-def desk(tmp_path, monkeypatch):
-    """The flags for the tools of desk.py, which work in an empty folder."""
+def tool_flags(tmp_path, monkeypatch):
+    """The flags for the tools of sample_tools.py, which work in an empty folder."""
     monkeypatch.chdir(tmp_path)
     return "--tools", Path(__file__).with_name("sample_tools.py")

@@ -5,20 +5,20 @@ from tests.cli.harness import HOSTILE, OBEYED, Terminal, call, loopl
 QUESTION = "Allow? [y/N, or a reason]"
 
 
-def test_with_no_terminal_a_call_is_denied(server, desk):
+def test_with_no_terminal_a_call_is_denied(server, tool_flags):
     server.replies = [[call("send", text="hi")], ["I could not."]]
-    done = loopl("run", "Go", *server.flags, *desk, stdin="y\n")
+    done = loopl("run", "Go", *server.flags, *tool_flags, stdin="y\n")
     assert (done.returncode, done.stdout) == (0, "I could not.\n")
     assert "no terminal" in server.results()[0]
     assert "✗ send: Not run: it was denied." in done.stderr
     assert not Path("outbox").exists()
 
 
-def test_each_answer_decides_its_call(server, desk):
+def test_each_answer_decides_its_call(server, tool_flags):
     letter = f"{'word ' * 300}{HOSTILE} the end"
     answers = {letter: "Y\r", "b": "\r", "c": "yes, but shorter\r", "d": "\x04"}
     server.replies = [*([call("send", text=text)] for text in answers), ["Done."]]
-    with Terminal("run", "Go", *server.flags, *desk) as terminal:
+    with Terminal("run", "Go", *server.flags, *tool_flags) as terminal:
         for number, keys in enumerate(answers.values(), 1):
             terminal.expect(QUESTION, number)
             terminal.type(keys)
@@ -31,9 +31,9 @@ def test_each_answer_decides_its_call(server, desk):
     assert server.results() == ["sent", denied, f"{denied} yes, but shorter", denied]
 
 
-def test_keys_typed_early_approve_nothing_and_ctrl_c_stops_the_run(server, desk):
+def test_keys_typed_early_approve_nothing_and_ctrl_c_stops_the_run(server, tool_flags):
     server.replies = [["Wait", server.gate, call("send", text="hi")]]
-    with Terminal("run", "Go", *server.flags, *desk) as terminal:
+    with Terminal("run", "Go", *server.flags, *tool_flags) as terminal:
         terminal.expect("Wait")
         terminal.type("y\r")
         terminal.expect("Waity")
@@ -44,14 +44,14 @@ def test_keys_typed_early_approve_nothing_and_ctrl_c_stops_the_run(server, desk)
     assert not Path("outbox").exists()
 
 
-def test_a_sub_agent_asks_at_the_same_terminal(server, desk):
+def test_a_sub_agent_asks_at_the_same_terminal(server, tool_flags):
     server.replies = [
         [call("clerk", task="Write")],
         [call("send", text="hi")],
         ["The clerk's own words."],
         ["Done."],
     ]
-    with Terminal("run", "Go", *server.flags, *desk) as terminal:
+    with Terminal("run", "Go", *server.flags, *tool_flags) as terminal:
         terminal.expect(QUESTION)
         assert not Path("outbox").exists()
         terminal.type("y\r")

@@ -27,9 +27,9 @@ def test_a_reply_streams_as_markdown_and_appears_once(server, columns):
     assert "tokens/s·context820/8,192(10%)" in "".join(figures.split())
 
 
-def test_a_stop_keeps_the_chat(server, desk):
+def test_a_stop_keeps_the_chat(server, tool_flags):
     server.replies = [["Half", server.gate], [call("linger")], ["Still here."]]
-    with Terminal("chat", *server.flags, *desk) as terminal:
+    with Terminal("chat", *server.flags, *tool_flags) as terminal:
         terminal.at_prompt()
         terminal.type("Go\r")
         terminal.expect("Half")
@@ -50,9 +50,9 @@ def test_a_stop_keeps_the_chat(server, desk):
     assert "Running linger" not in terminal.text
 
 
-def test_keys_typed_during_a_run_wait_for_the_prompt_and_approve_nothing(server, desk):
+def test_keys_typed_during_a_run_wait_for_the_prompt_and_approve_nothing(server, tool_flags):
     server.replies = [["Wait", server.gate, call("send", text="hi")], ["Denied."], ["Why?"]]
-    with Terminal("chat", *server.flags, *desk) as terminal:
+    with Terminal("chat", *server.flags, *tool_flags) as terminal:
         terminal.at_prompt()
         terminal.type("Go\ry\r")
         terminal.expect("Wait")

@@ -39,10 +39,10 @@ def test_inspect_describes_a_real_model(tiny_gguf):
     assert prompt.endswith("Hello.<|im_end|>\n<|im_start|>assistant\n\n")
 
 
-def test_inspect_takes_the_options_of_run_and_obeys_no_text(tmp_path, desk):
+def test_inspect_takes_the_options_of_run_and_obeys_no_text(tmp_path, tool_flags):
     path = write_toy(tmp_path / "a\x1b[2J\nb.gguf", template="\x1b]0;t\x07" + THINKING)
     flags = ("--system", "Be brief.", "--prompt", HOSTILE, "--reasoning", 9, "--context-length", 64)
-    facts, prompt = inspected(*flags, *desk, env={"LOOPL_MODEL": str(path)})
+    facts, prompt = inspected(*flags, *tool_flags, env={"LOOPL_MODEL": str(path)})
     assert facts["Reasoning"] == "up to 9 tokens"
     assert facts["Prompt"].endswith("too many for the context")
     assert "Be brief." in prompt and '"linger"' in prompt and "calculator" not in prompt

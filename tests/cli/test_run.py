@@ -31,13 +31,13 @@ def test_the_real_model_answers_with_both_tools(smol_gguf, tmp_path):
     assert ":05" in done.stdout
 
 
-def test_a_pipe_gets_the_answer_alone(server, desk):
+def test_a_pipe_gets_the_answer_alone(server, tool_flags):
     server.replies = [
         ["Let me look.", call("echo", text="hi")],
         ["A false start", server.DROP],
         ["It says ", "hi."],
     ]
-    done = loopl("run", "Go", *server.flags, *desk)
+    done = loopl("run", "Go", *server.flags, *tool_flags)
     assert (done.returncode, done.stdout) == (0, "It says hi.\n")
     assert done.stderr.splitlines()[:2] == ["Let me look.", '→ echo(text="hi")']
     for aside in ("by a tool", "by a child", "← echo: hi", "A false start", "again in 4 s"):
@@ -101,9 +101,9 @@ def test_a_run_is_guarded(server, flags, why):
     assert why in done.stderr.splitlines()[-1]
 
 
-def test_no_text_is_obeyed(server, desk):
+def test_no_text_is_obeyed(server, tool_flags):
     server.replies = [[HOSTILE, call("echo", text=HOSTILE)], [call(HOSTILE)], HOSTILE]
-    with Terminal("run", "Go", *server.flags, *desk, columns=300) as terminal:
+    with Terminal("run", "Go", *server.flags, *tool_flags, columns=300) as terminal:
         assert terminal.status() == 1
     assert not any(code in terminal.raw for code in OBEYED)
     shown = [line for line in terminal.text.splitlines() if "[/red] [blink]x :smile:" in line]
@@ -120,9 +120,9 @@ def test_ctrl_c_stops_the_run_and_keeps_its_text(server, tmp_path):
     assert exported(tmp_path / "a.db")[-1]["content"] == [{"type": "text", "text": "Half"}]
 
 
-def test_sigterm_leaves_the_terminal_as_it_was(server, desk):
+def test_sigterm_leaves_the_terminal_as_it_was(server, tool_flags):
     server.replies = [[call("linger")]]
-    with Terminal("run", "Go", *server.flags, *desk) as terminal:
+    with Terminal("run", "Go", *server.flags, *tool_flags) as terminal:
         terminal.expect("Running linger")
         terminal.process.terminate()
         assert terminal.status() == 143

@@ -10,7 +10,7 @@ from tests.soak.kit import Inbox
 
 
 @pytest.fixture
-def kept(server, desk):
+def kept(server, tool_flags):
     """The flags for a store with two suspended runs, the first of which has an approved call."""
     inbox, model = Inbox(), ScriptedModel([ToolUse("send", {"text": "once"})])
     with Agent(model, tools=[send], store="a.db") as agent:
@@ -20,7 +20,7 @@ def kept(server, desk):
     with Agent(model, store="a.db") as agent:
         agent.decide(asked.approval_id, True)
     server.replies = [["One."], ["Two."], ["Three."]]
-    return *server.flags, *desk, "--store", "a.db"
+    return *server.flags, *tool_flags, "--store", "a.db"
 
 
 def reasons():

@@ -133,7 +133,7 @@ with model, MCPTools({"mcpServers": {"mock": server}}) as tools:
         os._exit(0)
     os.wait()
     speaks()"""
-    server = ROOT / "tests" / "reach" / "faulty_mcp_server.py"
+    server = ROOT / "tests" / "tools" / "faulty_mcp_server.py"
     command = [sys.executable, "-c", program, tiny_gguf, server, tmp_path / "journal"]
     done = subprocess.run(command, capture_output=True, timeout=300)
     assert done.stdout.split() == [b"True"] * 3, done.stderr

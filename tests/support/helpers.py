@@ -1,3 +1,5 @@
+"""Recipients of events, and scripts for a `ScriptedModel`, that many tests use."""
+
 import queue
 
 import pykka

@@ -93,7 +93,7 @@ def test_a_mistake_names_its_line(write, text, line, words):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_that_is_no_scenario_is_refused(tmp_path, data, words):
-    (path := tmp_path / "story.yaml").write_bytes(data)
+    (path := tmp_path / "scenario.yaml").write_bytes(data)
     with pytest.raises(ScenarioError, match=words):
         load(path)
 
@@ -111,7 +111,7 @@ def test_a_file_that_is_no_scenario_is_refused(tmp_path, data, words):
     ids=["crlf", "cr", "bom", "blank lines", "no last newline", "document marks"],
 )
 def test_a_file_reads_alike_however_it_is_saved(tmp_path, data):
-    (path := tmp_path / "story.yaml").write_bytes(data)
+    (path := tmp_path / "scenario.yaml").write_bytes(data)
     report = replay(path)
     report.check()
     assert report.trace[-1].fields["text"] == "Grüß dich."
@@ -146,7 +146,7 @@ def test_text_stays_as_it_was_typed(write, word):
 
 def test_the_manual_has_a_working_example_and_names_every_key(tmp_path):
     manual = (Path(__file__).parents[2] / "docs" / "scenarios.md").read_text("utf-8")
-    (path := tmp_path / "story.yaml").write_text(manual.split("```yaml\n")[1].split("```")[0])
+    (path := tmp_path / "scenario.yaml").write_text(manual.split("```yaml\n")[1].split("```")[0])
     replay(path).check()
     parts = (
         ScenarioSpec,

@@ -147,7 +147,7 @@ watch: [Discarded]  # below
     ids=["plain", "windows"],
 )
 def test_update_changes_only_the_entries_that_differ(tmp_path, saved):
-    (path := tmp_path / "story.yaml").write_bytes(saved(f"# Top.\nloopl: 1\n{SCRIPT}{BEFORE}"))
+    (path := tmp_path / "scenario.yaml").write_bytes(saved(f"# Top.\nloopl: 1\n{SCRIPT}{BEFORE}"))
     path.chmod(0o664)
     (link := tmp_path / "link.yaml").symlink_to(path)
     assert replay(link).update()
@@ -210,7 +210,7 @@ def test_any_value_is_written_as_it_is_read(value):
 
 @pytest.mark.parametrize("reason", ["cancelled", "budget"])
 def test_a_stopped_sub_agent_may_be_expected_to_end_after_its_parent(tmp_path, reason):
-    (path := tmp_path / "story.yaml").write_text(f"""loopl: 1
+    (path := tmp_path / "scenario.yaml").write_text(f"""loopl: 1
 tools: {{clerk: {{agent: {{}}}}}}
 model: [call: {{clerk: {{task: Go.}}}}, prefill: 60]
 steps: [prompt: Go., stop: {{at: 5}}]

@@ -43,7 +43,7 @@ def jittery_threads():
 
 
 @pytest.mark.usefixtures("jittery_threads")
-def test_every_story_gives_the_same_whole_trace_every_time_and_leaves_no_thread():
+def test_every_scenario_gives_the_same_whole_trace_every_time_and_leaves_no_thread():
     threads = set(threading.enumerate())
     assert len(STORIES) > 100
     for scenario in map(load, STORIES):

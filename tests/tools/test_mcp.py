@@ -18,8 +18,8 @@ from loopl_actors import Agent, ToolUse, events
 from loopl_actors.testing import ScriptedModel
 from loopl_actors.tools.mcp.tools import MCPServerError, MCPTools
 
-BY_HAND = str(Path(__file__).with_name("faulty_mcp_server.py"))
-BY_SDK = str(Path(__file__).with_name("sdk_mcp_server.py"))
+FAULTY_SERVER = str(Path(__file__).with_name("faulty_mcp_server.py"))
+SDK_SERVER = str(Path(__file__).with_name("sdk_mcp_server.py"))
 
 
 class Journal:
@@ -30,7 +30,11 @@ class Journal:
         path.touch()
 
     def server(self, *modes, **settings):
-        return {"command": sys.executable, "args": [BY_HAND, str(self.path), *modes], **settings}
+        return {
+            "command": sys.executable,
+            "args": [FAULTY_SERVER, str(self.path), *modes],
+            **settings,
+        }
 
     def config(self, *modes, **settings):
         return {"mcpServers": {"mock": self.server(*modes, **settings)}}
@@ -354,7 +358,7 @@ def test_no_server_outlives_a_killed_host_or_writes_to_its_terminal(journal):
 
 
 def test_the_sdks_own_server_over_stdio(journal):
-    server = {"command": sys.executable, "args": [BY_SDK, str(journal.path)]}
+    server = {"command": sys.executable, "args": [SDK_SERVER, str(journal.path)]}
     with MCPTools({"mcpServers": {"sdk": server}}) as tools:
         assert tools[0].description == "Say it again."
         stop_during(tools, "wait", journal)
@@ -368,7 +372,7 @@ def http(journal):
     with socket.create_server(("127.0.0.1", 0)) as listener:
 
         def start():
-            command = [sys.executable, BY_SDK, journal.path, str(listener.fileno())]
+            command = [sys.executable, SDK_SERVER, journal.path, str(listener.fileno())]
             processes.append(subprocess.Popen(command, pass_fds=[listener.fileno()]))
 
         yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp", start
