@@ -9,7 +9,7 @@ from typing import Any, Self, TypedDict, Unpack
 import pykka
 from msgspec.structs import replace
 
-from loopl_actors.actors.orders import Leave, UseLoop, refuse_deadlock
+from loopl_actors.actors.messages import Leave, UseLoop, refuse_deadlock
 from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.hooks import register
 from loopl_actors.mailbox import Mailbox
@@ -22,8 +22,8 @@ from loopl_actors.protocol.events import ApprovalNeeded, Event, ForceStop, Termi
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.tool import Tool
+from loopl_actors.runtime.actor import join
 from loopl_actors.runtime.clock import Clock
-from loopl_actors.runtime.inbox import join
 from loopl_actors.runtime.threads import on_loop_thread
 
 # No conversation at all, as when a list of old ones is empty.

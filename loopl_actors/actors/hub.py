@@ -7,16 +7,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.model import ModelActor
-from loopl_actors.actors.orders import Admit
+from loopl_actors.actors.messages import Admit
+from loopl_actors.actors.model.actor import ModelActor
 from loopl_actors.cycle.agent_spec import AgentSpec
 from loopl_actors.protocol.commands import Command
 from loopl_actors.protocol.events import RunRef
 from loopl_actors.protocol.model import Model, ModelRequest
+from loopl_actors.runtime.actor import Inbox
 from loopl_actors.runtime.child import Child
-from loopl_actors.runtime.child_supervisor import Crew
+from loopl_actors.runtime.children import Crew
 from loopl_actors.runtime.clock import Clock
-from loopl_actors.runtime.inbox import Inbox
 from loopl_actors.runtime.job import Job, Owner
 from loopl_actors.runtime.subscribers import Audience
 

@@ -12,13 +12,13 @@ from typing import Any
 
 from msgspec.structs import astuple, replace
 
-from loopl_actors.actors.delegation import ChildSuspended, delegate, stop_child
+from loopl_actors.actors.conversation.jobs import ChildSuspended, delegate, stop_child
+from loopl_actors.actors.conversation.live_runs import Route
 from loopl_actors.actors.hook_bus import HookBus, ParseOutput, TimedHooks
 from loopl_actors.actors.hub import Hub
-from loopl_actors.actors.model import ModelActor
-from loopl_actors.actors.orders import Abandon
+from loopl_actors.actors.messages import Abandon
+from loopl_actors.actors.model.actor import ModelActor
 from loopl_actors.actors.outbox import Outbox
-from loopl_actors.actors.route import Route
 from loopl_actors.actors.tool_pool import ToolPool
 from loopl_actors.cycle import effects, inputs, results
 from loopl_actors.cycle.linked_list import unroll

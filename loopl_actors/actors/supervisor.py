@@ -14,10 +14,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.conversation import Desk, Order, reject
+from loopl_actors.actors.conversation.runner import Desk, Order, reject
 from loopl_actors.actors.hub import Hub
-from loopl_actors.actors.model import ModelActor
-from loopl_actors.actors.orders import Admit, CommandInbox, Sent, UseLoop, admission
+from loopl_actors.actors.messages import Admit, CommandInbox, Sent, UseLoop, admission
+from loopl_actors.actors.model.actor import ModelActor
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.cycle import results
 from loopl_actors.cycle.agent_spec import AgentSpec
@@ -33,11 +33,11 @@ from loopl_actors.protocol.hooks import BeforeModelCallEvent
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.tool import Tool
+from loopl_actors.runtime.actor import Actor
 from loopl_actors.runtime.child import ChildDied
-from loopl_actors.runtime.child_supervisor import CLOSE_TIMEOUT_S, Crew
+from loopl_actors.runtime.children import CLOSE_TIMEOUT_S, Crew
 from loopl_actors.runtime.clock import Clock, SystemClock
 from loopl_actors.runtime.eraser import Eraser
-from loopl_actors.runtime.inbox import Actor
 from loopl_actors.runtime.job import Broken, Job
 from loopl_actors.runtime.subscribers import answer, refuse
 from loopl_actors.storage import open_store

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from loopl_actors.log import log
+from loopl_actors.runtime.actor import Actor
 from loopl_actors.runtime.executor import Runner
-from loopl_actors.runtime.inbox import Actor
 from loopl_actors.runtime.job import Broken, Job
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from loopl_actors.cycle import assembler
 from loopl_actors.log import log
-from loopl_actors.models.reading import read_reply
+from loopl_actors.models.adapter import read_reply
 from loopl_actors.protocol.config import Window, require_positive
 from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolUse, clean, clip
 from loopl_actors.protocol.errors import ContextWindowOverflowError

@@ -25,7 +25,7 @@ from loopl_actors import (
     tool,
 )
 from loopl_actors.hooks import MessageAddedEvent
-from loopl_actors.runtime.inbox import join
+from loopl_actors.runtime.actor import join
 from tests.soak.kit import PATIENCE_S, descriptors, running, until
 
 WAYS = {

@@ -8,7 +8,7 @@ import pytest
 
 from loopl_actors import AgentConfig, Limits, LocalModel, Prompt, Retry, events
 from loopl_actors.cycle import table
-from loopl_actors.runtime.inbox import join
+from loopl_actors.runtime.actor import join
 from tests.soak.children import CHILDREN, FATAL, kill
 from tests.soak.kit import Inbox, running, until
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from loopl_actors.actors.orders import Sent
+from loopl_actors.actors.messages import Sent
 from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.agent import Agent
 from loopl_actors.cycle.effects import StartTimer

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from loopl_actors.actors.orders import Sent, admission
+from loopl_actors.actors.messages import Sent, admission
 from loopl_actors.actors.tool_pool import BadArgumentsError
 from loopl_actors.cycle import assembler, effects, inputs
 from loopl_actors.protocol import commands, events

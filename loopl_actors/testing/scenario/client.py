@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from loopl_actors.actors.delegation import FORWARDED
+from loopl_actors.actors.conversation.jobs import FORWARDED
 from loopl_actors.protocol import commands, events
 from loopl_actors.testing.scenario.trace import Trace
 

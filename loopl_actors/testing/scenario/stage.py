@@ -16,7 +16,7 @@ from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.records import Batch
 from loopl_actors.protocol.tool import Tool
-from loopl_actors.runtime.inbox import join
+from loopl_actors.runtime.actor import join
 from loopl_actors.runtime.job import Broken, Job
 from loopl_actors.testing.clock import Director
 from loopl_actors.testing.scenario import steps

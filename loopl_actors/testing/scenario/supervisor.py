@@ -7,7 +7,7 @@ from typing import Any
 import pykka
 from pykka._envelope import Envelope
 
-from loopl_actors.actors.orders import CommandInbox
+from loopl_actors.actors.messages import CommandInbox
 from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.runtime.child import Child
 from loopl_actors.testing.clock import Director

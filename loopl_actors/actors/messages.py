@@ -17,7 +17,7 @@ from loopl_actors.protocol.config import Limits
 from loopl_actors.protocol.errors import RefusedError, describe
 from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.result import AgentResult
-from loopl_actors.runtime.inbox import Inbox
+from loopl_actors.runtime.actor import Inbox
 from loopl_actors.runtime.job import within
 from loopl_actors.runtime.subscribers import Waiter
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter

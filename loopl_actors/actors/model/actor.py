@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.reduction import Reduction
+from loopl_actors.actors.model.reduction import Reduction
 from loopl_actors.cycle.effects import CallModel, ReduceContext
 from loopl_actors.cycle.inputs import ModelEnded
-from loopl_actors.models.reading import read
+from loopl_actors.models.adapter import read
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import checked, clean, new_call_id
 from loopl_actors.protocol.model import Model

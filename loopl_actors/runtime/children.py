@@ -11,17 +11,17 @@ from typing import Any
 import pykka
 
 from loopl_actors.actors.hook_bus import HookBus
-from loopl_actors.actors.model import ModelActor
+from loopl_actors.actors.model.actor import ModelActor
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.actors.tool_pool import ToolPool
 from loopl_actors.log import log
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.errors import EventLoopError, describe
 from loopl_actors.protocol.model import Model
+from loopl_actors.runtime.actor import join
 from loopl_actors.runtime.child import Child, ChildDied
 from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.executor import Runner
-from loopl_actors.runtime.inbox import join
 from loopl_actors.runtime.job import Job
 from loopl_actors.runtime.threads import LoopThread, Threads
 from loopl_actors.storage.interface import Store

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from loopl_actors.actors.hub import Hub
-from loopl_actors.actors.orders import Admit
+from loopl_actors.actors.messages import Admit
 from loopl_actors.cycle import results
 from loopl_actors.cycle.effects import Delegate
 from loopl_actors.cycle.inputs import ToolDone

@@ -11,7 +11,7 @@ from loopl_actors.actors.hook_bus import HookChain, HookTimes, TimedHooks
 from loopl_actors.cycle import assembler, results
 from loopl_actors.cycle.effects import ReduceContext
 from loopl_actors.cycle.inputs import HooksDone, Reduced
-from loopl_actors.models.reading import read_reply
+from loopl_actors.models.adapter import read_reply
 from loopl_actors.protocol import stream
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import Message, checked

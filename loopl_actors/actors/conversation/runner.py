@@ -6,10 +6,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from loopl_actors.actors.conversation.live_runs import Route
 from loopl_actors.actors.hook_bus import HookBus, ParseOutput
 from loopl_actors.actors.hub import Hub
-from loopl_actors.actors.orders import Abandon, Admit, Leave
-from loopl_actors.actors.route import Route
+from loopl_actors.actors.messages import Abandon, Admit, Leave
 from loopl_actors.actors.session import Session
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.cycle import results

@@ -1,0 +1,1 @@
+"""One conversation while it is in memory. `runner` is the place to start reading."""

@@ -1,0 +1,1 @@
+"""The ModelActor, and the window reductions that it runs."""
