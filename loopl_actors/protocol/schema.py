@@ -1,5 +1,6 @@
-"""Reading a JSON Schema: its references, and the forms that it allows."""
+"""Reading and rewriting a JSON Schema: its references, and the forms that it allows."""
 
+from collections.abc import Callable, Collection
 from typing import Any
 from urllib.parse import unquote
 
@@ -7,6 +8,15 @@ Schema = dict[str, Any]
 
 # Choices within choices multiply. One that would give more forms than this is left out.
 MAX_FORMS = 256
+# Definitions that use each other can multiply, so only this many references are replaced.
+MAX_INLINED = 200
+_SHAPES: dict[str, type | tuple[type, ...]] = {
+    "$ref": str,
+    "type": (str, list),
+    "properties": dict,
+    **dict.fromkeys(("required", "enum", "anyOf", "oneOf", "allOf", "prefixItems"), list),
+    **dict.fromkeys(("minItems", "maxItems"), int),
+}
 
 
 def target(reference: Any, root: Schema) -> Any:
@@ -14,11 +24,71 @@ def target(reference: Any, root: Schema) -> Any:
     if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
         return None
     node: Any = root
-    for step in reference.split("/")[1:]:
-        name = unquote(step).replace("~1", "/").replace("~0", "~")
+    for step in unquote(reference).split("/")[1:]:
+        name = step.replace("~1", "/").replace("~0", "~")
         members = {str(n): each for n, each in enumerate(node)} if isinstance(node, list) else node
         node = members.get(name) if isinstance(members, dict) else None
     return node
+
+
+def well_formed(schema: object) -> Schema:
+    """A copy without the keywords whose values have the wrong shape."""
+    if not isinstance(schema, dict):
+        return {}
+    return {k: v for k, v in schema.items() if isinstance(v, _SHAPES.get(k, object))}
+
+
+def merged(first: Schema, second: Schema) -> Schema:
+    """Allows at least what both allow. Where they disagree, the second wins."""
+    both = first | second
+    if "properties" in first and "properties" in second:
+        ours, theirs = first["properties"], second["properties"]
+        shared = {k: well_formed(ours[k]) | well_formed(theirs[k]) for k in ours if k in theirs}
+        both["properties"] = ours | theirs | shared
+    if "required" in first and "required" in second:
+        added = [key for key in second["required"] if key not in first["required"]]
+        both["required"] = first["required"] + added
+    return both
+
+
+def map_subschemas(
+    node: Schema, rewrite: Callable[[Any], Schema], skip: Collection[str] = ()
+) -> Schema:
+    """A copy with `rewrite` applied to each schema directly inside, except under `skip`."""
+
+    def mapped(key: str, value: Any) -> Any:
+        if key in ("properties", "patternProperties"):
+            return {name: rewrite(each) for name, each in member(node, key, dict).items()}
+        if key in ("anyOf", "oneOf", "allOf", "prefixItems"):
+            return [rewrite(each) for each in member(node, key, list)]
+        if key == "items" and isinstance(value, list):
+            return [rewrite(each) for each in value]
+        single = key in ("items", "additionalProperties", "propertyNames", "not")
+        return rewrite(value) if single and isinstance(value, dict) else value
+
+    return {key: value if key in skip else mapped(key, value) for key, value in node.items()}
+
+
+def inline(
+    schema: Schema,
+    resolve: Callable[[str, frozenset[str]], Any],
+    tidy: Callable[[Schema], Schema],
+    skip: Collection[str] = (),
+) -> Schema:
+    """A copy with each `$ref` replaced by its definition, and `tidy` applied at every depth.
+
+    `resolve` takes a reference and those that led to it. It returns the definition, or `None` to
+    keep the reference, and must put an end to recursion.
+    """
+
+    def rewrite(given: Any, within: frozenset[str]) -> Schema:
+        node = well_formed(given)
+        if "$ref" in node and (definition := resolve(node["$ref"], within)) is not None:
+            within |= {node.pop("$ref")}
+            return rewrite(merged(definition, node), within)
+        return tidy(map_subschemas(node, lambda each: rewrite(each, within), skip))
+
+    return rewrite(schema, frozenset())
 
 
 def forms(node: Any, root: Schema, followed: tuple[Any, ...] = ()) -> list[Schema]:
@@ -47,11 +117,11 @@ def member(node: Schema, keyword: str, kind: type) -> Any:
 
 
 def _both(outer: Schema, inner: Schema) -> Schema:
-    merged = inner | outer
+    both = inner | outer
     ours, theirs = member(outer, "properties", dict), member(inner, "properties", dict)
     if ours and theirs:
         shared = {name: {"allOf": [ours[name], theirs[name]]} for name in ours if name in theirs}
-        merged["properties"] = ours | theirs | shared
+        both["properties"] = ours | theirs | shared
     if required := [*member(outer, "required", list), *member(inner, "required", list)]:
-        merged["required"] = [name for n, name in enumerate(required) if name not in required[:n]]
-    return merged
+        both["required"] = [name for n, name in enumerate(required) if name not in required[:n]]
+    return both

@@ -4,7 +4,8 @@ A reply is `MessageStart`, then for each block a `ContentBlockStart`, its deltas
 `ContentBlockStop`, then `MessageStop` and `Metadata`. Blocks do not interleave.
 """
 
-from typing import Literal
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 import msgspec
 
@@ -77,3 +78,26 @@ class Loading(msgspec.Struct, frozen=True, tag=True):
 StreamEvent = (
     MessageStart | ContentBlockStart | ContentBlockDelta | ContentBlockStop | MessageStop | Metadata
 )
+
+
+class BlockWriter:
+    """Turns pieces of a reply into events, starting and stopping each block at the right time.
+
+    The caller names blocks by keys of its choice, and `signature` gives a block's as it closes.
+    """
+
+    def __init__(self, signature: Callable[[Any], str] = lambda key: "") -> None:
+        self.open: object = None
+        self._signature = signature
+
+    def enter(self, key: object, start: ContentBlockStart) -> Iterator[StreamEvent]:
+        """The events that make `key` the open block: none, if it already is."""
+        if key != self.open:
+            yield from self.close()
+            self.open = key
+            yield start
+
+    def close(self) -> Iterator[StreamEvent]:
+        if self.open is not None:
+            yield ContentBlockStop(self._signature(self.open))
+            self.open = None

@@ -57,7 +57,7 @@ class ScriptedModel(Model):
 
 def play(turn: Any) -> Iterator[stream.StreamEvent]:
     """The stream events of one turn."""
-    stop, metadata, open_kind = stream.MessageStop(), stream.Metadata(), None
+    stop, metadata, blocks = stream.MessageStop(), stream.Metadata(), stream.BlockWriter()
     yield stream.MessageStart()
     for part in turn if isinstance(turn, list | tuple | Iterator) else [turn]:
         if isinstance(part, stream.MessageStop):
@@ -66,16 +66,11 @@ def play(turn: Any) -> Iterator[stream.StreamEvent]:
             metadata = stream.Metadata(part) if isinstance(part, stream.Usage) else part
         else:
             start, text = _block(part)
-            if start.kind == "tool_use" or start.kind != open_kind:
-                if open_kind:
-                    yield stream.ContentBlockStop()
-                yield start
+            yield from blocks.enter(object() if start.kind == "tool_use" else start.kind, start)
             if start.kind == "tool_use" and stop.stop_reason == "end_turn":
                 stop = stream.MessageStop("tool_use")
-            open_kind = start.kind
             yield stream.ContentBlockDelta(text)
-    if open_kind:
-        yield stream.ContentBlockStop()
+    yield from blocks.close()
     yield stop
     yield metadata
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import Any
 
+from loopl_actors.protocol.schema import Schema
 from model_worker.dialects.dialect import HOLE, MARKER
-from model_worker.output.schema import Schema, type_of
+from model_worker.output.schema import type_of
 from model_worker.prompt.template import Template, Turn
 from model_worker.prompt.template_caps import (
     REASONING_KEYS,

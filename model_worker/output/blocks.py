@@ -1,11 +1,11 @@
-"""Turns a parser's findings into well-formed block events."""
+"""Collects what the parser reads as stream events."""
 
 from typing import Literal
 
 from loopl_actors.protocol.stream import (
+    BlockWriter,
     ContentBlockDelta,
     ContentBlockStart,
-    ContentBlockStop,
     StreamEvent,
 )
 
@@ -13,32 +13,28 @@ Kind = Literal["text", "reasoning", "tool_use"]
 
 
 class Blocks:
-    """White space next to markup belongs to the markup, so it is left out of the blocks."""
+    """A buffer of block events. White space next to markup is left out of the blocks."""
 
     def __init__(self, verbatim: bool) -> None:
         self._events: list[StreamEvent] = []
-        self._open: Kind | None = None
+        self._writer = BlockWriter()
         self._space = ""
         self._verbatim = verbatim  # the first block continues an earlier one
 
     def prose(self, kind: Kind, text: str) -> None:
-        if self._open != kind:
+        if self._writer.open != kind:
             if not self._verbatim:
                 text = text.lstrip()
             if not text:
                 return
-            self.end()
-            self._events.append(ContentBlockStart(kind))
-            self._open = kind
+            self._start(ContentBlockStart(kind))
         if body := text.rstrip():
             self.delta(self._space + body)
             self._space = ""
         self._space += text[len(body) :]
 
     def call(self, name: str) -> None:
-        self.end()
-        self._events.append(ContentBlockStart("tool_use", name))
-        self._open = "tool_use"
+        self._start(ContentBlockStart("tool_use", name))
 
     def delta(self, text: str) -> None:
         if self._events and isinstance(last := self._events[-1], ContentBlockDelta):
@@ -47,11 +43,14 @@ class Blocks:
             self._events.append(ContentBlockDelta(text))
 
     def end(self, keep_space: bool = False) -> None:
-        if self._open:
-            self.delta(self._space if keep_space else "")
-            self._events.append(ContentBlockStop())
-        self._open, self._space, self._verbatim = None, "", False
+        self.delta(self._space if keep_space else "")
+        self._events += self._writer.close()
+        self._space, self._verbatim = "", False
 
     def drain(self) -> list[StreamEvent]:
         events, self._events = self._events, []
         return events
+
+    def _start(self, start: ContentBlockStart) -> None:
+        self.end()
+        self._events += self._writer.enter(start.kind, start)

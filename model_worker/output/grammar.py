@@ -6,12 +6,12 @@ from collections.abc import Mapping
 
 from llguidance import LLMatcher, LLParserLimits
 
+from loopl_actors.protocol.schema import Schema
 from model_worker.dialects.dialect import ARGS, ID, INDEX, NAME, Dialect
 from model_worker.dialects.notation import JSON
 from model_worker.llama import Vocabulary
 from model_worker.output.lark_builder import LarkBuilder, either
 from model_worker.output.parser import Goal
-from model_worker.output.schema import Schema
 
 # Roomy enough for thousands of tools. Verbose errors would quote the reply.
 _LIMITS = LLParserLimits(

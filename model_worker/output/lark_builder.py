@@ -15,9 +15,10 @@ from typing import Any
 
 from llguidance import LLMatcher
 
+from loopl_actors.protocol.schema import Schema
 from model_worker.dialects.dialect import HOLE, MARKER
 from model_worker.dialects.notation import Notation, has_escapes, quoted
-from model_worker.output.schema import Schema, variants
+from model_worker.output.schema import variants
 
 _ATOMS = re.compile(rf'{MARKER.pattern}|"(?:\w+|\$NAME)"|{HOLE}|\w+|.', re.DOTALL)
 _INSIDE = re.compile(rf"{HOLE}|\w+|.")

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
+from loopl_actors.protocol.schema import Schema
 from loopl_actors.protocol.stream import StreamEvent
 from model_worker.dialects.dialect import ARGS, HOLE, HOLES, ID, INDEX, MARKER, NAME, Dialect
 from model_worker.output.arguments import read_arguments
 from model_worker.output.blocks import Blocks, Kind
 from model_worker.output.scanner import Reading, Scanner
-from model_worker.output.schema import Schema
 
 _NAME = re.compile(r"""[^\s"'<>(){}\[\],]*""")
 _NAME_TO_COLON = re.compile(r"""[^\s"'<>(){}\[\],:]*""")

@@ -1,60 +1,21 @@
-"""Reads JSON Schemas as they come in practice. What is not understood allows anything."""
+"""Splits a JSON Schema into typed alternatives, for the grammar and the parser of arguments.
+
+What is not understood allows anything.
+"""
 
 from collections.abc import Iterator
 from itertools import count
-from typing import Any
-from urllib.parse import unquote
 
-Schema = dict[str, Any]
+from loopl_actors.protocol.schema import Schema, merged, target, well_formed
 
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 _PYTHON_TYPES = dict(zip((str, int, float, bool, type(None), list, dict), TYPES, strict=True))
 _IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
-_SHAPES: dict[str, type | tuple[type, ...]] = {
-    "$ref": str,
-    "type": (str, list),
-    "properties": dict,
-    **dict.fromkeys(("required", "enum", "anyOf", "oneOf", "allOf", "prefixItems"), list),
-    **dict.fromkeys(("minItems", "maxItems"), int),
-}
 _MAX_STEPS = 5000
 
 
 def type_of(value: object) -> str:
     return _PYTHON_TYPES[type(value)]
-
-
-def well_formed(schema: object) -> Schema:
-    """A copy without the keywords whose values have the wrong shape."""
-    if not isinstance(schema, dict):
-        return {}
-    return {k: v for k, v in schema.items() if isinstance(v, _SHAPES.get(k, object))}
-
-
-def lookup(reference: str, root: Schema) -> Schema:
-    """What a `$ref` points at. Only references into the same document are followed."""
-    if reference != "#" and not reference.startswith("#/"):
-        return {}
-    found: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(found, list):
-            found = {str(index): item for index, item in enumerate(found)}
-        key = step.replace("~1", "/").replace("~0", "~")
-        found = found.get(key) if isinstance(found, dict) else None
-    return well_formed(found)
-
-
-def merged(first: Schema, second: Schema) -> Schema:
-    """Allows at least what both allow. Where they disagree, the second wins."""
-    both = first | second
-    if "properties" in first and "properties" in second:
-        ours, theirs = first["properties"], second["properties"]
-        shared = {k: well_formed(ours[k]) | well_formed(theirs[k]) for k in ours if k in theirs}
-        both["properties"] = ours | theirs | shared
-    if "required" in first and "required" in second:
-        added = [key for key in second["required"] if key not in first["required"]]
-        both["required"] = first["required"] + added
-    return both
 
 
 def variants(schema: object, root: Schema) -> list[Schema]:
@@ -83,8 +44,8 @@ def _options(schema: Schema, root: Schema) -> list[Schema]:
             raise _TooTangledError
         rest = dict(schema)
         if (reference := rest.pop("$ref", None)) is not None:
-            target = {} if reference in seen else lookup(reference, root)
-            for option in expand(target, seen | {reference}):
+            definition = {} if reference in seen else well_formed(target(reference, root))
+            for option in expand(definition, seen | {reference}):
                 yield from expand(merged(option, rest), seen)
         elif parts := rest.pop("allOf", None):
             for option in expand(well_formed(parts[0]), seen):

@@ -12,6 +12,7 @@ import msgspec
 from loopl_actors.protocol.content import CUT_CALL_NOTE, Message, TextBlock, ToolResult, ToolSpec
 from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.model import ModelRequest
+from loopl_actors.protocol.schema import Schema
 from model_worker import dialects
 from model_worker.dialects.detect import choose, written_dialect
 from model_worker.kv.prefix_cache import common_prefix_length
@@ -19,7 +20,6 @@ from model_worker.llama import Vocabulary
 from model_worker.output.decoder import ConstrainedDecoder
 from model_worker.output.decoder_factory import DecoderFactory
 from model_worker.output.parser import ReplyStart
-from model_worker.output.schema import Schema
 from model_worker.prompt import instructions
 from model_worker.prompt.encoder import SPLIT, PromptEncoder
 from model_worker.prompt.message_adapter import MessageAdapter, reasoning_of

@@ -1,12 +1,13 @@
 """Schemas as the model is shown them. The grammar works from the originals."""
 
-from typing import Any
+from itertools import count
 
-from model_worker.output.schema import TYPES, Schema, lookup, merged, variants, well_formed
+from loopl_actors.protocol.schema import MAX_INLINED, Schema, inline, target, well_formed
+from model_worker.output.schema import TYPES, variants
 
 # These cost tokens in every prompt and tell the model nothing.
 _UNSHOWN = ("$defs", "definitions", "$schema", "title")
-_MAX_EXPANSIONS = 200
+_VERBATIM = ("patternProperties", "propertyNames", "not")
 _MAX_CHAIN = 16
 
 
@@ -16,46 +17,27 @@ def shown_schema(schema: Schema, plain: bool = False) -> Schema:
     With `plain`, for templates that rewrite schemas, each value has a `type`, and a union with
     null is `nullable`.
     """
-    return _Outline(schema, plain).of(schema, frozenset("#"))
+    inlined = count(1)
 
+    def resolve(reference: str, within: frozenset[str]) -> Schema:
+        definition, chain = well_formed(target(reference, schema)), within | {"#"}
+        if next(inlined) > MAX_INLINED or reference in chain or len(chain) > _MAX_CHAIN:
+            return {"type": definition.get("type", "object")}
+        return definition
 
-class _Outline:
-    def __init__(self, root: Schema, plain: bool) -> None:
-        self._root = root
-        self._plain = plain
-        self._expansions = 0  # shared definitions could otherwise multiply without bound
-
-    def of(self, given: object, within: frozenset[str]) -> Schema:
-        schema = well_formed(given)
-        if (reference := schema.pop("$ref", None)) is not None:
-            target = lookup(reference, self._root)
-            self._expansions += 1
-            if (
-                reference in within
-                or len(within) > _MAX_CHAIN
-                or self._expansions > _MAX_EXPANSIONS
-            ):
-                target = {"type": target.get("type", "object")}
-            return self.of(merged(target, schema), within | {reference})
+    def tidy(node: Schema) -> Schema:
         shown = {
-            key: self._keyword(key, value, within)
-            for key, value in schema.items()
+            key: value
+            for key, value in node.items()
             if key not in _UNSHOWN and (key, value) != ("additionalProperties", False)
         }
-        if self._plain:
+        if plain:
             return _plain(shown)
         if "enum" in shown and "type" not in shown and len(options := variants(shown, {})) == 1:
             return {"type": options[0]["type"], **shown}
         return shown
 
-    def _keyword(self, key: str, value: Any, within: frozenset[str]) -> Any:
-        if key == "properties":
-            return {name: self.of(member, within) for name, member in value.items()}
-        if key in ("anyOf", "oneOf", "allOf", "prefixItems", "items") and isinstance(value, list):
-            return [self.of(item, within) for item in value]
-        if key in ("items", "additionalProperties") and isinstance(value, dict):
-            return self.of(value, within)
-        return value
+    return inline(schema, resolve, tidy, skip=_VERBATIM)
 
 
 def _plain(schema: Schema) -> Schema:

@@ -26,7 +26,7 @@ MESSAGE_FIELDS = ("extra_content", "reasoning_details")
 TEXT = "text"
 
 
-class _Call(msgspec.Struct):
+class _Call(msgspec.Struct, eq=False):
     id: str
     name: str = ""
     unsent: list[str] = []
@@ -41,8 +41,7 @@ class ChunkReader:
 
     def __init__(self) -> None:
         self.chars, self.from_ollama = 0, False
-        # The open block: a call, or prose by its source.
-        self._open: _Call | str | None = None
+        self._blocks = stream.BlockWriter(_block_signature)
         self._calls: list[_Call] = []
         self._by_index: dict[int | None, _Call] = {}
         self._late: dict[str, list[str]] = {}
@@ -107,29 +106,16 @@ class ChunkReader:
 
     def _write(self, source: str, text: str) -> Iterator[stream.StreamEvent]:
         start = stream.ContentBlockStart("text" if source == TEXT else "reasoning")
-        if source != self._open:
-            yield from self._enter(source, start)
+        yield from self._blocks.enter(source, start)
         yield stream.ContentBlockDelta(text)
 
     def _send(self, call: _Call) -> Iterator[stream.StreamEvent]:
-        if call is not self._open:
-            yield from self._enter(call, stream.ContentBlockStart("tool_use", call.name, call.id))
+        yield from self._blocks.enter(
+            call, stream.ContentBlockStart("tool_use", call.name, call.id)
+        )
         if call.unsent:
             yield stream.ContentBlockDelta("".join(call.unsent))
             call.unsent.clear()
-
-    def _enter(
-        self, block: _Call | str, start: stream.ContentBlockStart
-    ) -> Iterator[stream.StreamEvent]:
-        yield from self._leave()
-        self._open = block
-        yield start
-
-    def _leave(self) -> Iterator[stream.StreamEvent]:
-        if isinstance(self._open, _Call):
-            yield stream.ContentBlockStop(_signature(self._open.opaque))
-        elif self._open is not None:
-            yield stream.ContentBlockStop("" if self._open == TEXT else self._open)
 
     def end(self, cut: bool) -> Iterator[stream.StreamEvent]:
         finish = "length" if cut else self._finish
@@ -141,8 +127,9 @@ class ChunkReader:
             if (text := "".join(pieces)).strip():
                 yield from self._write(source, text)
         if self._opaque:
-            yield from self._enter(_signature(self._opaque), stream.ContentBlockStart("reasoning"))
-        yield from self._leave()
+            start = stream.ContentBlockStart("reasoning")
+            yield from self._blocks.enter(_signature(self._opaque), start)
+        yield from self._blocks.close()
         reason = STOP_REASONS.get(finish, "tool_use" if self._calls else "end_turn")
         yield stream.MessageStop("content_filtered" if self._refused else reason)
         yield stream.Metadata(self._usage)
@@ -189,6 +176,13 @@ def _append(items: list[Any], item: Any) -> int:
 
 def _without(fields: dict[str, Any], *names: str) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if key not in names and value is not None}
+
+
+def _block_signature(block: _Call | str) -> str:
+    """A block is a call, or prose that goes by the name of its source."""
+    if isinstance(block, _Call):
+        return _signature(block.opaque)
+    return "" if block == TEXT else block
 
 
 def _signature(fields: dict[str, Any]) -> str:

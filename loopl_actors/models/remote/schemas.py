@@ -7,12 +7,9 @@ the loop still checks arguments against.
 
 from typing import Any
 
-from loopl_actors.protocol.schema import Schema, forms, member, target
+from loopl_actors.protocol.schema import MAX_INLINED, Schema, forms, map_subschemas, member, target
 
-# Definitions that use each other can multiply, so only this many references are replaced.
-MAX_INLINED = 200
 DEFINITIONS = ("$defs", "definitions")
-CHOICES = ("anyOf", "oneOf", "allOf")
 
 
 def portable(schema: Schema) -> Schema:
@@ -71,13 +68,7 @@ class _Rewriter:
             node["anyOf"] = node.pop("oneOf")
         if "array" in (node.get("type"), *member(node, "type", list)):
             node["items"] = _items(node)
-        for key in node.keys() & {"properties", "patternProperties"}:
-            node[key] = {k: self.rewrite(v, within) for k, v in member(node, key, dict).items()}
-        for key in node.keys() & {*CHOICES, "prefixItems"}:
-            node[key] = [self.rewrite(each, within) for each in member(node, key, list)]
-        for key in node.keys() & {"items", "additionalProperties", "propertyNames", "not"}:
-            if isinstance(node[key], dict):
-                node[key] = self.rewrite(node[key], within)
+        node = map_subschemas(node, lambda each: self.rewrite(each, within))
         if len(parts := node.get("allOf", ())) == 1 and "properties" not in node:
             del node["allOf"]
             return dict(parts[0] | node)
