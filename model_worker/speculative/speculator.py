@@ -17,7 +17,7 @@ from model_worker.kv.prefix_cache import Owner
 from model_worker.llama import Vocabulary
 from model_worker.speculative.cached_replies import Analogy, CachedReply, Cue, analogies, described
 from model_worker.speculative.costs import BatchCostModel, nominal
-from model_worker.speculative.ngram import AcceptanceModel, Guess, NgramProposer
+from model_worker.speculative.lookup import AcceptanceModel, Guess, NgramProposer
 
 _LONGEST_DRAFT = 48
 _GUESSES_A_STEP = 96  # Guessing is not free either, least of all beside a GPU.
