@@ -1,4 +1,4 @@
-"""The worker's end of the socket, and its tie to the host's life."""
+"""The worker's end of the socket to the host."""
 
 import os
 import socket
@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 
 from loopl_actors.protocol import wire
 
-_PULSE_S = 0.25
+_HEARTBEAT_S = 0.25
 
 
 class Connection:
@@ -22,7 +22,7 @@ class Connection:
         self._socket.settimeout(None)
         self._sending = threading.Lock()
         self._commands: SimpleQueue[wire.Command] = SimpleQueue()
-        self._pulsing = False
+        self._beating = False
         threading.Thread(target=self._read, daemon=True).start()
         threading.Thread(target=self._watch, args=[os.getppid()], daemon=True).start()
 
@@ -38,13 +38,13 @@ class Connection:
             return None
 
     @contextmanager
-    def pulsing(self) -> Iterator[None]:
-        """Vouch for the process during work that is slow and quiet and has its own timeouts."""
-        self._pulsing = True
+    def heartbeats(self) -> Iterator[None]:
+        """Send heartbeats during slow work that reports nothing and has its own timeouts."""
+        self._beating = True
         try:
             yield
         finally:
-            self._pulsing = False
+            self._beating = False
 
     def _read(self) -> None:
         try:
@@ -57,8 +57,8 @@ class Connection:
         # A child that the host forked can keep the socket open after the host has died.
         try:
             while os.getppid() == host:
-                time.sleep(_PULSE_S)
-                if self._pulsing:
+                time.sleep(_HEARTBEAT_S)
+                if self._beating:
                     self.send(wire.Alive())
         finally:
             os._exit(0)

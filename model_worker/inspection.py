@@ -1,4 +1,4 @@
-"""What loading a model would give, found without reading its weights."""
+"""Describes how a model would run, for `LocalModel.inspect`, without reading its weights."""
 
 import re
 from pathlib import Path
@@ -33,14 +33,14 @@ def inspect(path: Path, command: wire.Inspect) -> wire.Inspection:
         device=describe_device(settings.gpu_layers),
         memory=measure(weights, Layout.choose(weights, settings)),
         context_length=usable_context(weights, settings),
-        prompt=b"".join(map(vocabulary.piece, tokens)).decode(errors="replace"),
+        prompt=vocabulary.detokenize(tokens),
         prompt_tokens=len(tokens),
     )
 
 
 def measure(weights: llama.Weights, layout: Layout) -> wire.Memory:
     with llama.logged() as lines:
-        # A compact context starts small, so this is the one that it grows into.
+        # An offloading context starts small, so this is the one that it grows into.
         llama.Context(
             weights,
             cells=layout.cells,

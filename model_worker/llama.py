@@ -7,7 +7,7 @@ import os
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -145,7 +145,7 @@ class Vocabulary:
     def markers(self) -> Mapping[str, int]:
         """The id of each control and user-defined token, by its spelling."""
         return {
-            self.piece(token).decode(errors="replace"): token
+            self.detokenize([token]): token
             for token in range(self.size)
             if lib.llama_vocab_get_attr(self._vocab, token) & _MARKER
         }
@@ -182,6 +182,9 @@ class Vocabulary:
             lib.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
             self._pieces[token] = buffer.raw
         return self._pieces[token]
+
+    def detokenize(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.piece, tokens)).decode(errors="replace")
 
     @cached_property
     def guidance(self) -> llguidance.LLTokenizer:
@@ -277,9 +280,6 @@ class Context:
         self._memory = lib.llama_get_memory(self._context)
         self._batch = lib.llama_batch_ext_init(self._context)
         self._free = weakref.finalize(self, _free, self._context, self._batch, self._weights)
-
-    def reserve(self, cells: int) -> None:
-        """Told how many cells are about to be filled in all. This pool already has them."""
 
     def repack(self, cells: int) -> None:
         """Move all sequences to the start of a pool of `cells`. Shared cells stay shared."""

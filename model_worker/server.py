@@ -1,4 +1,4 @@
-"""A worker's life: find the weights, load them, then take commands between steps."""
+"""The worker's main loop: find the weights, load them, then take commands between steps."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from model_worker.engine.engine import Engine
 
 # A quick tool's result comes within this time, and one batch is cheaper than two.
-_PREFILL_AHEAD_AFTER_S = 0.05
+_IDLE_PREFILL_AFTER_S = 0.05
 _SAVE_AFTER_S = 10.0
 
 
@@ -35,7 +35,7 @@ def serve(connection: Connection) -> None:
                 from model_worker.engine.loading import load
 
                 engine = load(path, settings, connection.send)
-                connection.send(wire.Ready(str(path), engine.jobs.context_length))
+                connection.send(wire.Ready(str(path), engine.builder.context_length))
                 _work(engine, connection)
     except ModelUnavailableError as error:
         connection.send(wire.Failed(None, "unavailable", str(error)))
@@ -52,17 +52,17 @@ def _weights_for(settings: wire.Settings, connection: Connection) -> Path:
 
 
 def _resolve(source: str | None, connection: Connection) -> Path:
-    with connection.pulsing():
+    with connection.heartbeats():
         return resolve(source, connection.send)
 
 
 def _work(engine: Engine, connection: Connection) -> None:
-    """Commands come first, then requests, then hints, then saving."""
+    """Commands come first, then requests, then idle prefill, then saving."""
     while True:
         if engine.busy:
             wait_s, task = 0.0, engine.step
-        elif engine.hints.pending:
-            wait_s, task = _PREFILL_AHEAD_AFTER_S, engine.take_hint
+        elif engine.idle_prefill.pending:
+            wait_s, task = _IDLE_PREFILL_AFTER_S, engine.start_idle_prefill
         else:
             wait_s, task = _SAVE_AFTER_S, engine.cache.save
         match connection.receive(wait_s):

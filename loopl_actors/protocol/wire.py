@@ -67,6 +67,8 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
 
 
 class Prepare(msgspec.Struct, frozen=True, tag=True):
+    """A hint, not answered: prefill this start of a prompt when there is nothing else to do."""
+
     request: msgspec.Raw
 
 
@@ -152,7 +154,7 @@ class Failed(msgspec.Struct, frozen=True, tag=True):
 
 
 class Alive(msgspec.Struct, frozen=True, tag=True):
-    """Work is going on that has nothing to show yet."""
+    """A heartbeat, during work that has no progress to report."""
 
 
 class Stats(msgspec.Struct, frozen=True, tag=True):

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from model_worker.dialects.derive_prose import TAG, parts, with_prose
-from model_worker.dialects.dialect import ARGS, HOLES, ID, INDEX, MARKER, NAME, Dialect
+from model_worker.dialects.dialect import ARGS, FIELDS, ID, INDEX, MARKER, NAME, Dialect
 from model_worker.dialects.families import FAMILIAR, HERMES
 from model_worker.dialects.notation import (
     COMPACT_JSON,
@@ -106,17 +106,17 @@ def _tags(samples: Samples, one: str) -> Notation:
 def _with_forms(dialect: Dialect, one: str, two: str) -> Dialect:
     """Tell what each call has from what stands before, between and after them."""
 
-    def holed(sample: str) -> str:
+    def with_fields(sample: str) -> str:
         sample = sample.replace(dialect.notation.write(_STRINGS), ARGS).replace(_TOOL, NAME)
         return re.sub("|".join(CALL_IDS), ID, sample)
 
-    one, two = holed(one), holed(two)
+    one, two = with_fields(one), with_fields(two)
     first_index = 0
     # A lone digit that the next call has one higher is a count of the calls.
     if (digit := re.search(r'(?<=[":])[01]\b', one)) and str(int(digit[0]) + 1) in two:
         first_index = int(digit[0])
         one, two = (re.sub(r'(?<=[":])[012]\b', INDEX, sample) for sample in (one, two))
-    start, *middle, end = HOLES.split(one)
+    start, *middle, end = FIELDS.split(one)
     core, stripped = "".join(middle), end.rstrip()
     if core.count(ARGS) != 1 or NAME in core.partition(ARGS)[2]:
         raise UnknownFormatError("does not write a call's name and then its arguments")
@@ -158,7 +158,7 @@ def _with_openers(dialect: Dialect) -> Dialect:
 
 def _opener(markup: str) -> str:
     """A tag loses its ">", which a vocabulary with no such marker joins to what comes next."""
-    literal = HOLES.split(markup)[0]
+    literal = FIELDS.split(markup)[0]
     if tag := TAG.match(literal):
         return tag[0].removesuffix(">")
     return re.split(r'["{\n]', literal)[0]
@@ -170,7 +170,7 @@ def _name(dialect: Dialect) -> str:
         if "".join(markup.split()).startswith(familiar):
             return name
     kind = "JSON" if dialect.notation in (JSON, COMPACT_JSON) else "literals"
-    tag = re.search(rf"{TAG.pattern}|<\w+|\w+\[", HOLES.sub(" ", markup))
+    tag = re.search(rf"{TAG.pattern}|<\w+|\w+\[", FIELDS.sub(" ", markup))
     return ("tags" if dialect.notation.tagged else kind) + (f" after {tag[0]}" if tag else "")
 
 

@@ -21,8 +21,8 @@ _TRIAL: tuple[Call, ...] = (
 )
 
 
-def written_dialect(source: str, name: str | None) -> Dialect | None:
-    """The written dialect of this name, or with no name the one whose signs the template has."""
+def known_dialect(source: str, name: str | None) -> Dialect | None:
+    """The hand-written dialect of this name, or else the one whose `signs` the template has."""
     if not name:
         return _by_signs(source, COMPLETE)
     names = sorted({*FAMILIAR, *(dialect.name for dialect in DIALECTS)})
@@ -31,13 +31,13 @@ def written_dialect(source: str, name: str | None) -> Dialect | None:
     return next((dialect for dialect in DIALECTS if dialect.name == _plain(name)), None)
 
 
-def choose(
+def detect_dialect(
     template: Template, vocabulary: Vocabulary, entry: Dialect | None, name: str | None
 ) -> tuple[Dialect, str | None]:
     """The dialect, and why it is `generic` if that was not asked for."""
     if entry in COMPLETE and (name or entry.template):
         return entry, None
-    ends = (vocabulary.piece(token).decode(errors="replace") for token in vocabulary.eog)
+    ends = (vocabulary.detokenize([token]) for token in vocabulary.eog)
     samples = Samples(template, ends)
     if entry and name:
         return with_prose(entry, samples), None

@@ -1,4 +1,4 @@
-"""What differs from one model family to the next, as data."""
+"""A dialect: how a model family writes tool calls and reasoning, as data."""
 
 import re
 from collections.abc import Iterable
@@ -10,8 +10,8 @@ from model_worker.dialects.notation import JSON, Notation
 
 NAME, ARGS, ID, INDEX = "$NAME", "$ARGS", "$ID", "$INDEX"
 RESULT = "<tool_response>\n{}\n</tool_response>"  # For a template that has no place for one.
-HOLE = r"\$NAME|\$ARGS|\$ID|\$INDEX"
-HOLES = re.compile(f"({HOLE})")
+FIELD = r"\$NAME|\$ARGS|\$ID|\$INDEX"
+FIELDS = re.compile(f"({FIELD})")
 MARKER = re.compile(r"<[^<>\s]+>|\[/?[A-Z][A-Z_ ]+\]")
 _TAG_START = re.compile(r"<[^<>\s=]+(?: \w+)?=")
 
@@ -19,10 +19,10 @@ _TAG_START = re.compile(r"<[^<>\s=]+(?: \w+)?=")
 class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     signs: tuple[str, ...] = ()
-    """A template that holds all of these speaks this dialect."""
+    """A template that holds all of these strings uses this dialect."""
 
     forms: tuple[str, ...]
-    """The ways to write one call, with holes. We write the first and accept all."""
+    """The formats of one call, with fields such as `$NAME`. We write the first and accept all."""
     notation: Notation = JSON
     before: str = ""
     between: str | None = ""
@@ -65,12 +65,12 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
 
     def write(self, calls: Iterable[tuple[str, dict[str, Any], str]]) -> str:
         """Calls, each a name, arguments and an id, as the model would write them."""
-        parts = HOLES.split(self.forms[0])
+        parts = FIELDS.split(self.forms[0])
         fillings = (
             {NAME: name, ARGS: self.notation.write(arguments), ID: call_id, INDEX: str(index)}
             for index, (name, arguments, call_id) in enumerate(calls, self.first_index)
         )
-        written = ("".join(holes.get(part, part) for part in parts) for holes in fillings)
+        written = ("".join(fields.get(part, part) for part in parts) for fields in fillings)
         return self.before + (self.between or "").join(written) + self.after
 
     def ends_in_reasoning(self, prompt: str) -> bool:
@@ -103,4 +103,4 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     def _syntax(self) -> str:
         calls = (self.before, self.between or "", self.after, *self.notation.member)
         prose = (*self.think, self.before_answer, *self.silent)
-        return "\n".join((*calls, *prose, *HOLES.split("\n".join(self.forms)), ""))
+        return "\n".join((*calls, *prose, *FIELDS.split("\n".join(self.forms)), ""))

@@ -1,4 +1,4 @@
-"""The dialects that are written down, because their templates do not show all of them."""
+"""Hand-written dialects, for models whose templates do not show all of their format."""
 
 from msgspec.structs import replace
 

@@ -1,4 +1,4 @@
-"""Replies as a template writes them, which is how its model was taught to write them."""
+"""Renders sample replies with a chat template, to see how its model was taught to write."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from itertools import takewhile
 from typing import Any
 
 from loopl_actors.protocol.schema import Schema
-from model_worker.dialects.dialect import HOLE, MARKER
+from model_worker.dialects.dialect import FIELD, MARKER
 from model_worker.output.schema import type_of
 from model_worker.prompt.template import Template, Turn
 from model_worker.prompt.template_caps import (
@@ -24,7 +24,7 @@ CALL_IDS = ("Zcallid0a", "Zcallid0b")
 
 Call = tuple[str, dict[str, Any]]
 
-_ATOM = re.compile(rf"{MARKER.pattern}|{HOLE}|\w+|.", re.DOTALL)
+_ATOM = re.compile(rf"{MARKER.pattern}|{FIELD}|\w+|.", re.DOTALL)
 
 
 def shared_start(*texts: str) -> str:

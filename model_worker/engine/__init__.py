@@ -1,1 +1,1 @@
-"""Requests in, batches through llama.cpp, events out."""
+"""Scheduling, evaluating and sampling: continuous batching over one llama.cpp context."""

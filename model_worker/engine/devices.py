@@ -1,4 +1,4 @@
-"""Where a model runs."""
+"""Names the processor or GPUs that a model will run on."""
 
 from loopl_actors.protocol.errors import ModelUnavailableError
 from model_worker import llama

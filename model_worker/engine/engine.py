@@ -1,4 +1,4 @@
-"""Requests in, batches through llama.cpp, events out."""
+"""The serving loop's core: takes requests, runs batches through llama.cpp, and sends events."""
 
 from __future__ import annotations
 
@@ -18,22 +18,23 @@ from loopl_actors.protocol.errors import (
 )
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.stream import Metadata, Usage
+from model_worker.engine.drafter import Drafter
 from model_worker.engine.generation import Generation
 from model_worker.engine.idle_prefill import IdlePrefill
 from model_worker.engine.retokenizer import Retokenizer
 from model_worker.engine.sampling import Sampler, Sampling
-from model_worker.engine.scheduler import Scheduler, Sequence
+from model_worker.engine.scheduler import Batch, Scheduler, Sequence
 from model_worker.engine.sequence_builder import SequenceBuilder
-from model_worker.kv.offloading import OffloadingContext
+from model_worker.kv.context import KVContext
 from model_worker.kv.prefix_cache import Owner, PrefixCache
-from model_worker.llama import Context
-from model_worker.speculative.speculator import Speculator
+
+Drafts = dict[Sequence, list[int]]
 
 _decode_request = msgspec.json.Decoder(ModelRequest).decode
 
 
 @dataclass(eq=False)
-class _Call:
+class _Request:
     id: int
     seq: Sequence
     generation: Generation
@@ -48,159 +49,165 @@ class Engine:
     can no longer be trusted.
     """
 
-    context: Context
+    context: KVContext
     cache: PrefixCache
     scheduler: Scheduler
-    jobs: SequenceBuilder
-    hints: IdlePrefill
-    speculator: Speculator
+    builder: SequenceBuilder
+    idle_prefill: IdlePrefill
+    drafter: Drafter
     settings: wire.Settings
     sampling: Sampling
     retokenizer: Retokenizer | None
-    drafting: bool
     clock: Callable[[], float]
     send: Callable[[wire.Report], None]
-    _calls: dict[Sequence, _Call] = field(default_factory=dict)
+    _requests: dict[Sequence, _Request] = field(default_factory=dict)
     _totals: Counter[str] = field(default_factory=Counter)
     _evaluation_s: float = 0.0
 
     @property
     def busy(self) -> bool:
-        return bool(self._calls or self.hints.seq)
+        return bool(self._requests or self.idle_prefill.seq)
 
     def generate(self, id: int, encoded: msgspec.Raw) -> None:
-        with self._contained(id):
+        """Queue a request. Its events are sent by the steps that follow."""
+        with self._isolated(id):
             request = _decode_request(encoded)
-            prompt, decoder = self.jobs.chat.start(request)
-            seq = self.jobs.for_reply(request, prompt)
-            room = self.jobs.context_length - len(seq.tokens)
-            limit = len(seq.tokens) + min(room, self.settings.max_tokens or room)
+            prompt, decoder = self.builder.chat.start(request)
+            seq = self.builder.for_reply(request, prompt)
+            room = self.builder.context_length - len(prompt)
+            limit = len(prompt) + min(room, self.settings.max_tokens or room)
             sampler = Sampler(self.sampling, self.settings.seed)
-            generation = Generation(seq.tokens, limit, decoder, sampler, self.retokenizer)
-            self.hints.overtake(seq.owner)
+            generation = Generation(prompt, limit, decoder, sampler, self.retokenizer)
+            self.idle_prefill.preempt(seq.owner)
             self._submit(seq)
-            call = self._calls[seq] = _Call(id, seq, generation)
-            if self.drafting:
-                self.speculator.follow(seq, request, generation)
+            active = self._requests[seq] = _Request(id, seq, generation)
+            self.drafter.start(request, generation)
             generation.force()
-            self._totals["generated_tokens"] += len(seq.tokens) - generation.prompt_length
-            self._report(call)
+            self._extend(active, len(prompt))
 
     def cancel(self, id: int) -> None:
-        for call in [call for call in self._calls.values() if call.id == id]:
-            self._end(call)
+        for active in [active for active in self._requests.values() if active.id == id]:
+            self._end(active)
 
     def prepare(self, encoded: msgspec.Raw) -> None:
+        """Take a hint: the start of a prompt that is expected soon."""
         with suppress(msgspec.DecodeError, RecursionError):
             request = _decode_request(encoded)
-            # A hint can arrive after the request that it foretold.
-            if all(seq.owner != (request.conversation, request.store) for seq in self._calls):
-                self.hints.add(request)
+            # A hint can arrive after the request that it prepares for.
+            if all(seq.owner != (request.conversation, request.store) for seq in self._requests):
+                self.idle_prefill.add(request)
 
-    def take_hint(self) -> None:
+    def start_idle_prefill(self) -> None:
         """Call only when a hint is pending and the engine is not `busy`."""
-        if seq := self.hints.take():
+        if seq := self.idle_prefill.take():
             self._submit(seq)
 
     def forget(self, owner: Owner) -> None:
-        for call in [call for call in self._calls.values() if call.seq.owner == owner]:
-            self._end(call)
-            self.send(wire.Failed(call.id, "unavailable", "the conversation was forgotten"))
-        self.hints.forget(owner)
+        for active in [active for active in self._requests.values() if active.seq.owner == owner]:
+            self._end(active)
+            self.send(wire.Failed(active.id, "unavailable", "the conversation was forgotten"))
+        self.idle_prefill.forget(owner)
         self.cache.forget(owner)
-        self.speculator.forget(owner)
-        self.jobs.chat.forget()
+        self.drafter.forget(owner)
+        self.builder.chat.forget()
 
     def shut_down(self) -> None:
-        self.hints.stop()
-        for call in list(self._calls.values()):
-            self._end(call)
+        self.idle_prefill.stop()
+        for active in list(self._requests.values()):
+            self._end(active)
         self.cache.save()
 
     def step(self) -> None:
-        if isinstance(self.context, OffloadingContext):
-            self.context.tidy(self.cache)
+        """Schedule a batch, add drafts to it, evaluate it, and sample each reply that is due."""
+        self.context.before_step(self.cache)
         batch = self.scheduler.next_batch()
         drafts = self._draft(batch)
-        self._evaluate(batch, drafts)
-        row = 0
-        for seq, size in batch.items():
-            row += size
-            if seq in drafts:
-                self._advance(self._calls[seq], drafts[seq], row - 1)
-                row += len(drafts[seq])
-        self.hints.settle()
+        rows = self._evaluate(batch, drafts)
+        for seq, draft in drafts.items():
+            self._sample(self._requests[seq], draft, rows[seq])
+        self.idle_prefill.after_step()
         self._send_stats()
 
     def _submit(self, seq: Sequence) -> None:
-        if isinstance(self.context, OffloadingContext) and not self._calls:
-            self.context.clear_for(seq, self.cache)
+        if not self._requests:
+            self.context.run_alone(self.cache, seq.owner, seq.kind, seq.tokens)
         self.scheduler.submit(seq)
 
-    def _draft(self, batch: dict[Sequence, int]) -> dict[Sequence, list[int]]:
-        """A draft, often empty, for each job that will be sampled after this batch."""
-        ready = [seq for seq, size in batch.items() if size == seq.pending and seq in self._calls]
+    def _draft(self, batch: Batch) -> Drafts:
+        """A draft, often empty, for each sequence that will be sampled after this batch."""
+        due = {
+            self._requests[seq].generation: seq
+            for seq, size in batch.items()
+            if size == seq.pending and seq in self._requests
+        }
         width = sum(batch.values())
-        guesses = self.speculator.propose(ready, width, self.scheduler.width - width)
+        guesses = self.drafter.propose(list(due), width, self.scheduler.width - width)
         self.cache.make_room(width + len(guesses))
-        drafts: dict[Sequence, list[int]] = {seq: [] for seq in ready}
-        for seq, token in guesses[: self.cache.free - width]:
-            drafts[seq].append(token)
+        drafts: Drafts = {seq: [] for seq in due.values()}
+        for generation, token in guesses[: self.cache.free - width]:
+            drafts[due[generation]].append(token)
         return drafts
 
-    def _evaluate(self, batch: dict[Sequence, int], drafts: dict[Sequence, list[int]]) -> None:
-        runs, started = [], time.perf_counter()
+    def _evaluate(self, batch: Batch, drafts: Drafts) -> dict[Sequence, int]:
+        """Run the model. Returns the row of each sequence's last token before its draft."""
+        runs, rows, width, started = [], {}, 0, time.perf_counter()
         for seq, size in batch.items():
             assert seq.slot
-            tokens = seq.tokens[seq.done : seq.done + size] + drafts.get(seq, [])
+            tokens = seq.tokens[seq.evaluated : seq.evaluated + size] + drafts.get(seq, [])
             outputs = len(drafts[seq]) + 1 if seq in drafts else 0
-            runs.append((seq.slot.seq_id, seq.done, tokens, outputs))
-            call = self._calls.get(seq)
-            prompt = call.generation.prompt_length if call else len(seq.tokens)
-            self._totals["prefilled_tokens"] += min(size, max(0, prompt - seq.done))
+            runs.append((seq.slot.seq_id, seq.evaluated, tokens, outputs))
+            rows[seq], width = width + size - 1, width + len(tokens)
+            active = self._requests.get(seq)
+            prompt = active.generation.prompt_length if active else len(seq.tokens)
+            self._totals["prefilled_tokens"] += min(size, max(0, prompt - seq.evaluated))
             self.cache.extend(seq.slot, tokens)
-            if call and call.started is None:
-                call.started = started
+            if active and active.started is None:
+                active.started = started
         before = self.clock()
         self.context.decode(runs)
-        self.speculator.costs.observe(sum(len(run[2]) for run in runs), self.clock() - before)
+        self.drafter.observe(width, self.clock() - before)
         self._totals["steps"] += 1
         self._evaluation_s += time.perf_counter() - started
+        return rows
 
-    def _advance(self, call: _Call, draft: list[int], row: int) -> None:
-        assert call.seq.slot
-        before = len(call.seq.tokens)
-        with self._contained(call.id):
-            right = call.generation.advance(draft, lambda n: self.context.logits(row + n))
-            self.cache.cut(call.seq.slot, before + right)
-            self._totals["generated_tokens"] += len(call.seq.tokens) - before
+    def _sample(self, active: _Request, draft: list[int], row: int) -> None:
+        """Advance a reply, and drop the rejected part of its draft from the cache."""
+        assert active.seq.slot
+        before = len(active.seq.tokens)
+        with self._isolated(active.id):
+            accepted = active.generation.advance(draft, lambda n: self.context.logits(row + n))
+            self.cache.cut(active.seq.slot, before + accepted)
             self._totals["drafted_tokens"] += len(draft)
-            self._totals["accepted_tokens"] += max(0, right)
-            self._report(call)
+            self._totals["accepted_tokens"] += max(0, accepted)
+            self._extend(active, unchanged=before + min(0, accepted))
 
-    def _report(self, call: _Call) -> None:
-        generation = call.generation
+    def _extend(self, active: _Request, unchanged: int) -> None:
+        """Hand a reply's new tokens to the scheduler, and its new events to the host."""
+        seq, generation = active.seq, active.generation
+        self._totals["generated_tokens"] += len(generation.tokens) - len(seq.tokens)
+        seq.tokens[unchanged:] = generation.tokens[unchanged:]
         events = generation.take_events()
         if generation.ended:
             prompt = generation.prompt_length
-            cached = min(call.seq.cached or 0, prompt)
+            cached = min(active.seq.cached or 0, prompt)
             usage = Usage(prompt, len(generation.tokens) - prompt, cached)
-            events.append(Metadata(usage, call.started and time.perf_counter() - call.started))
+            events.append(Metadata(usage, active.started and time.perf_counter() - active.started))
             self._send_stats()
-            self._end(call)
+            self._end(active)
         if events:
-            self.send(wire.Events(call.id, events))
+            self.send(wire.Events(active.id, events))
 
     def _send_stats(self) -> None:
         self.send(wire.Stats(evaluation_s=self._evaluation_s, **self._totals))
 
-    def _end(self, call: _Call) -> None:
-        del self._calls[call.seq]
-        self.scheduler.remove(call.seq)
-        self.speculator.finish(call.seq)
+    def _end(self, active: _Request) -> None:
+        del self._requests[active.seq]
+        self.scheduler.remove(active.seq)
+        self.drafter.finish(active.generation)
 
     @contextmanager
-    def _contained(self, id: int) -> Iterator[None]:
+    def _isolated(self, id: int) -> Iterator[None]:
+        """Turn an error into the failure of this request alone."""
         try:
             yield
         except ModelCrashedError:

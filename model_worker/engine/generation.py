@@ -1,4 +1,4 @@
-"""One reply as it grows: sampled tokens, forced tokens and the events that they make."""
+"""Samples one reply, verifying drafts and appending the tokens that the grammar forces."""
 
 from __future__ import annotations
 
@@ -15,22 +15,26 @@ if TYPE_CHECKING:
 
 
 class Generation:
-    """Appends to `tokens`, which starts as the prompt, until the reply ends or it has `limit`."""
+    """`tokens` are the prompt and the reply so far. They stop at the reply's end or at `limit`."""
 
     def __init__(
         self,
-        tokens: list[int],
+        prompt: Sequence[int],
         limit: int,
-        reply: ConstrainedDecoder,
+        decoder: ConstrainedDecoder,
         sampler: Sampler,
         retokenizer: Retokenizer | None = None,
     ) -> None:
-        self.tokens = tokens
-        self.prompt_length = len(tokens)
+        self.tokens = list(prompt)
+        self.prompt_length = len(prompt)
         self.limit = limit
         self.forced: set[int] = set()  # The tokens that the grammar decided.
-        self._reply, self._sampler, self._retokenizer = reply, sampler, retokenizer
+        self._decoder, self._sampler, self._retokenizer = decoder, sampler, retokenizer
         self._events: list[StreamEvent] = [MessageStart()]
+
+    @property
+    def reply(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
 
     @property
     def room(self) -> int:
@@ -38,31 +42,31 @@ class Generation:
 
     @property
     def ended(self) -> bool:
-        return self._reply.ended is not None or self.room <= 0
+        return self._decoder.ended is not None or self.room <= 0
 
     def advance(self, draft: Sequence[int], logits: Callable[[int], Logits]) -> int:
-        """Sample on for as long as the reply follows `draft`; return how much of it was right.
+        """Sample on for as long as the reply follows `draft`; return how many tokens did.
 
         `logits(n)` are those after `n` tokens of the draft. Every token is chosen just as it
         would be with no draft, so a draft can save steps but cannot change the reply. The count
-        is negative when tokens from before the draft were respelled.
+        is negative when tokens from before the draft were retokenized.
         """
-        start, right = len(self.tokens), 0
+        start, accepted = len(self.tokens), 0
         while True:
-            self._push(self._choose(logits(right)))
+            self._push(self._choose(logits(accepted)))
             self.force()
-            if (kept := self._retokenize()) < start + right:
+            if (kept := self._retokenize()) < start + accepted:
                 return kept - start
-            for token in self.tokens[start + right :]:
-                if right == len(draft) or draft[right] != token:
-                    return right
-                right += 1
+            for token in self.tokens[start + accepted :]:
+                if accepted == len(draft) or draft[accepted] != token:
+                    return accepted
+                accepted += 1
             if self.ended:
-                return right
+                return accepted
 
     def force(self) -> None:
         """Append the tokens that the grammar has already decided."""
-        while not self.ended and (forced := self._reply.forced()):
+        while not self.ended and (forced := self._decoder.forced()):
             for token in forced:
                 if not self.ended:
                     self.forced.add(token)
@@ -72,23 +76,23 @@ class Generation:
         """The events since the last call. Do not call it again once the reply has ended."""
         events, self._events = self._events, []
         if self.ended:
-            events += self._reply.close(self._reply.ended or "max_tokens")
+            events += self._decoder.close(self._decoder.ended or "max_tokens")
         return events
 
     def _choose(self, logits: Logits) -> int:
         self._sampler.penalise(logits, self.tokens)
-        self._reply.bias(logits)
+        self._decoder.bias(logits)
         try:
             token = self._sampler.pick(logits)
         except ArithmeticError as error:  # The cache may be spoilt too, so start afresh.
             raise ModelCrashedError(f"llama.cpp gave no usable logits: {error}") from error
-        if self._reply.allows(token):
+        if self._decoder.allows(token):
             return token
-        self._reply.mask(logits)
+        self._decoder.mask(logits)
         return self._sampler.pick(logits)
 
     def _retokenize(self) -> int:
-        """Returns how many tokens are unchanged."""
+        """Put the latest tokens in their usual form. Returns how many are unchanged."""
         start = max(self.prompt_length, len(self.tokens) - WINDOW)
         if self._retokenizer and (change := self._retokenizer.retokenize(self.tokens[start:])):
             same, rest = change
@@ -99,4 +103,4 @@ class Generation:
 
     def _push(self, token: int) -> None:
         self.tokens.append(token)
-        self._events += self._reply.push(token)
+        self._events += self._decoder.push(token)

@@ -1,4 +1,4 @@
-"""Prompts that are read ahead of need, only while no request is waiting."""
+"""Prefills prompts that the host expects to send, while no request is waiting."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ _FORGOTTEN = 1024
 
 
 class IdlePrefill:
-    """Each conversation's latest hint. One at a time becomes the scheduler's only `seq`."""
+    """Keeps each conversation's latest hint, a `wire.Prepare`, and runs one at a time as `seq`."""
 
-    def __init__(self, jobs: SequenceBuilder, cache: PrefixCache, scheduler: Scheduler) -> None:
+    def __init__(self, builder: SequenceBuilder, cache: PrefixCache, scheduler: Scheduler) -> None:
         self.pending: dict[Owner, ModelRequest] = {}
         self.seq: Sequence | None = None
-        self._jobs, self._cache, self._scheduler = jobs, cache, scheduler
+        self._builder, self._cache, self._scheduler = builder, cache, scheduler
         self._forgotten: dict[Owner, None] = {}
 
     def add(self, request: ModelRequest) -> None:
@@ -31,7 +31,7 @@ class IdlePrefill:
         if len(self.pending) > _PENDING:
             self._drop(next(iter(self.pending)))
 
-    def overtake(self, owner: Owner) -> None:
+    def preempt(self, owner: Owner) -> None:
         """A request has come. It makes its conversation's hint stale, and the others wait."""
         self.stop()
         self._drop(owner)
@@ -45,10 +45,10 @@ class IdlePrefill:
             del self._forgotten[next(iter(self._forgotten))]
 
     def take(self) -> Sequence | None:
-        """The newest hint as a job for the caller to submit, unless it has nothing to add."""
+        """The newest hint as a sequence for the caller to submit, unless it is all cached."""
         owner, request = next(reversed(self.pending.items()))
         try:
-            seq = self._jobs.for_hint(request)
+            seq = self._builder.for_hint(request)
         except Exception:  # The request that follows the hint will report it.
             seq = Sequence(owner, [])
         known = (common_prefix_length(slot.tokens, seq.tokens) for slot in self._cache.slots)
@@ -58,13 +58,12 @@ class IdlePrefill:
             self._drop(owner)
         return self.seq
 
-    def settle(self) -> None:
-        """Call after each step."""
+    def after_step(self) -> None:
         if self.seq and not self.seq.pending:
             self._drop(self.seq.owner)
 
     def stop(self) -> None:
-        """Set the job aside. What it has evaluated stays cached, and its hint stays pending."""
+        """Pause the prefill. What it has evaluated stays cached, and its hint stays pending."""
         if self.seq:
             self._scheduler.remove(self.seq)
             self.seq = None

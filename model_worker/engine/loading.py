@@ -1,4 +1,4 @@
-"""From a GGUF and settings to an engine that is ready to serve."""
+"""Loads a GGUF, and puts an engine together around it."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from loopl_actors.protocol import wire
 from loopl_actors.protocol.stream import Loading
 from model_worker import llama
 from model_worker.engine.devices import describe_device
+from model_worker.engine.drafter import Drafter
 from model_worker.engine.engine import Engine
 from model_worker.engine.idle_prefill import IdlePrefill
 from model_worker.engine.retokenizer import Retokenizer
@@ -19,6 +20,7 @@ from model_worker.engine.sampling import Sampling
 from model_worker.engine.scheduler import Scheduler
 from model_worker.engine.sequence_builder import SequenceBuilder
 from model_worker.engine.threads import default_threads
+from model_worker.kv.context import KVContext
 from model_worker.kv.disk import DiskSnapshots
 from model_worker.kv.offloading import OffloadingContext
 from model_worker.kv.prefix_cache import PrefixCache
@@ -56,18 +58,20 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
     )
     scheduler = Scheduler(cache, width=layout.width, concurrency=layout.slots // 2, aligned=seeded)
     context_length = usable_context(weights, settings)
-    jobs = SequenceBuilder(chat, context_length, layout.checkpointed, layout.width if seeded else 1)
+    builder = SequenceBuilder(
+        chat, context_length, layout.checkpointed, layout.width if seeded else 1
+    )
+    drafting = not weights.recurrent  # A recurrent state cannot take back a wrong guess.
     return Engine(
         context=context,
         cache=cache,
         scheduler=scheduler,
-        jobs=jobs,
-        hints=IdlePrefill(jobs, cache, scheduler),
-        speculator=Speculator(vocabulary, chat.dialect, repeatable=seeded),
+        builder=builder,
+        idle_prefill=IdlePrefill(builder, cache, scheduler),
+        drafter=Speculator(vocabulary, chat.dialect, repeatable=seeded) if drafting else Drafter(),
         settings=settings,
         sampling=Sampling.choose(settings, vocabulary.metadata, chat.profile.temperature),
         retokenizer=None if layout.checkpointed else Retokenizer(vocabulary),
-        drafting=not weights.recurrent,  # A recurrent state cannot take back a wrong guess.
         # Steps are costed in processor time where that means anything: other load moves it less.
         clock=time.perf_counter if weights.on_gpu else time.process_time,
         send=send,
@@ -85,7 +89,7 @@ class Layout(NamedTuple):
     slots: int
     width: int
     checkpointed: bool
-    compact: bool
+    compact: bool  # Idle cells are offloaded.
     seeded: bool
     gpu_layers: int | None
 
@@ -107,8 +111,8 @@ class Layout(NamedTuple):
             gpu_layers=settings.gpu_layers if weights.on_gpu else 0,
         )
 
-    def context(self, weights: llama.Weights, threads: int) -> llama.Context:
-        make = OffloadingContext if self.compact else llama.Context
+    def context(self, weights: llama.Weights, threads: int) -> KVContext:
+        make = OffloadingContext if self.compact else KVContext
         return make(
             weights, cells=self.cells, sequences=self.slots, width=self.width, threads=threads
         )

@@ -1,7 +1,7 @@
-"""Keeping a reply in the tokens that it will have once it is part of a prompt.
+"""Keeps a reply in the tokens that it will have once it is part of a prompt.
 
-A model sometimes writes `n`, `trace` where the tokenizer gives `nt`, `race`. Left alone, that
-would have the rest of the reply evaluated again in the next cycle.
+A model sometimes writes `n`, `trace` where the tokenizer gives `nt`, `race`. Left alone, that would
+have the rest of the reply evaluated again in the next cycle.
 """
 
 from collections.abc import Sequence
@@ -18,9 +18,9 @@ class Retokenizer:
         self._markers = frozenset(vocabulary.markers.values()) | vocabulary.eog
 
     def retokenize(self, tokens: Sequence[int]) -> tuple[int, list[int]] | None:
-        """Where a few tokens part from the tokenizer's own for the same text, and what it has.
+        """Where a few tokens first differ from the tokenizer's own, and its tokens from there.
 
-        The first and the last must stay as they are: the text around them could move a seam.
+        The first and the last must stay as they are: the text around them could move a boundary.
         """
         data = self._bytes(tokens)
         usual = self._vocabulary.tokenize(data.decode(errors="replace"), special=False)

@@ -1,4 +1,4 @@
-"""Which tokens of which requests go into the next batch. Plain integers; no weights."""
+"""Decides which tokens of which requests go into the next batch. It needs no model."""
 
 from __future__ import annotations
 
@@ -8,30 +8,34 @@ from itertools import count, islice
 
 from model_worker.kv.prefix_cache import Kind, Owner, PrefixCache, Slot
 
-_DECODING = 4  # A job with no more than this to evaluate goes ahead of those that prefill.
-_HEADROOM = 32  # Cells that admission leaves for each reply, so that pausing is rare.
-_WORTH_WAITING = 4  # Tokens of a shared prefix.
+_DECODING = 4  # A sequence with no more tokens than this pending goes ahead of prefills.
+_HEADROOM = 32  # Cells that admission leaves for each reply, so that preemption is rare.
+_MIN_SHARED_PREFIX = 4
 
 
 @dataclass(eq=False)
 class Sequence:
-    """Tokens that must be evaluated. Its reply appends more to the same list."""
+    """A request as the scheduler sees it: tokens to evaluate, and the cache slot they go into."""
 
     owner: Owner
     tokens: list[int]
     kind: Kind = "latest"
-    checkpoints: dict[int, Kind] = field(default_factory=dict)
+    checkpoints: dict[int, Kind] = field(default_factory=dict)  # By position.
     slot: Slot | None = None
-    cached: int | None = None
-    served: int = 0
+    cached: int | None = None  # The tokens that were already evaluated when it first started.
+    last_turn: int = 0
 
     @property
-    def done(self) -> int:
+    def evaluated(self) -> int:
         return len(self.slot.tokens) if self.slot else 0
 
     @property
     def pending(self) -> int:
-        return len(self.tokens) - self.done
+        return len(self.tokens) - self.evaluated
+
+
+Batch = dict[Sequence, int]
+"""How many tokens of each sequence to evaluate."""
 
 
 class Scheduler:
@@ -52,11 +56,11 @@ class Scheduler:
         self._turns = count(1)
 
     def submit(self, seq: Sequence) -> None:
-        """Queue a job, which must never grow past the cache's capacity."""
+        """Queue a sequence, which must never grow past the cache's capacity."""
         self.waiting.append(seq)
 
     def remove(self, seq: Sequence) -> None:
-        """End a job. What it evaluated stays in the cache."""
+        """End a sequence. What it evaluated stays in the cache."""
         if seq.slot is None:
             self.waiting.remove(seq)
             return
@@ -64,27 +68,27 @@ class Scheduler:
         self._cache.release(seq.slot)
         seq.slot = None
 
-    def next_batch(self) -> dict[Sequence, int]:
-        """How many tokens to evaluate for each job. The cache has room for them all."""
+    def next_batch(self) -> Batch:
+        """The next batch. If the cache has no room for it, the youngest sequences are preempted."""
         self._admit()
         for seq in self.active:
-            if seq.slot and (kind := seq.checkpoints.pop(seq.done, None)):
+            if seq.slot and (kind := seq.checkpoints.pop(seq.evaluated, None)):
                 self._cache.checkpoint(seq.slot, kind)
         while not self._cache.make_room(sum((batch := self._fill()).values())):
             youngest = self.active[-1]
             self.remove(youngest)
             self.waiting.appendleft(youngest)
         for seq in batch:
-            seq.served = next(self._turns)
+            seq.last_turn = next(self._turns)
         return batch
 
-    def _fill(self) -> dict[Sequence, int]:
+    def _fill(self) -> Batch:
         """Replies under way go first; prompts take turns at the rest of the width."""
         batch, room = {}, self.width
-        for seq in sorted(self.active, key=lambda seq: (seq.pending > _DECODING, seq.served)):
-            stops = [stop - seq.done for stop in seq.checkpoints if stop > seq.done]
+        for seq in sorted(self.active, key=lambda seq: (seq.pending > _DECODING, seq.last_turn)):
+            stops = [stop - seq.evaluated for stop in seq.checkpoints if stop > seq.evaluated]
             if self.aligned:
-                stops.append(self.width - seq.done % self.width)
+                stops.append(self.width - seq.evaluated % self.width)
             if size := min(seq.pending, room, *stops):
                 batch[seq] = size
                 room -= size
@@ -94,12 +98,12 @@ class Scheduler:
         for seq in list(islice(self.waiting, self._concurrency)):
             if len(self.active) == self._concurrency:
                 return
-            if self._follows_another(seq):
+            if self._waits_for_prefix(seq):
                 continue
-            promised = sum(other.pending + _HEADROOM for other in self.active)
-            room = self._cache.capacity - promised
+            reserved = sum(other.pending + _HEADROOM for other in self.active)
+            room = self._cache.capacity - reserved
             if self.active and self._cache.pinned(seq.tokens) + _HEADROOM > room:
-                return  # Later jobs wait too, or small ones would starve a large one.
+                return  # Later sequences wait too, or small ones would starve a large one.
             self._start(seq, spare=room - self._cache.pinned(()))
 
     def _start(self, seq: Sequence, spare: int) -> None:
@@ -108,20 +112,20 @@ class Scheduler:
         seq.slot = self._cache.acquire(seq.owner, seq.kind, reusable[: own or None], spare)
         seq.slot.prompt = len(reusable)
         if self.aligned and not own:
-            self._cache.cut(seq.slot, seq.done - seq.done % self.width)
+            self._cache.cut(seq.slot, seq.evaluated - seq.evaluated % self.width)
         if seq.cached is None:
-            seq.cached = seq.done
+            seq.cached = seq.evaluated
         self.waiting.remove(seq)
         self.active.append(seq)
 
-    def _follows_another(self, seq: Sequence) -> bool:
-        """Whether an active job is about to evaluate a prefix that this one could then share."""
-        leaders = [other for other in self.active if other.pending >= _WORTH_WAITING]
+    def _waits_for_prefix(self, seq: Sequence) -> bool:
+        """Whether an active sequence is about to evaluate a prefix that this one could share."""
+        leaders = [other for other in self.active if other.pending >= _MIN_SHARED_PREFIX]
         if not leaders:
             return False
-        worthwhile = self._cache.match(seq.tokens)[1] + _WORTH_WAITING
+        worthwhile = self._cache.match(seq.tokens)[1] + _MIN_SHARED_PREFIX
         for other in leaders:
-            length = max(other.done + 1, worthwhile)
+            length = max(other.evaluated + 1, worthwhile)
             if length <= len(seq.tokens) and other.tokens[:length] == seq.tokens[:length]:
                 return True
         return False

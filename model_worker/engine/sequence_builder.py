@@ -1,4 +1,4 @@
-"""From requests to the scheduler's jobs."""
+"""Turns requests into sequences for the scheduler."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SequenceBuilder:
-    """Checkpoints, and work done ahead of need, end at multiples of `block`."""
+    """Checks a prompt's length and places its checkpoints, which end at multiples of `block`."""
 
     chat: ChatFormat
     context_length: int
@@ -31,6 +31,7 @@ class SequenceBuilder:
         return self._sequence(request, prompt)
 
     def for_hint(self, request: ModelRequest) -> Sequence:
+        """The whole blocks of tokens that the conversation's next prompt will start with."""
         tokens = self.chat.prefix(request)
         return self._sequence(request, tokens[: self._floor(len(tokens))])
 

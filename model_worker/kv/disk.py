@@ -1,4 +1,4 @@
-"""Sequences saved beside a conversation's store, so that it resumes without a prefill."""
+"""Key-value snapshots beside a conversation's store, so that it resumes without a prefill."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 
 from loopl_actors.protocol.wire import state_files
-from model_worker.kv.prefix_cache import WORTH_A_FILE, Owner, common_prefix_length
+from model_worker.kv.prefix_cache import MIN_SNAPSHOT_TOKENS, Owner, common_prefix_length
 from model_worker.llama import Context
 
 _DISK_RESERVE = 2**30  # The store must never find its disk filled by a cache.
@@ -41,7 +41,7 @@ class DiskSnapshots:
         files = self._files(owner)
         if (
             not files
-            or len(tokens) - common_prefix_length(self.tokens(owner), tokens) < WORTH_A_FILE
+            or len(tokens) - common_prefix_length(self.tokens(owner), tokens) < MIN_SNAPSHOT_TOKENS
         ):
             return
         index, data = files

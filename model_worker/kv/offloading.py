@@ -1,7 +1,7 @@
-"""A pool that keeps only the cells at work, for dense attention on a CPU.
+"""Offloads idle key-value cells from llama.cpp's pool, for dense attention on a CPU.
 
-There, dense attention is about twice as quick as flash attention for each cell, but it visits
-every cell up to the last one in use, whoever holds it.
+There, dense attention is about twice as quick as flash attention for each cell, but it visits every
+cell up to the last one in use, whoever holds it.
 """
 
 from __future__ import annotations
@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from model_worker.engine.scheduler import Sequence
-from model_worker.kv.prefix_cache import PrefixCache, Slot, common_prefix_length
-from model_worker.llama import Context, Weights
+from model_worker.kv.context import KVContext
+from model_worker.kv.prefix_cache import Kind, Owner, PrefixCache, Slot, common_prefix_length
+from model_worker.llama import Weights
 
 _FIRST_CELLS = 3072  # llama.cpp zeroes a new pool, which costs start-up time and memory.
 _GROWTH = 3
-_IDLE_STEPS = 32  # By then an idle slot has slowed the others by about the price of parking it.
+_IDLE_STEPS = 32  # By then an idle slot has slowed the others by about the cost of offloading it.
 _WORTH_REPACKING = 384
 
 
@@ -28,10 +28,10 @@ class _Tail(NamedTuple):
     state: NDArray[np.uint8]
 
 
-class OffloadingContext(Context):
-    """Parks the unshared ends of idle sequences outside the pool, and grows it when needed.
+class OffloadingContext(KVContext):
+    """Moves the unshared ends of idle sequences out of the pool, and grows the pool when needed.
 
-    A parked end comes back when it is next used, and still counts against the cache's capacity,
+    An offloaded end comes back when it is next used, and still counts against the cache's capacity,
     so nothing else has to know.
     """
 
@@ -41,33 +41,33 @@ class OffloadingContext(Context):
             weights, cells=first, sequences=sequences + 1, width=width, threads=threads, dense=True
         )
         self._capacity, self._scratch = cells, sequences
-        self._parked: dict[int, _Tail] = {}
+        self._offloaded: dict[int, _Tail] = {}
         self._idle_steps: dict[Slot, int] = {}
         self._resident = 0  # Never less than the cells that are filled.
-        self._reach = 0  # llama.cpp fills the lowest free cell, so none past this is filled.
+        self._high_water = 0  # llama.cpp fills the lowest free cell, so none past this is filled.
 
     def reserve(self, cells: int) -> None:
-        self._fit(cells - sum(tail.cells for tail in self._parked.values()))
+        self._fit(cells - sum(tail.cells for tail in self._offloaded.values()))
 
-    def clear_for(self, seq: Sequence, cache: PrefixCache) -> None:
-        """Park all that a job, which is about to run alone, will not use."""
+    def run_alone(self, cache: PrefixCache, owner: Owner, kind: Kind, tokens: list[int]) -> None:
+        """Offload all that this sequence will not use."""
         for slot in cache.slots:
-            if (slot.owner, slot.kind) != (seq.owner, seq.kind):
-                self._park(
-                    slot, max(cache.shared(slot), common_prefix_length(slot.tokens, seq.tokens))
+            if (slot.owner, slot.kind) != (owner, kind):
+                self._offload(
+                    slot, max(cache.shared(slot), common_prefix_length(slot.tokens, tokens))
                 )
 
-    def tidy(self, cache: PrefixCache) -> None:
-        """Call before each step. Parks what has lain idle, and closes wide gaps."""
+    def before_step(self, cache: PrefixCache) -> None:
+        """Offload what has been idle for a while, and close wide gaps in the pool."""
         idle = (slot for slot in cache.slots if not slot.busy)
         self._idle_steps = {slot: self._idle_steps.get(slot, 0) + 1 for slot in idle}
         for slot, steps in self._idle_steps.items():
             if steps % _IDLE_STEPS == 0:
-                self._park(slot, cache.shared(slot))
+                self._offload(slot, cache.shared(slot))
         self.reserve(cache.capacity - cache.free)
-        if self._reach - self._resident >= max(_WORTH_REPACKING, self._resident):
+        if self._high_water - self._resident >= max(_WORTH_REPACKING, self._resident):
             self.repack(self.cells)
-            self._reach = self._resident
+            self._high_water = self._resident
 
     def copy(self, source: int, target: int, length: int, start: int = 0) -> None:
         self._fetch(source, length)
@@ -75,7 +75,7 @@ class OffloadingContext(Context):
 
     def cut(self, seq_id: int, length: int) -> None:
         self._fetch(seq_id, length)
-        self._parked.pop(seq_id, None)
+        self._offloaded.pop(seq_id, None)
         super().cut(seq_id, length)
 
     def state_size(self, seq_id: int) -> int:
@@ -89,23 +89,23 @@ class OffloadingContext(Context):
     def _fit(self, resident: int) -> None:
         if resident > self.cells:
             self.repack(min(self._capacity, max(resident, self.cells * _GROWTH)))
-            self._reach = 0
+            self._high_water = 0
         self._resident = resident
-        self._reach = max(self._reach, resident)
+        self._high_water = max(self._high_water, resident)
 
-    def _park(self, slot: Slot, start: int) -> None:
+    def _offload(self, slot: Slot, start: int) -> None:
         cells = len(slot.tokens) - start
-        if cells and slot.seq_id not in self._parked:
+        if cells and slot.seq_id not in self._offloaded:
             super().copy(slot.seq_id, self._scratch, len(slot.tokens), start)
-            self._parked[slot.seq_id] = _Tail(start, cells, self.export(self._scratch))
+            self._offloaded[slot.seq_id] = _Tail(start, cells, self.export(self._scratch))
             super().cut(self._scratch, 0)
             super().cut(slot.seq_id, start)
             self._resident -= cells
 
     def _fetch(self, seq_id: int, length: int) -> None:
         """Bring a sequence's end back, if its first `length` tokens reach into it."""
-        if seq_id in self._parked and length > self._parked[seq_id].start:
-            tail = self._parked.pop(seq_id)
+        if seq_id in self._offloaded and length > self._offloaded[seq_id].start:
+            tail = self._offloaded.pop(seq_id)
             self._fit(self._resident + tail.cells)
             self.insert(self._scratch, tail.state)
             super().copy(self._scratch, seq_id, tail.start + tail.cells, tail.start)

@@ -1,4 +1,4 @@
-"""Which tokens each of llama.cpp's sequences holds, and how many cells they fill together."""
+"""Prefix caching: which tokens each llama.cpp sequence holds, and which cells they share."""
 
 from __future__ import annotations
 
@@ -15,12 +15,15 @@ Owner = tuple[str, str | None]
 """A conversation and the path of its store."""
 
 Kind = Literal["latest", "checkpoint", "system"]
+"""What a slot holds: a conversation as it stands, an earlier state of it, or a system prompt."""
 
-WORTH_A_FILE = 32
+MIN_SNAPSHOT_TOKENS = 32
 """Fewer tokens than this are as quick to evaluate as to write or read."""
 
 
-class Memory(Protocol):
+class KVMemory(Protocol):
+    """The operations on llama.cpp's key-value cells that the cache needs."""
+
     def reserve(self, cells: int) -> None: ...
     def shortest(self, seq_id: int) -> int: ...
     def copy(self, source: int, target: int, length: int) -> None: ...
@@ -28,6 +31,8 @@ class Memory(Protocol):
 
 
 class SnapshotStore(Protocol):
+    """Keeps a conversation's key-value state after its eviction, or over a restart."""
+
     def tokens(self, owner: Owner) -> list[int]: ...
     def save(self, owner: Owner, seq_id: int, tokens: list[int], used_ns: int) -> None: ...
     def restore(self, owner: Owner, seq_id: int) -> list[int]: ...
@@ -40,7 +45,7 @@ def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
 
 @dataclass(eq=False)
 class Slot:
-    """One sequence. Slots that share a prefix list the same `cells` for it.
+    """One llama.cpp sequence. Slots that share a prefix list the same `cells` for it.
 
     `prompt` is the position of the last token of the prompt that it was acquired for.
     """
@@ -57,15 +62,15 @@ class Slot:
 
 
 class PrefixCache:
-    """Hands out slots that start with whatever is already evaluated.
+    """Hands out slots that start with the longest evaluated prefix, and evicts idle ones.
 
-    Cells are only ever reused for equal tokens at equal positions, whoever owns them. A model
-    that cannot be rewound at will is `checkpointed`: what it keeps on disk is its checkpoint.
+    Cells are only ever reused for equal tokens at equal positions, whoever owns them. A model that
+    cannot be rewound at will is `checkpointed`: what it keeps on disk is its checkpoint.
     """
 
     def __init__(
         self,
-        memory: Memory,
+        memory: KVMemory,
         snapshots: SnapshotStore,
         *,
         capacity: int,
@@ -77,12 +82,12 @@ class PrefixCache:
         self.slots: list[Slot] = []  # The least recently used is first.
         self._memory, self._snapshots = memory, snapshots
         self._unused_ids = list(range(slots))
-        self._holders: Counter[int] = Counter()
+        self._references: Counter[int] = Counter()
         self._cell_ids = count()
 
     @property
     def free(self) -> int:
-        return self.capacity - len(self._holders)
+        return self.capacity - len(self._references)
 
     def match(self, tokens: Sequence[int]) -> tuple[Slot | None, int]:
         """The slot that can give the longest prefix of `tokens`, and the length of that."""
@@ -95,7 +100,7 @@ class PrefixCache:
 
     def shared(self, slot: Slot) -> int:
         """How many of the slot's first cells some other slot holds too."""
-        return bisect_left(slot.cells, True, key=lambda cell: self._holders[cell] == 1)
+        return bisect_left(slot.cells, True, key=lambda cell: self._references[cell] == 1)
 
     def continued(self, owner: Owner, tokens: Sequence[int]) -> int:
         """How much of `tokens` the owner's slot holds, if they go on from its last prompt."""
@@ -122,7 +127,10 @@ class PrefixCache:
         slot = self._new(owner, kind, sparing=source)
         assert slot, "the scheduler leaves two slots idle"
         slot.busy = True
-        if common_prefix_length(saved, tokens) >= length + WORTH_A_FILE and len(saved) <= spare:
+        if (
+            common_prefix_length(saved, tokens) >= length + MIN_SNAPSHOT_TOKENS
+            and len(saved) <= spare
+        ):
             self._drop_older(slot)
             self._restore(slot, tokens, len(saved))
             source, length = self.match(tokens)
@@ -160,16 +168,16 @@ class PrefixCache:
         length = length if self._rewinds(slot, length) else 0
         self._memory.cut(slot.seq_id, length)
         for cell in slot.cells[length:]:
-            self._holders[cell] -= 1
-            if not self._holders[cell]:
-                self._holders.pop(cell)
+            self._references[cell] -= 1
+            if not self._references[cell]:
+                self._references.pop(cell)
         del slot.tokens[length:], slot.cells[length:]
 
     def make_room(self, cells: int) -> bool:
         """Evict idle slots until that many cells are free. False if they run out first."""
         while self.free < cells and self._evict(sparing=None):
             pass
-        self._memory.reserve(len(self._holders) + min(cells, self.free))
+        self._memory.reserve(len(self._references) + min(cells, self.free))
         return self.free >= cells
 
     def forget(self, owner: Owner) -> None:
@@ -194,7 +202,7 @@ class PrefixCache:
     def _hold(self, slot: Slot, tokens: Sequence[int], cells: list[int]) -> None:
         slot.tokens += tokens
         slot.cells += cells
-        self._holders.update(cells)
+        self._references.update(cells)
 
     def _share(self, source: Slot, target: Slot, length: int) -> None:
         self.cut(target, 0)

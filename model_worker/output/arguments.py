@@ -25,15 +25,15 @@ def read_arguments(
     schema: Schema,
     tail: str,
     emit: Sink,
-    strayed: Callable[[], None],
+    unconstrain: Callable[[], None],
 ) -> Reading[None]:
     """Arguments that are malformed or cut off are emitted as far as they go, and not closed.
 
-    `tail` is the markup that follows them. `strayed` is called when we put up with something that
-    the grammar reads differently.
+    `tail` is the markup that follows them. `unconstrain` is called when the text is accepted in a
+    way that the grammar reads differently.
     """
     if notation.tagged:
-        return _read_tags(scanner, notation, schema, tail, emit, strayed)
+        return _read_tags(scanner, notation, schema, tail, emit, unconstrain)
     return _read_literal(scanner, notation, emit)
 
 
@@ -111,7 +111,7 @@ def _read_tags(
     schema: Schema,
     tail: str,
     emit: Sink,
-    strayed: Callable[[], None],
+    unconstrain: Callable[[], None],
 ) -> Reading[None]:
     before, colon, after = notation.member
     closers: tuple[str, ...] = (after.rstrip(), after.strip())
@@ -137,8 +137,8 @@ def _read_tags(
         if end in closers:
             scanner.at += len(end)
         else:
-            strayed()
-    if not scanner.starved:
+            unconstrain()
+    if not scanner.hit_end:
         emit("}")
 
 

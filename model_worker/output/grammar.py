@@ -1,4 +1,4 @@
-"""The one grammar builder: a dialect's forms, filled in with the tools' schemas."""
+"""Builds llguidance grammars from a dialect's call formats and the tools' schemas."""
 
 import json
 import re
@@ -65,7 +65,7 @@ class Grammar:
         return [markers[piece] if piece in found else piece for piece in pieces]
 
     def _compile(self, goal: Goal) -> LLMatcher:
-        """A schema that llguidance refuses gives way to any object, and spoils no other."""
+        """A schema that llguidance refuses is replaced by any object. The others are kept."""
         matcher = self._build(goal, self._tools, self._output)
         if not matcher.is_error():
             return matcher
@@ -107,8 +107,8 @@ def _optional(lark: LarkBuilder, markup: str) -> str:
 def _form(lark: LarkBuilder, form: str, arguments: Mapping[str, str]) -> str:
     """One form of call, for any tool. Only the part from the name to the arguments is repeated."""
     call_id = lark.define("/[a-zA-Z0-9]{9}/", "T")
-    holes = {json.dumps(ID): call_id, json.dumps(INDEX): "/[0-9]{1,5}/"}
-    atoms = [holes.get(atom, atom) for atom in lark.atoms(form)]
+    fields = {json.dumps(ID): call_id, json.dumps(INDEX): "/[0-9]{1,5}/"}
+    atoms = [fields.get(atom, atom) for atom in lark.atoms(form)]
     first = next(index for index, atom in enumerate(atoms) if NAME in atom)
     last = atoms.index(json.dumps(ARGS))
     named = " ".join(atoms[first:last])

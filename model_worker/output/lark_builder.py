@@ -16,12 +16,12 @@ from typing import Any
 from llguidance import LLMatcher
 
 from loopl_actors.protocol.schema import Schema
-from model_worker.dialects.dialect import HOLE, MARKER
+from model_worker.dialects.dialect import FIELD, MARKER
 from model_worker.dialects.notation import Notation, has_escapes, quoted
 from model_worker.output.schema import variants
 
-_ATOMS = re.compile(rf'{MARKER.pattern}|"(?:\w+|\$NAME)"|{HOLE}|\w+|.', re.DOTALL)
-_INSIDE = re.compile(rf"{HOLE}|\w+|.")
+_ATOMS = re.compile(rf'{MARKER.pattern}|"(?:\w+|\$NAME)"|{FIELD}|\w+|.', re.DOTALL)
+_INSIDE = re.compile(rf"{FIELD}|\w+|.")
 _ESCAPE = r"""["\\\/bfnrt]|u[0-9a-fA-F]{4}"""
 _STRINGS = {
     '"': rf'/"(\\({_ESCAPE})|[^"\\\x00-\x1F])*"/',

@@ -1,4 +1,4 @@
-"""The one streaming parser: a reply's text in, blocks of reasoning, text and calls out."""
+"""The streaming parser for every dialect: splits a reply into reasoning, text and tool calls."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from loopl_actors.protocol.schema import Schema
 from loopl_actors.protocol.stream import StreamEvent
-from model_worker.dialects.dialect import ARGS, HOLE, HOLES, ID, INDEX, MARKER, NAME, Dialect
+from model_worker.dialects.dialect import ARGS, FIELD, FIELDS, ID, INDEX, MARKER, NAME, Dialect
 from model_worker.output.arguments import read_arguments
 from model_worker.output.blocks import Blocks, Kind
 from model_worker.output.scanner import Reading, Scanner
@@ -15,7 +15,7 @@ from model_worker.output.scanner import Reading, Scanner
 _NAME = re.compile(r"""[^\s"'<>(){}\[\],]*""")
 _NAME_TO_COLON = re.compile(r"""[^\s"'<>(){}\[\],:]*""")
 _HEADER_WORDS = re.compile(r"[\w .=/-]*")
-_TAIL_PARTS = re.compile(rf"{MARKER.pattern}|{HOLE}|\w+|\S")
+_TAIL_PARTS = re.compile(rf"{MARKER.pattern}|{FIELD}|\w+|\S")
 _FENCE = re.compile(r"^ *```", re.MULTILINE)
 
 Goal = Literal["calls", "reply", "answer"]
@@ -30,7 +30,7 @@ class Constraint(NamedTuple):
 
 
 class ReplyStart(NamedTuple):
-    """Where the prompt leaves the model."""
+    """The state in which the prompt leaves the reply: in a think block, or partway through."""
 
     thinking: bool = False
     continuing: bool = False
@@ -56,11 +56,12 @@ class _Code:
 
 
 class Parser:
-    """Accepts more than the grammar does, since not every call is written under one.
+    """Reads a reply as it is written, and sets `constraint` where a grammar should apply.
 
-    Without `tools`, nothing is a call. When `structured`, an answer is JSON and holds no markup.
-    Otherwise a marker that is out of place is dropped, unless the answer quotes it as code.
-    `controls` spell more such markers, which may be only a part of the dialect's tags.
+    It accepts more than the grammar does, since not every call is written under one. Without
+    `tools`, nothing is a call. When `structured`, an answer is JSON and holds no markup. Otherwise
+    a marker that is out of place is dropped, unless the answer quotes it as code. `controls` spell
+    more such markers, which may be only a part of the dialect's tags.
     """
 
     def __init__(
@@ -181,7 +182,7 @@ class Parser:
             scanner.at += 1
 
     def _reasoning(self) -> Reading[None]:
-        """A call in here is a draft, unless the turn ends with the block still open."""
+        """Read a think block. A call in it is only text, unless the turn ends with it open."""
         scanner, sink = self.scanner, partial(self.blocks.prose, "reasoning")
         opener, closer = self._dialect.think
         # A model that goes straight to the markup of its answer has stopped reasoning too.
@@ -194,7 +195,7 @@ class Parser:
             start = scanner.at
             if (yield from self._head(self._dialect.before)):
                 if not (yield from scanner.until(ends, len)) and not self._cut:
-                    scanner.at, scanner.starved = start, False
+                    scanner.at, scanner.hit_end = start, False
                     return (yield from self._prose("reasoning"))
             else:
                 scanner.at = start + len(found)
@@ -212,7 +213,7 @@ class Parser:
         constraint = self.constraint if self._structured else Constraint("calls", scanner.at)
         if committed:
             self.constraint = constraint
-        scanner.starved = False
+        scanner.hit_end = False
         head = yield from self._head(dialect.before)
         if not head:
             self.constraint = self.constraint if self._structured else None
@@ -227,7 +228,7 @@ class Parser:
 
     def _cut_short(self, announce: bool) -> bool:
         """Drop markup that the end of the stream left unfinished, so that it is no answer."""
-        if not (self._cut and self.scanner.starved):
+        if not (self._cut and self.scanner.hit_end):
             return False
         if announce:
             names = _NAME.findall(self.scanner.text, self.scanner.at)
@@ -242,7 +243,7 @@ class Parser:
         for form in self._dialect.forms:
             head, tail = form.split(ARGS)
             name = ""
-            for part in HOLES.split(lead + head):
+            for part in FIELDS.split(lead + head):
                 if part in (NAME, ID, INDEX):
                     yield from scanner.skip_space()
                     word = yield from scanner.take(_NAME_TO_COLON if f"{part}:" in head else _NAME)
@@ -266,7 +267,7 @@ class Parser:
         self.blocks.call(name)
         schema, notation = self._tools.get(name, {}), self._dialect.notation
         emit = self.blocks.delta
-        yield from read_arguments(self.scanner, notation, schema, tail, emit, self._release)
+        yield from read_arguments(self.scanner, notation, schema, tail, emit, self._unconstrain)
         self.blocks.end()
         yield from self._tail(tail)
 
@@ -278,7 +279,7 @@ class Parser:
             else:
                 yield from self.scanner.accept(part, loose=True)
 
-    def _release(self) -> None:
+    def _unconstrain(self) -> None:
         self.constraint = None
 
 

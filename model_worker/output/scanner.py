@@ -29,13 +29,13 @@ class Scanner:
         self.text = ""
         self.at = 0
         self.ended = False
-        self.starved = False  # a reader wanted more than there will ever be
+        self.hit_end = False  # A reader needed more text after the stream had ended.
 
     def peek(self) -> Reading[str]:
         """The next character, or nothing at the end."""
         while self.at == len(self.text):
             if self.ended:
-                self.starved = True
+                self.hit_end = True
                 return ""
             yield
         return self.text[self.at]

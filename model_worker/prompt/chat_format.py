@@ -1,4 +1,4 @@
-"""A model's way of talking: requests to prompts, and tokens to replies."""
+"""A model's chat format: renders requests as prompts, and starts the decoders of replies."""
 
 import json
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.schema import Schema
 from model_worker import dialects
-from model_worker.dialects.detect import choose, written_dialect
+from model_worker.dialects.detect import detect_dialect, known_dialect
 from model_worker.kv.prefix_cache import common_prefix_length
 from model_worker.llama import Vocabulary
 from model_worker.output.decoder import ConstrainedDecoder
@@ -37,11 +37,12 @@ class Started(NamedTuple):
 
 
 class ChatFormat:
-    """A prompt depends only on its request and the date, so a saved cache fits after a restart.
+    """Joins a model's template, dialect and vocabulary.
 
+    A prompt depends only on its request and the date, so a saved cache fits after a restart.
     `reasoning` is on, off, a budget of tokens, or `None` for this model's default. Raises
     `ModelUnavailableError` for an unknown dialect, or a template that is missing or broken.
-    `fallback_reason` says why the dialect is `generic`, unless it is not or that was asked for.
+    `fallback_reason` says why the dialect fell back to `generic`, if it did.
     """
 
     def __init__(
@@ -54,14 +55,16 @@ class ChatFormat:
         stop: Sequence[str] = (),
     ) -> None:
         source = template or _own_template(vocabulary)
-        entry = written_dialect(source, dialect)
+        entry = known_dialect(source, dialect)
         if entry and entry.template and not template:
             source = (files(dialects) / entry.template).read_text(encoding="utf-8")
         self.profile = profile_for(vocabulary.metadata, reasoning)
         self._template = Template(
             source, _variables(source, vocabulary, bool(self.profile.reasoning))
         )
-        self.dialect, self.fallback_reason = choose(self._template, vocabulary, entry, dialect)
+        self.dialect, self.fallback_reason = detect_dialect(
+            self._template, vocabulary, entry, dialect
+        )
         self._encoder = PromptEncoder(vocabulary, self.dialect.markup)
         self._caps = probe(self._template, self.dialect.own_prompt)
         opener, closer = self.dialect.think
@@ -185,7 +188,7 @@ def _variables(source: str, vocabulary: Vocabulary, thinking: bool) -> dict[str,
     ends = {"bos_token": vocabulary.bos, "eos_token": vocabulary.eos}
     return {
         **{
-            name: "" if token is None else vocabulary.piece(token).decode(errors="replace")
+            name: "" if token is None else vocabulary.detokenize([token])
             for name, token in ends.items()
         },
         "enable_thinking": thinking,
@@ -209,7 +212,7 @@ def _ask_for(schema: Schema, messages: Sequence[Message]) -> list[Message]:
 
 
 def _reveal(schema: object, names: tuple[str, ...]) -> None:
-    """End each of these property names with a seam, so that the template does not know it."""
+    """End each of these property names with `SPLIT`, so the template takes it for no keyword."""
     if names and isinstance(schema, dict):
         _reveal(schema.get("items"), names)
         members = schema.get("properties", {})

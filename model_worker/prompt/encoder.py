@@ -1,8 +1,8 @@
-"""Text to tokens, such that only the template's own markup becomes markers.
+"""Tokenizes a prompt so that only the template's own markup becomes special tokens.
 
-Before a template sees anyone's text, a seam is put inside each spelling of a marker. The rendered
-prompt is tokenised piece by piece between the seams. The model reads the same characters, but
-never the marker's tokens.
+Before a template sees anyone's text, `SPLIT` is put inside each spelling of a marker: a special
+token, or a dialect's tag. The rendered prompt is tokenized in pieces, cut at each `SPLIT`. The
+model reads the same characters, but never the marker's tokens.
 """
 
 import re

@@ -1,4 +1,4 @@
-"""Any window that the loop can produce, as turns that a given template accepts."""
+"""Converts any list of messages into turns that a given chat template accepts."""
 
 import hashlib
 from collections.abc import Callable, Sequence

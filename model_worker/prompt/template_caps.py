@@ -12,6 +12,8 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class TemplateCaps(msgspec.Struct, frozen=True):
+    """The roles and fields that a template renders. `MessageAdapter` works around the rest."""
+
     system: bool
     tools: bool
     calls: bool

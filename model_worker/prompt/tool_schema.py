@@ -1,4 +1,4 @@
-"""Schemas as the model is shown them. The grammar works from the originals."""
+"""Simplifies a schema for the prompt. The grammar works from the original."""
 
 from itertools import count
 

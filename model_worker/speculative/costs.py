@@ -1,4 +1,4 @@
-"""What a batch of each width costs on this machine, and how much drafting that buys."""
+"""What a batch of each width costs on this machine, and how many draft tokens pay."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 _TILE = 4  # Matrix kernels work on tiles of rows, and take the rest one at a time.
 _SAMPLES = 5  # The quickest of these counts, since noise only ever adds time.
-_TRIES = 2  # One slow step must not condemn a width.
+_TRIES = 2  # One slow step must not rule a width out.
 _LIFETIME = 200  # Steps. Even a width that was slow every time gets another chance after this.
 _TYPICAL_SLOPE = 0.25  # What one more token adds to a wide batch, as a share of a lone token.
 
@@ -18,8 +18,8 @@ _TYPICAL_SLOPE = 0.25  # What one more token adds to a wide batch, as a share of
 class BatchCostModel:
     """Learns from the steps that are taken anyway, so nothing is spent on calibration.
 
-    Doubt is settled on the cheap side, because that error mends itself: a width that looks too
-    cheap is used and measured again, while one that looks too dear never would be.
+    Estimates err on the low side, because a width that looks too cheap is used and measured again,
+    while one that looks too dear never would be.
     """
 
     def __init__(self, curve: dict[int, float] | None = None) -> None:
@@ -30,7 +30,7 @@ class BatchCostModel:
         self._step = 0
 
     def observe(self, width: int, seconds: float) -> None:
-        if self._fixed or seconds <= 0 or _ragged(width):
+        if self._fixed or seconds <= 0 or _past_tile(width):
             return
         self._samples.setdefault(width, deque(maxlen=_SAMPLES)).append(seconds)
         self._step += 1
@@ -55,18 +55,20 @@ class BatchCostModel:
         )
 
     def _estimate(self, width: int) -> float:
-        if rest := _ragged(width):
+        if rest := _past_tile(width):
             return self._estimate(width - rest) + rest * (self._estimate(2) - self._estimate(1))
         samples = self._samples.get(width, ())
         if len(samples) >= _TRIES:
             return min(samples)
-        return self._between(width) if self._fixed else min([*samples, self._hope(width)])
+        return (
+            self._interpolated(width) if self._fixed else min([*samples, self._optimistic(width)])
+        )
 
-    def _between(self, width: int) -> float:
+    def _interpolated(self, width: int) -> float:
         widths = sorted(self._samples)
         return float(np.interp(width, widths, [self._samples[w][0] for w in widths]))
 
-    def _hope(self, width: int) -> float:
+    def _optimistic(self, width: int) -> float:
         """A straight line from a lone token, as flat as any measure or a typical CPU suggests."""
         costs = {known: min(samples) for known, samples in self._samples.items()} or {1: 1.0}
         lone = costs.pop(1, None) or min(
@@ -76,12 +78,12 @@ class BatchCostModel:
         return lone + min([lone * _TYPICAL_SLOPE, *slopes]) * width if width > 1 else lone
 
 
-def _ragged(width: int) -> int:
+def _past_tile(width: int) -> int:
     return width % _TILE if width > _TILE else 0
 
 
 def _counts(width: int, most: int) -> list[int]:
-    return [count for count in range(most + 1) if count == 0 or not _ragged(width + count)]
+    return [count for count in range(most + 1) if count == 0 or not _past_tile(width + count)]
 
 
 def nominal() -> BatchCostModel:

@@ -13,6 +13,7 @@ from loopl_actors.protocol import wire
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.stream import ContentBlockDelta, Metadata
+from model_worker.engine.drafter import Drafter
 from model_worker.engine.loading import load
 
 
@@ -89,15 +90,15 @@ class Rig:
 
     def prepare(self, request):
         self.engine.prepare(raw(request))
-        while self.engine.hints.pending:
-            self.engine.take_hint()
+        while self.engine.idle_prefill.pending:
+            self.engine.start_idle_prefill()
             self.finish()
 
 
 def cold(path, request, **settings):
     """The reply of a fresh engine that drafts nothing."""
     rig = Rig(path, **settings)
-    rig.engine.drafting = False
+    rig.engine.drafter = Drafter()
     return rig.ask(request).text
 
 

@@ -79,7 +79,7 @@ class WorkerProcess:
         self._child.kill()
 
     def end(self, grace_s: float) -> str:
-        """Wait for the exit, killing after `grace_s`. Returns how it went, with its last words."""
+        """Wait for the exit, killing after `grace_s`. Returns how it went, and its last output."""
         with suppress(subprocess.TimeoutExpired):
             self._child.wait(grace_s)
         self._child.kill()

@@ -1,4 +1,4 @@
-"""The client's side of one worker's life, from its start to its end."""
+"""The host's client for one worker process: sends commands, and routes the answers."""
 
 from __future__ import annotations
 
@@ -145,7 +145,7 @@ class Worker:
         failure = _crash("was closed") if expected else failure or self._explain(how)
         if not expected:
             log.warning("worker_failed", pid=self.pid, kind=failure.kind, cause=failure.message)
-        # Only a worker that proved itself is replaced unasked, so restarts cannot loop.
+        # Only a worker that loaded and had a request is replaced now, so restarts cannot loop.
         if not expected and self._ready and self._asked:
             self._on_crash()
         with self._lock:

@@ -42,7 +42,7 @@ def plain(weights, tokens, first, width):
 def measure(path):
     """Root-mean-square differences from one wide batch: ours, and llama.cpp's at other widths."""
     rig = Rig(path, max_tokens=32)
-    rig.engine.speculator.costs = BatchCostModel({1: 10, 64: 14})
+    rig.engine.drafter.costs = BatchCostModel({1: 10, 64: 14})
     rig.ask(request(STORY, conversation="earlier", system_prompt=SYSTEM))
     rows = record(rig)
     asked = (f"Repeat this: {STORY}", "Name a river.", "Name a town.")

@@ -68,8 +68,8 @@ class World:
         batch = self.scheduler.next_batch()
         assert 0 < sum(batch.values()) <= self.scheduler.width
         for seq, size in batch.items():
-            assert self.memory.read(seq.slot.seq_id) == seq.tokens[: seq.done]
-            tokens = seq.tokens[seq.done : seq.done + size]
+            assert self.memory.read(seq.slot.seq_id) == seq.tokens[: seq.evaluated]
+            tokens = seq.tokens[seq.evaluated : seq.evaluated + size]
             self.memory.sequences[seq.slot.seq_id] += [[token] for token in tokens]
             self.cache.extend(seq.slot, tokens)
             self.evaluated += size
@@ -148,7 +148,7 @@ def test_the_least_recently_used_conversation_is_evicted_and_comes_back_from_dis
 def test_the_youngest_is_paused_when_replies_fill_the_pool():
     world = World(capacity=200)
     old, young = (world.submit(name, [name + 5] * 40, reply=150) for name in (0, 1))
-    while young.slot or not young.served:
+    while young.slot or not young.last_turn:
         world.step()
     assert old.slot and list(world.scheduler.waiting) == [young]
     world.run()

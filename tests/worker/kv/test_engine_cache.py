@@ -167,16 +167,16 @@ def test_a_late_hint_costs_and_evicts_nothing(any_toy):
 def test_a_request_overtakes_a_hint(toy):
     rig = Rig(toy)
     rig.engine.prepare(raw(request(words(900), conversation="later")))
-    rig.engine.take_hint()
+    rig.engine.start_idle_prefill()
     rig.engine.step()
     answer = rig.ask(request("now"))
     assert rig.stats.prefilled_tokens <= rig.engine.scheduler.width + answer.usage.input_tokens
-    assert list(rig.engine.hints.pending) == [("later", None)]
+    assert list(rig.engine.idle_prefill.pending) == [("later", None)]
 
 
 def test_drafts_save_steps_and_change_nothing(toy):
     rig = Rig(toy, max_tokens=200)
-    rig.engine.speculator.costs = nominal()
+    rig.engine.drafter.costs = nominal()
     first, again = (rig.ask(request("repeat", conversation=name)) for name in "ab")
     assert first.text == again.text == cold(toy, request("repeat"), max_tokens=200)
     assert rig.stats.accepted_tokens > 100 and rig.stats.steps < 300

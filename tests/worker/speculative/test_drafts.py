@@ -12,9 +12,9 @@ from loopl_actors.protocol.model import ModelRequest
 from model_worker.engine.generation import Generation
 from model_worker.engine.retokenizer import WINDOW, Retokenizer
 from model_worker.engine.sampling import Sampler, Sampling
-from model_worker.engine.scheduler import Sequence
 from model_worker.llama import Vocabulary
 from model_worker.prompt.chat_format import ChatFormat
+from model_worker.speculative import speculator
 from model_worker.speculative.costs import BatchCostModel
 from model_worker.speculative.speculator import Speculator
 
@@ -44,11 +44,8 @@ class Writer:
     def write(self, messages, text, conversation="c"):
         """Returns how many tokens the reply took, and each step's draft and its right part."""
         request = ModelRequest(conversation, tuple(messages), tools=(SAVE,))
-        seq, reply = (
-            Sequence((conversation, None), self.chat.prompt(request)),
-            self.chat.start(request).decoder,
-        )
-        start, mask = len(seq.tokens), reply.mask
+        prompt, reply = self.chat.start(request)
+        start, mask = len(prompt), reply.mask
         wanted = [*self.vocabulary.tokenize(text, special=False), self.vocabulary.eos]
 
         def counted_mask(logits):
@@ -57,19 +54,19 @@ class Writer:
 
         def logits(_):
             row = np.zeros(self.vocabulary.size, np.float32)
-            row[wanted[len(seq.tokens) - start]] = 1
+            row[wanted[len(generation.tokens) - start]] = 1
             return row
 
         reply.mask = counted_mask
-        generation = Generation(seq.tokens, 8192, reply, Sampler(Sampling(), None))
-        self.speculator.follow(seq, request, generation)
+        generation = Generation(prompt, 8192, reply, Sampler(Sampling(), None))
+        self.speculator.start(request, generation)
         steps = []
         while not generation.ended:
-            draft = [token for _, token in self.speculator.propose([seq], 1, 63)]
+            draft = [token for _, token in self.speculator.propose([generation], 1, 63)]
             steps.append((len(draft), generation.advance(draft, logits)))
-        self.speculator.finish(seq)
-        assert seq.tokens[start:] == wanted[: len(seq.tokens) - start]
-        return len(seq.tokens) - start, steps
+        self.speculator.finish(generation)
+        assert generation.tokens[start:] == wanted[: len(generation.tokens) - start]
+        return len(generation.tokens) - start, steps
 
 
 def call(text):
@@ -123,6 +120,7 @@ def test_a_reply_is_kept_in_the_tokens_that_the_next_prompt_will_have(vocabulary
     assert script != spell("".join(parts))
     reply = ChatFormat(vocabulary).start(ModelRequest("c", (Message("user", "Go"),))).decoder
     generation = Generation(tokens, 99, reply, Sampler(Sampling(), None), Retokenizer(vocabulary))
+    tokens = generation.tokens
     script.append(vocabulary.eos)
 
     def logits(drafted):
@@ -136,7 +134,7 @@ def test_a_reply_is_kept_in_the_tokens_that_the_next_prompt_will_have(vocabulary
     assert tokens == [*spell("Prompt:", "".join(parts)), vocabulary.eos]
 
 
-def test_usual_tokens_and_markers_are_never_respelled(vocabulary):
+def test_usual_tokens_and_markers_are_never_retokenized(vocabulary):
     retokenizer = Retokenizer(vocabulary)
     tokens = vocabulary.tokenize(Path(__file__).read_text() + "日本<|im_end|>x y", special=True)
     assert not any(retokenizer.retokenize(tokens[n : n + WINDOW]) for n in range(len(tokens)))
@@ -167,6 +165,16 @@ def test_a_call_like_an_earlier_one_is_drafted_whole_with_its_own_value(vocabula
 def test_the_first_call_of_a_tool_is_drafted_from_its_description(vocabulary):
     _, steps = Writer(vocabulary).write([Message("user", "Save the text hello.")], call("hello"))
     assert steps[0][1] >= 10
+
+
+@pytest.mark.parametrize("kept", range(len(speculator.PROPOSERS)))
+def test_each_proposer_drafts_without_the_others(vocabulary, monkeypatch, kept):
+    monkeypatch.setattr(speculator, "PROPOSERS", [speculator.PROPOSERS[kept]])
+    text = "Quick zephyrs blow, vexing daft Jim while five boxing wizards jump over lazy dogs."
+    writer, asked = Writer(vocabulary), [Message("user", f"Say: {text}")]
+    writer.write(asked, text)
+    tokens, steps = writer.write(asked, text)
+    assert len(steps) < tokens / 2
 
 
 def test_drafts_that_keep_missing_are_given_up(vocabulary):

@@ -1,0 +1,69 @@
+"""What a source of draft tokens must provide: texts in which to look up a reply's last tokens."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.model import ModelRequest
+from model_worker.dialects.dialect import Dialect
+from model_worker.engine.generation import Generation
+from model_worker.kv.prefix_cache import Owner
+from model_worker.llama import Vocabulary
+from model_worker.speculative.acceptance import Features
+
+# Characters past any vocabulary, which mark the end of a text and the start of a reply.
+END, REPLY_START = "\U0010ffff", "\U0010fffe" * 4
+_RECENT_MESSAGES = 16
+
+
+def pack(tokens: Iterable[int]) -> str:
+    """One character for each token, so that `str.rfind` can do the searching."""
+    return "".join(map(chr, tokens))
+
+
+class Corpus:
+    """Packed tokens that one reply may repeat."""
+
+    fallback = False
+    """Its match counts only if it is longer than those of the others."""
+
+    def text(self, reply: str) -> str:
+        """What to search, given the reply so far."""
+        raise NotImplementedError
+
+    def features(self, at: int, tail: str) -> Features:
+        """Its own evidence that the token `at` this place follows the reply's `tail`."""
+        return {}
+
+
+@dataclass
+class Proposer:
+    """Lives as long as the worker. When `repeatable`, one reply must not affect another."""
+
+    vocabulary: Vocabulary
+    dialect: Dialect
+    repeatable: bool
+    weights: ClassVar[Features] = {}
+    """The starting weight of each feature that its corpora add."""
+
+    def corpora(self, request: ModelRequest, generation: Generation) -> list[Corpus]:
+        raise NotImplementedError
+
+    def finish(self, request: ModelRequest, generation: Generation) -> None:
+        """A reply has ended."""
+
+    def forget(self, owner: Owner) -> None:
+        """Drop whatever is kept of a conversation's text."""
+
+
+def recent_inputs(request: ModelRequest) -> tuple[list[str], list[str]]:
+    """Recent prompts and tool results: those before the latest prompt, and those from it on."""
+    recent = request.messages[-_RECENT_MESSAGES:]
+    turn = max((n for n, m in enumerate(recent) if m.role == "user" and m.text), default=0)
+    return _inputs(recent[:turn]), _inputs(recent[turn:])
+
+
+def _inputs(messages: Iterable[Message]) -> list[str]:
+    users = (message for message in messages if message.role == "user")
+    return [text for m in users for text in (m.text, *(r.content for r in m.tool_results)) if text]
