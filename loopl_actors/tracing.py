@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import msgspec
-
 from loopl_actors.extras import require
 from loopl_actors.hooks import BeforeInvocationEvent, BeforeToolCallEvent, hook
 from loopl_actors.log import log
@@ -18,6 +16,7 @@ from loopl_actors.protocol.commands import AddHook, Subscribe
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.result import AgentResult, Metrics
 from loopl_actors.protocol.stream import Usage
+from loopl_actors.tools.results import to_json
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Span, TracerProvider
@@ -35,7 +34,7 @@ def trace(
     A run's span is a child of the span that was current where its prompt was sent. `model` gives
     the spans its name. With `content`, they hold prompts, answers, arguments and results.
     """
-    recorder = _Recorder(model, tracer_provider, content)
+    recorder = _SpanRecorder(model, tracer_provider, content)
     supervisor = getattr(agent, "supervisor", agent)
     supervisor.tell(Subscribe(recorder, states=True))
     supervisor.tell(AddHook(recorder.begin_run))
@@ -49,12 +48,12 @@ class _Run:
     span: Span | None = None
     chat: Span | None = None
     calls: dict[str, Span] = field(default_factory=dict)
-    # The prompt as its hooks left it, until the first cycle.
-    said: list[dict[str, Any]] | None = field(default_factory=list)
+    # The input messages, after hooks have changed them. `None` once the first cycle has started.
+    inputs: list[dict[str, Any]] | None = field(default_factory=list)
 
 
-class _Recorder:
-    """Hooks start spans, as they run in the caller's context. Events end them, as none is lost."""
+class _SpanRecorder:
+    """Hooks start spans, since they see the caller's span. Events, which always come, end them."""
 
     def __init__(self, model: Model | None, provider: TracerProvider | None, content: bool) -> None:
         self._otel = require("opentelemetry.trace", "Tracing")
@@ -62,7 +61,7 @@ class _Recorder:
         self._content = content
         self._model = model
         self._provider_name = getattr(model, "provider", "loopl")
-        # A run is here from its first event to its last, so a hook that comes late starts nothing.
+        # Only runs that have not ended, so that a hook that outlasts its run starts no span.
         self._runs: dict[tuple[str, str], _Run] = {}
         self._lock = threading.Lock()
 
@@ -109,11 +108,11 @@ class _Recorder:
 
     def _follow(self, run: _Run, span: Span, event: events.Event) -> None:
         match event:
-            case events.MessageAdded(message) if self._content and run.said is not None:
-                run.said.append(_message(message.role, message.text))
-                span.set_attribute("gen_ai.input.messages", _json(run.said))
+            case events.MessageAdded(message) if self._content and run.inputs is not None:
+                run.inputs.append(_message(message.role, message.text))
+                span.set_attribute("gen_ai.input.messages", to_json(run.inputs))
             case events.CycleStarted():
-                run.said = None
+                run.inputs = None
             case events.StateChanged("CallingModel"):
                 self._end_chat(run, "retried")
                 about = self._about(event.conversation)
@@ -132,7 +131,7 @@ class _Recorder:
                 run.calls[use.id].add_event("started")
             case events.ToolFinished(use, result) if call := run.calls.pop(use.id, None):
                 if self._content:
-                    call.set_attribute("gen_ai.tool.call.arguments", _json(use.input))
+                    call.set_attribute("gen_ai.tool.call.arguments", to_json(use.input))
                     call.set_attribute("gen_ai.tool.call.result", result.content)
                 self._end(call, "tool_error" if result.status == "error" else None)
             case events.ContextReduced(before, after):
@@ -177,7 +176,7 @@ class _Recorder:
         span.set_attributes(_tokens(result.metrics))
         if self._content:
             answer = _message("assistant", result.text) | {"finish_reason": reason}
-            span.set_attribute("gen_ai.output.messages", _json([answer]))
+            span.set_attribute("gen_ai.output.messages", to_json([answer]))
         self._end(span, reason if result.outcome == "failed" else None)
 
 
@@ -191,7 +190,3 @@ def _tokens(spent: Usage | Metrics) -> dict[str, int]:
 
 def _message(role: str, text: str) -> dict[str, Any]:
     return {"role": role, "parts": [{"type": "text", "content": text}]}
-
-
-def _json(value: Any) -> str:
-    return msgspec.json.encode(value).decode()

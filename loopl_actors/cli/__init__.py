@@ -4,7 +4,7 @@ import io
 import signal
 import sys
 
-from loopl_actors.cli.terminal import FAILED, INTERRUPTED, USAGE, UsageError, complain
+from loopl_actors.cli.terminal import FAILED, INTERRUPTED, USAGE, UsageError, print_error
 from loopl_actors.protocol.errors import LooplError
 
 
@@ -21,6 +21,6 @@ def main() -> int:
     except KeyboardInterrupt:
         return INTERRUPTED
     except (LooplError, OSError) as error:
-        complain(str(error))
+        print_error(str(error))
         return USAGE if isinstance(error, UsageError) else FAILED
     return 0

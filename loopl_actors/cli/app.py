@@ -43,9 +43,9 @@ def run(
 @with_options()
 def chat(options: Options) -> None:
     """Talk with the agent in the terminal."""
-    from loopl_actors.cli.chat import converse
+    from loopl_actors.cli.chat import start_chat
 
-    converse(options)
+    start_chat(options)
 
 
 @app.command()

@@ -23,7 +23,7 @@ def _stop(event: KeyPressEvent) -> None:
 
 async def ask(screen: Screen, approval: ApprovalNeeded) -> tuple[bool, str] | None:
     """Whether to allow the call, and why not. `None` is Esc or Ctrl-C, to stop the whole run."""
-    screen.rest()
+    screen.stop_spinner()
     asker = f" for the sub-agent {approval.conversation.split('/')[0]}" if approval.parent else ""
     screen.say(f"Approval needed{asker}:", "bold yellow")
     screen.say(f"  {formatting.call(approval.tool_use)}", "bold", exact=True)

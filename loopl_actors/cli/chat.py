@@ -17,7 +17,7 @@ from loopl_actors.agent import Agent
 from loopl_actors.cli import formatting, suspended
 from loopl_actors.cli.follow import Follower
 from loopl_actors.cli.launch import open_agent
-from loopl_actors.cli.models import check_reasoning, choose_model
+from loopl_actors.cli.models import choose_model
 from loopl_actors.cli.options import IfSuspended, Options
 from loopl_actors.cli.reply import ReplyView
 from loopl_actors.cli.screen import Screen
@@ -48,11 +48,10 @@ def _new_line(event: KeyPressEvent) -> None:
     event.current_buffer.insert_text("\n")
 
 
-def converse(options: Options) -> None:
+def start_chat(options: Options) -> None:
     if not can_ask(sys.stdout):
         raise UsageError("chat needs a terminal; in a script, use loopl run")
     model = choose_model(options)
-    check_reasoning(model)
     name = options.model
     if isinstance(model, LocalModel):
         # Loaded now, since nothing would show its progress or its failure before the first prompt.
@@ -82,14 +81,14 @@ class Chat:
         for message in window[-RECAP_MESSAGES:]:
             for block in formatting.transcript(message):
                 screen.say(formatting.brief(block))
-        if suspended.name_them(agent, conversation, screen):
+        if suspended.show_runs(agent, conversation, screen):
             screen.say("/continue resumes them.", "yellow")
 
     async def talk(self) -> None:
         while True:
             self._screen.say("")
             try:
-                await self._obey(await self._session.prompt_async())
+                await self._handle(await self._session.prompt_async())
             except KeyboardInterrupt:
                 self._screen.say("Ctrl-D or /exit leaves.")
             except LooplError as error:
@@ -97,7 +96,7 @@ class Chat:
             except EOFError:
                 return
 
-    async def _obey(self, text: str) -> None:
+    async def _handle(self, text: str) -> None:
         if not re.match(r"/\w+(\s|$)", text):
             if text.strip():
                 await self._send(text.strip())
@@ -118,7 +117,7 @@ class Chat:
                 self._screen.say(HELP)
 
     async def _send(self, text: str) -> None:
-        if suspended.name_them(self._agent, self._conversation, self._screen):
+        if suspended.show_runs(self._agent, self._conversation, self._screen):
             if await suspended.choose(self._screen, self._if_suspended) is IfSuspended.DISCARD:
                 self._agent.stop(self._conversation)
             elif not await self._run(None):
@@ -130,7 +129,7 @@ class Chat:
         """With no text, resume or continue. False if it was stopped or is left suspended."""
         view = ReplyView(self._screen)
         follower = Follower(self._agent, self._conversation, view)
-        with _watching(self._session.input, follower.stop):
+        with _stop_keys(self._session.input, follower.stop):
             result = await (follower.resume() if text is None else follower.follow(text))
         if result.reason == "cancelled":
             self._screen.say("Stopped. /continue goes on.", "yellow")
@@ -139,7 +138,7 @@ class Chat:
         elif result.outcome == "failed":
             self._screen.say(one_line(result.summary), "red")
         if view.usage:
-            self._screen.say(_figures(result, view.usage, self._model.context_length))
+            self._screen.say(_usage_line(result, view.usage, self._model.context_length))
         return result.final and not follower.stopped
 
     def _trim(self, turns: int) -> None:
@@ -150,14 +149,14 @@ class Chat:
         self._screen.say(f"The model now sees {len(kept)} of {len(window)} messages.")
 
 
-def _figures(result: AgentResult, usage: Usage, context_length: int) -> str:
+def _usage_line(result: AgentResult, usage: Usage, context_length: int) -> str:
     used, speed = usage.input_tokens + usage.output_tokens, result.metrics.tokens_per_second
     context = f"context {used:,}/{context_length:,} ({used / context_length:.0%})"
     return f"{speed:.1f} tokens/s · {context}" if speed else context
 
 
 @contextlib.contextmanager
-def _watching(keyboard: Input, stop: Callable[[], None]) -> Iterator[None]:
+def _stop_keys(keyboard: Input, stop: Callable[[], None]) -> Iterator[None]:
     """Call `stop` on Esc or Ctrl-C. Other keys are kept for the next prompt."""
     typed = get_typeahead(keyboard)
 

@@ -1,4 +1,4 @@
-"""One run, from its prompt to its terminal event, with someone who may stop it or be asked."""
+"""Shows a run to its end, asks the user about its approvals, and stops it on Ctrl-C."""
 
 import asyncio
 import contextlib
@@ -54,7 +54,7 @@ class Follower:
                     return event.result
                 if isinstance(event, events.ApprovalNeeded) and not self.stopped:
                     await self._decide(event)
-                # While events are waiting, nothing else would let a key or a signal in.
+                # Yield to the loop, or a backlog of events would hold up keys and signals.
                 await asyncio.sleep(0)
 
     def stop(self) -> None:
@@ -68,8 +68,8 @@ class Follower:
         loop = asyncio.get_running_loop()
 
         def interrupt() -> None:
-            if self.stopped:  # A hook is slow to return. The store has all that matters.
-                self._view.screen.rest()
+            if self.stopped:  # A second Ctrl-C exits at once. The run's state is in the store.
+                self._view.screen.stop_spinner()
                 signal.signal(signal.SIGINT, signal.SIG_DFL)
                 signal.raise_signal(signal.SIGINT)
             self.stop()

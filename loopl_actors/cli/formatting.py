@@ -1,4 +1,4 @@
-"""Calls, results and messages in words. What is returned here is not yet printable."""
+"""Calls, results and messages as text. Control characters are left for `printable` to mask."""
 
 import json
 from collections.abc import Iterator

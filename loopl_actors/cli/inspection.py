@@ -2,10 +2,10 @@
 
 from contextlib import ExitStack
 
-from loopl_actors.cli.launch import as_usage_errors, open_tools
+from loopl_actors.cli.launch import open_tools
 from loopl_actors.cli.models import choose_local_model, inspect_model
 from loopl_actors.cli.options import Options
-from loopl_actors.cli.terminal import UsageError, claim_stdout, one_line, write
+from loopl_actors.cli.terminal import UsageError, as_usage_errors, claim_stdout, one_line, write
 from loopl_actors.protocol.content import Message, TextBlock, clean
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.wire import Inspection, Memory

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from loopl_actors.agent import Agent
 from loopl_actors.cli import toolfile
 from loopl_actors.cli.options import Options
-from loopl_actors.cli.terminal import UsageError
+from loopl_actors.cli.terminal import UsageError, as_usage_errors
 from loopl_actors.protocol.commands import Stop
 from loopl_actors.protocol.config import AgentConfig, Budget
 from loopl_actors.protocol.content import printable
@@ -23,25 +23,25 @@ from loopl_actors.tools import calculator, current_time
 
 @contextlib.contextmanager
 def open_agent(options: Options, model: Model, config: AgentConfig) -> Iterator[Agent]:
-    """Raises `UsageError` for whatever in the options or their files keeps it from starting."""
+    """Raises `UsageError` if an option, or a file that one names, is wrong."""
     if options.verbose:
         logger = logging.getLogger("loopl_actors")
         logger.setLevel(logging.DEBUG)
         logger.addHandler(_Log())
     if options.max_iterations:
         config = replace(config, budget=Budget(max_iterations=options.max_iterations))
+    make: Callable[..., Agent] = Agent
+    if options.record:
+        from loopl_actors.testing import RecordingAgent
+
+        make = functools.partial(RecordingAgent, options.record)
+    settings = {"system_prompt": options.system, "store": options.store, "config": config}
     with contextlib.ExitStack() as stack:
         with as_usage_errors():
-            agent = _start(options, model, config, stack)
+            Stop(options.conversation)  # Never sent: making a command checks the name.
+            tools, hooks = open_tools(options, stack)
+            agent = stack.enter_context(make(model, tools=tools, hooks=hooks, **settings))
         yield agent
-
-
-@contextlib.contextmanager
-def as_usage_errors() -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError, OSError) as error:
-        raise UsageError(str(error)) from None
 
 
 def open_tools(options: Options, stack: contextlib.ExitStack) -> tuple[list[Tool], list[Any]]:
@@ -58,27 +58,6 @@ def open_tools(options: Options, stack: contextlib.ExitStack) -> tuple[list[Tool
     elif not options.tools:
         tools = [calculator, current_time]
     return tools, hooks
-
-
-def _start(
-    options: Options, model: Model, config: AgentConfig, stack: contextlib.ExitStack
-) -> Agent:
-    Stop(options.conversation)  # Any command refuses a bad name.
-    tools, hooks = open_tools(options, stack)
-    kind: Callable[..., Agent] = Agent
-    if options.record:
-        from loopl_actors.testing import RecordingAgent
-
-        kind = functools.partial(RecordingAgent, options.record)
-    agent = kind(
-        model,
-        tools=tools,
-        system_prompt=options.system,
-        hooks=hooks,
-        store=options.store,
-        config=config,
-    )
-    return stack.enter_context(agent)
 
 
 class _Log(logging.Handler):

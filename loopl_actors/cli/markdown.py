@@ -20,7 +20,7 @@ from loopl_actors.protocol.content import printable
 
 OPEN_CHARS = 2000
 Lines = list[list[Segment]]
-# Emphasis by the letter of CommonMark, but never meant as such: 2*3*4, 2**8, __init__.py.
+# CommonMark would read these as emphasis, which is never meant: 2*3*4, 2**8, __init__.py.
 _LITERAL = re.compile(r"(?<=[\d)])\*+(?=[\d(])|__\w+__(?=\.\w|\()")
 
 
@@ -80,7 +80,7 @@ def _make_safe(tokens: list[Token]) -> None:
 
 
 class MarkdownStream:
-    """One text. `add` and `finish` give the lines that are final, and `draft` the rest."""
+    """One text. `add` and `finish` give the lines that are final, and `unfinished` the rest."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -93,16 +93,16 @@ class MarkdownStream:
             piece = text[start : start + OPEN_CHARS]
             self._open = _break_long_line(self._open + piece)
             if "\n" in piece or len(self._open) > OPEN_CHARS:
-                yield from self._settle()
+                yield from self._finished_blocks()
 
     def finish(self) -> Lines:
-        lines, self._open, self._gap = self.draft(), "", False
+        lines, self._open, self._gap = self.unfinished(), "", False
         return lines
 
-    def draft(self) -> Lines:
+    def unfinished(self) -> Lines:
         return self._render(self._open)
 
-    def _settle(self) -> Iterator[Lines]:
+    def _finished_blocks(self) -> Iterator[Lines]:
         # The last line may be incomplete, and could still turn out to continue the block above.
         *whole, partial = self._open.split("\n")
         tokens = _BLOCKS.parse("\n".join([*whole, ""]))

@@ -4,12 +4,13 @@ import importlib
 import os
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from loopl_actors.cli.options import Options
 from loopl_actors.cli.screen import Screen
-from loopl_actors.cli.terminal import UsageError, write
+from loopl_actors.cli.terminal import UsageError, as_usage_errors, write
 from loopl_actors.models.local.model import LocalModel
 from loopl_actors.protocol.content import Message, TextBlock
 from loopl_actors.protocol.model import Model, ModelRequest
@@ -21,22 +22,23 @@ _LOCAL_SETTINGS = ("threads", "gpu_layers", "reasoning")
 
 
 def choose_model(options: Options) -> Model:
-    """Starts nothing. A setting that does not apply to the model is refused, not ignored."""
+    """Loads no weights. A setting that does not apply to the model is refused, not ignored."""
     if not (vendor := _vendor(options)):
-        return choose_local_model(options)
+        model = choose_local_model(options)
+        if model.settings.reasoning:
+            inspect_model(model, ModelRequest("", (Message("user", [TextBlock("Hello.")]),)))
+        return model
     if local := _given(options, *_LOCAL_SETTINGS):
         flag = "--" + next(iter(local)).replace("_", "-")
         raise UsageError(f"{flag} is for local models, not {options.model}; leave it out")
-    kind = getattr(importlib.import_module(f"loopl_actors.models.remote.{vendor}"), REMOTE[vendor])
+    module = importlib.import_module(f"loopl_actors.models.remote.{vendor}")
+    kind: Callable[..., Model] = getattr(module, REMOTE[vendor])
     name = (options.model or "").partition(":")[2]
     url = options.base_url or os.environ.get(f"{vendor.upper()}_BASE_URL")
-    # With no server named, it would go to the vendor, whose key it is not.
+    # LOOPL_API_KEY is for the user's own server, and must never be sent to the vendor.
     key = os.environ.get("LOOPL_API_KEY") if url else None
-    try:
-        model: Model = kind(name, base_url=url, api_key=key or None, **_given(options, *_SETTINGS))
-    except ValueError as error:
-        raise UsageError(str(error)) from None
-    return model
+    with as_usage_errors():
+        return kind(name, base_url=url, api_key=key or None, **_given(options, *_SETTINGS))
 
 
 def choose_local_model(options: Options) -> LocalModel:
@@ -47,10 +49,8 @@ def choose_local_model(options: Options) -> LocalModel:
     settings = _given(options, *_SETTINGS, *_LOCAL_SETTINGS)
     if options.reasoning is not None:
         settings["reasoning"] = _reasoning(options.reasoning)
-    try:
+    with as_usage_errors():
         return LocalModel(options.model or None, **settings)
-    except ValueError as error:
-        raise UsageError(str(error)) from None
 
 
 def _vendor(options: Options) -> str | None:
@@ -77,11 +77,6 @@ def inspect_model(model: LocalModel, request: ModelRequest) -> Inspection:
             "leave out --reasoning, or choose a model that reasons"
         )
     return found
-
-
-def check_reasoning(model: Model) -> None:
-    if isinstance(model, LocalModel) and model.settings.reasoning:
-        inspect_model(model, ModelRequest("", (Message("user", [TextBlock("Hello.")]),)))
 
 
 def _given(options: Options, *names: str) -> dict[str, Any]:

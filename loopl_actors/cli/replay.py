@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from loopl_actors.cli.terminal import FAILED, USAGE, UsageError, complain, write
+from loopl_actors.cli.terminal import FAILED, USAGE, UsageError, print_error, write
 from loopl_actors.testing.scenario.detect import is_scenario
 
 
@@ -40,14 +40,14 @@ def replay(
     files = list(dict.fromkeys(_files(paths)))
     verdicts: Counter[str] = Counter()
     for file in files:
-        # Loaded afresh, so that no scenario finds what another left in a tool.
+        # The tools are loaded for each file, so that no state carries over between scenarios.
         real: dict[str, Any] = {"system_prompt": system}
         if tools:
             real["tools"], real["hooks"] = load(tools)
         try:
             verdicts[_replay(file, real, update, trace)] += 1
         except (ScenarioError, OSError) as error:
-            complain(f"{file}: {error.strerror}" if isinstance(error, OSError) else str(error))
+            print_error(f"{file}: {error.strerror}" if isinstance(error, OSError) else str(error))
             verdicts["invalid"] += 1
     write(sys.stdout, ", ".join(f"{count} {word}" for word, count in verdicts.items()) + "\n")
     raise Exit(USAGE if verdicts["invalid"] else FAILED if verdicts["failed"] else 0)
@@ -57,17 +57,14 @@ def _files(paths: list[Path]) -> Iterator[Path]:
     for path in paths:
         found = [path]
         if path.is_dir():
-            shown = (file for file in path.rglob("*") if not _is_hidden(file.relative_to(path)))
+            inside = (file.relative_to(path) for file in path.rglob("*"))
+            shown = (path / f for f in inside if not any(part[0] == "." for part in f.parts))
             found = sorted(filter(is_scenario, shown))
         if not found:
             raise UsageError(
                 f"{path} holds no .yaml file with the line 'loopl: 1'; name a scenario"
             )
         yield from found
-
-
-def _is_hidden(path: Path) -> bool:
-    return any(part.startswith(".") for part in path.parts)
 
 
 def _replay(file: Path, real: dict[str, Any], update: bool, trace: bool) -> str:

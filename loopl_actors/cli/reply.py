@@ -28,26 +28,26 @@ class ReplyView(View):
     def add_text(self, delta: str) -> None:
         for finished in self._markdown.add(delta):
             self._print(finished)
-        self.screen.busy("Esc to stop", _Draft(self._markdown))
+        self.screen.spin("Esc to stop", _UnfinishedBlock(self._markdown))
 
-    def busy(self, label: str) -> None:
+    def spin(self, label: str) -> None:
         self.end_text()
-        super().busy(label)
+        super().spin(label)
 
     def end_text(self, event: events.Event | None = None) -> None:
         self._print(self._markdown.finish())
 
     def _print(self, lines: Lines) -> None:
         if lines:
-            self.screen.busy("Esc to stop", now=True)  # Or the draft would show a second time.
+            self.screen.spin("Esc to stop", now=True)  # Clears the unfinished copy of these lines.
             self.screen.console.print(SegmentLines(lines, new_lines=True))
 
 
-class _Draft:
+class _UnfinishedBlock:
     """As much of the unfinished block as fits on the screen, rendered only if a frame shows it."""
 
     def __init__(self, markdown: MarkdownStream) -> None:
-        self._lines = functools.cache(markdown.draft)
+        self._lines = functools.cache(markdown.unfinished)
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         yield SegmentLines(self._lines()[-max(console.height - 3, 1) :], new_lines=True)

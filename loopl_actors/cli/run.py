@@ -8,7 +8,7 @@ from loopl_actors.agent import Agent
 from loopl_actors.cli import suspended
 from loopl_actors.cli.follow import Follower
 from loopl_actors.cli.launch import open_agent
-from loopl_actors.cli.models import check_reasoning, choose_model
+from loopl_actors.cli.models import choose_model
 from loopl_actors.cli.options import IfSuspended, Options
 from loopl_actors.cli.screen import Screen
 from loopl_actors.cli.terminal import (
@@ -17,7 +17,7 @@ from loopl_actors.cli.terminal import (
     INTERRUPTED,
     UsageError,
     claim_stdout,
-    complain,
+    print_error,
 )
 from loopl_actors.cli.views import AnswerView, JsonView
 from loopl_actors.protocol.config import AgentConfig
@@ -25,7 +25,7 @@ from loopl_actors.protocol.result import AgentResult
 
 
 def answer(options: Options, prompt: str | None, json: bool) -> int:
-    """Returns the exit status."""
+    """Run one prompt, and return the exit status."""
     config = AgentConfig.guarded()
     if prompt == "-":
         prompt = _read_stdin(config.limits.max_prompt_chars)
@@ -34,7 +34,6 @@ def answer(options: Options, prompt: str | None, json: bool) -> int:
     if prompt is not None and not prompt.strip():
         raise UsageError("the prompt is blank; write one, or leave it out to continue")
     model = choose_model(options)
-    check_reasoning(model)
     with claim_stdout() as out, open_agent(options, model, config) as agent:
         try:
             result = asyncio.run(
@@ -44,7 +43,7 @@ def answer(options: Options, prompt: str | None, json: bool) -> int:
             return INTERRUPTED
         if result.outcome == "answered":
             return 0
-        complain(result.summary)
+        print_error(result.summary)
     if result.reason == "cancelled":
         return INTERRUPTED
     return HALTED if result.outcome == "halted" else FAILED
@@ -58,7 +57,7 @@ async def _run(
     out: IO[str],
 ) -> AgentResult:
     screen, name = Screen(sys.stderr), options.conversation
-    if suspended.name_them(agent, name, screen):
+    if suspended.show_runs(agent, name, screen):
         # To continue a conversation is to resume its runs.
         continues = prompt is None and options.suspended is IfSuspended.ASK
         choice = (
@@ -67,7 +66,7 @@ async def _run(
         if choice is IfSuspended.DISCARD:
             agent.stop(name)
         else:
-            # Their answers must not pass for that of the new prompt.
+            # Answers of resumed runs go to stderr, so that stdout has only the new prompt's.
             aside = prompt is not None and view is AnswerView
             follower = Follower(agent, name, view(screen, sys.stderr if aside else out))
             result = await follower.resume()

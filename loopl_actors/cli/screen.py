@@ -1,7 +1,8 @@
-"""Lines that stay, above a spinner that does not."""
+"""Prints lines of text, with a spinner below them while work is going on."""
 
 import sys
-from typing import Self, TextIO
+from contextlib import AbstractContextManager
+from typing import TextIO
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -15,7 +16,7 @@ from loopl_actors.protocol.stream import Loading
 STAGES = {"download": "Downloading", "import": "Importing", "load": "Loading"}
 
 
-class Screen:
+class Screen(AbstractContextManager["Screen"]):
     """On a stream that is not a terminal there is no spinner and no colour."""
 
     def __init__(self, stream: TextIO) -> None:
@@ -27,18 +28,15 @@ class Screen:
         self._live: Live | None = None
         self._reported: dict[str, int] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *raised: object) -> None:
-        self.rest()
+        self.stop_spinner()
 
     def say(self, text: str, style: str = "dim", exact: bool = False) -> None:
-        """A terminal gets it wrapped between words, unless each space must show."""
+        """Print a line. A terminal wraps it between words, unless `exact` is set."""
         unwrapped = exact or not self.console.is_terminal
         self.console.print(Text(printable(text), style), soft_wrap=unwrapped)
 
-    def busy(self, label: str, above: RenderableType | None = None, now: bool = False) -> None:
+    def spin(self, label: str, above: RenderableType | None = None, now: bool = False) -> None:
         """Spin beside a label. Unless it is wanted `now`, a change shows at the next frame."""
         if not self.console.is_interactive:
             return
@@ -57,16 +55,16 @@ class Screen:
         )
         self._live.start()
 
-    def rest(self) -> None:
+    def stop_spinner(self) -> None:
         """Take the spinner away, so that something else can write to the terminal."""
         if self._live:
             self._live.stop()
             self._live = None
 
     def loading(self, progress: Loading | ModelLoading) -> None:
-        """A line for each stage. Where nothing spins, a slow one has a line for each tenth."""
+        """Print a line for each stage or, with no spinner, for each tenth of a slow stage."""
         if progress.stage == "download" and progress.fraction is None:
-            self.busy(f"Looking for {progress.name}")
+            self.spin(f"Looking for {progress.name}")
             return
         stage = STAGES[progress.stage]
         line, fraction = f"{stage} {progress.name}", progress.fraction or 0
@@ -79,4 +77,4 @@ class Screen:
             self.say(f"{line}: {fraction:.0%}" if tenth else line)
         if progress.warning:
             self.say(progress.warning, "yellow")
-        self.busy(f"{stage} {fraction:.0%}" if fraction else stage)
+        self.spin(f"{stage} {fraction:.0%}" if fraction else stage)

@@ -12,7 +12,7 @@ from loopl_actors.protocol.answers import RunInfo
 MOST_NAMED = 10
 
 
-def name_them(agent: Agent, conversation: str, screen: Screen) -> Sequence[RunInfo]:
+def show_runs(agent: Agent, conversation: str, screen: Screen) -> Sequence[RunInfo]:
     found = agent.runs(conversation) if agent.status().dormant else []
     runs = [run for run in found if run.state == "suspended"]
     if runs:
@@ -25,7 +25,7 @@ def name_them(agent: Agent, conversation: str, screen: Screen) -> Sequence[RunIn
 
 
 async def choose(screen: Screen, given: IfSuspended) -> IfSuspended:
-    """Raises `KeyboardInterrupt` or `EOFError` if the user would rather not say."""
+    """Raises `KeyboardInterrupt` or `EOFError` if the user cancels the question."""
     if given is not IfSuspended.ASK:
         return given
     if not can_ask(screen.stream):

@@ -1,7 +1,9 @@
-"""The way out to the terminal, and the statuses that a command ends with."""
+"""Writing to the terminal, usage errors and exit statuses."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import IO
 
 from loopl_actors.protocol.content import printable
@@ -14,11 +16,19 @@ class UsageError(LooplError):
     """The command line, or a file that it names, is wrong. Nothing was run."""
 
 
+@contextlib.contextmanager
+def as_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, OSError) as error:
+        raise UsageError(str(error)) from None
+
+
 def one_line(text: str) -> str:
     return " ".join(filter(None, map(str.strip, text.splitlines())))
 
 
-def complain(message: str) -> None:
+def print_error(message: str) -> None:
     print(f"loopl: {printable(one_line(message))}", file=sys.stderr)
 
 
@@ -28,7 +38,7 @@ def can_ask(screen: IO[str]) -> bool:
 
 
 def write(stream: IO[str], text: str) -> None:
-    """Write now. If the reader has gone, as `head` does, end the command without a word."""
+    """Write now. If the pipe is closed, as by `head`, exit with no message."""
     try:
         stream.write(printable(text))
         stream.flush()

@@ -38,7 +38,7 @@ def _run(path: Path, name: str) -> ModuleType:
         raise UsageError(f"cannot read the tools file {path}: {error.strerror}") from None
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
-    # Last, so that it can import its neighbours but they cannot shadow what we have yet to import.
+    # At the end of the path, so that the files beside it cannot shadow our own imports.
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     try:

@@ -1,4 +1,4 @@
-"""The events of a run, as someone watching it sees them."""
+"""The ways to show a run's events: as text for a person, or as JSON."""
 
 from abc import ABC, abstractmethod
 from typing import IO
@@ -24,8 +24,8 @@ class View(ABC):
     def end_text(self, event: events.Event) -> None:
         """Called with each event that is not a piece of a reply, before it is shown."""
 
-    def busy(self, label: str) -> None:
-        self.screen.busy(formatting.brief(label))
+    def spin(self, label: str) -> None:
+        self.screen.spin(formatting.brief(label))
 
     def show(self, event: events.Event) -> None:
         if not isinstance(event, events.Delta):
@@ -34,9 +34,9 @@ class View(ABC):
             case events.Text(delta):
                 self.add_text(delta)
             case events.CycleStarted() | events.Reasoning():
-                self.busy("Thinking")
+                self.spin("Thinking")
             case events.ToolUseStream(name=name):
-                self.busy(f"Writing a call of {name}")
+                self.spin(f"Writing a call of {name}")
             case events.ModelLoading():
                 self.screen.loading(event)
             case events.ToolStarted() | events.ToolFinished():
@@ -56,7 +56,7 @@ class View(ABC):
             line = f"{indent}{formatting.mark(result)} {text}"
             self.screen.say(line, "dim" if result.status == "success" else "red")
         names = ", ".join(dict.fromkeys(each.name for each in self._running.values()))
-        self.busy(f"Running {names}" if names else "Thinking")
+        self.spin(f"Running {names}" if names else "Thinking")
 
 
 def _notice(event: events.Event) -> str | None:
@@ -87,14 +87,14 @@ class AnswerView(View):
     def add_text(self, delta: str) -> None:
         self._pieces.append(delta)
         if self._streams:
-            self.screen.rest()
+            self.screen.stop_spinner()
             write(self._out, delta)
         else:
-            self.busy("Writing")
+            self.spin("Writing")
 
-    def busy(self, label: str) -> None:
+    def spin(self, label: str) -> None:
         if not (self._streams and self._pieces):  # A spinner would erase the unfinished line.
-            super().busy(label)
+            super().spin(label)
 
     def end_text(self, event: events.Event) -> None:
         if self._pieces:
@@ -103,15 +103,15 @@ class AnswerView(View):
                 write(self._out, "\n")
         match event:
             case events.Terminal(result) if result.outcome == "answered":
-                self.screen.rest()
+                self.screen.stop_spinner()
                 if not (self._streams and result.text == self._reply):
                     write(self._out, result.text.removesuffix("\n") + "\n")
             case events.MessageAdded(message) if message.tool_uses:
-                self._set_aside()
+                self._drop_reply()
             case events.Discarded() | events.Terminal():
-                self._set_aside()
+                self._drop_reply()
 
-    def _set_aside(self) -> None:
+    def _drop_reply(self) -> None:
         if self._reply.strip() and not self._streams:
             self.screen.say(self._reply.strip())
         self._reply = ""

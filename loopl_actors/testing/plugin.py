@@ -19,7 +19,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 
 class _Unset(list[Any]):
-    """Tells a project with no fixtures from one whose agent has no tools or hooks left."""
+    """Marks a fixture that was not overridden, which differs from one that returns `[]`."""
 
 
 @pytest.fixture

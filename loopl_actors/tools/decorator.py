@@ -63,9 +63,8 @@ def tool(
 
     Raises `TypeError` for a parameter that a model could not fill in.
     """
-    frame = inspect.currentframe()
     # Annotations that are strings may name what is local to where the tool is defined.
-    local_names = dict(frame.f_back.f_locals) if frame and frame.f_back else {}
+    local_names = dict(sys._getframe(1).f_locals)
     if function is None:
         return lambda later: _make(later, name, options, local_names)
     return _make(function, name, options, local_names)
@@ -75,8 +74,7 @@ def _make(
     function: Callable[..., Any], name: str | None, options: Options, local_names: dict[str, Any]
 ) -> Tool:
     source, fixed = _source(function)
-    name = name or getattr(source, "__name__", type(source).__name__)
-    assert name is not None
+    name = name or str(getattr(source, "__name__", type(source).__name__))
     try:
         parameters = [p for p in _parameters(function) if p.name not in fixed]
         unbound = bool(parameters) and parameters[0].name == "self"
@@ -104,7 +102,7 @@ def _make(
 
 
 def _source(function: Any) -> tuple[Any, set[str]]:
-    """What was written, under any partials, and the keywords that those fix for good."""
+    """The function inside any `functools.partial`, and the keywords that those have bound."""
     if isinstance(function, functools.partial):
         source, fixed = _source(function.func)
         return source, fixed | function.keywords.keys()
@@ -128,7 +126,7 @@ def _parameters(function: Callable[..., Any]) -> Iterable[inspect.Parameter]:
 def _hints(
     source: Any, parameters: list[inspect.Parameter], local_names: dict[str, Any]
 ) -> dict[str, Any]:
-    """Only these hints are resolved: the others may name types that exist for checkers alone."""
+    """The parameters' hints only, since others may name imports under `TYPE_CHECKING`."""
     written = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
     written = {name: ToolContext if is_context(hint) else hint for name, hint in written.items()}
     function = inspect.unwrap(source if inspect.isroutine(source) else source.__call__)
@@ -173,7 +171,7 @@ def _annotate(
 
 
 def by_name(tools: Iterable[Tool | Callable[..., Any]]) -> dict[str, Tool]:
-    """Check a set of tools. A plain function is taken as if it had `@tool`."""
+    """The tools by name, which must be unique. A plain function is taken as if it had `@tool`."""
     named: dict[str, Tool] = {}
     for given in tools:
         if not callable(given):

@@ -1,4 +1,4 @@
-"""Takes credentials out of an error's words, since libraries quote URLs and headers in them."""
+"""Masks credentials in error messages, since libraries quote URLs and headers in them."""
 
 import os
 import re

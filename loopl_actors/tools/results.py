@@ -1,6 +1,6 @@
-"""Python values as text and JSON for a model.
+"""Turns a tool's result, or any Python value, into text or JSON for a model.
 
-The types of pandas, NumPy and their like are known by their methods, so none is imported.
+The types of pandas, NumPy and their like are recognised by their methods, so none is imported.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ def to_text(value: Any) -> str:
 
 
 def to_json(value: Any) -> str:
-    """Raises `TypeError` or `RecursionError`. A mere part with no JSON form becomes a note."""
+    """Raises `TypeError` or `RecursionError`. A nested value with no JSON form becomes a note."""
     return _dumps(_plain(value))
 
 

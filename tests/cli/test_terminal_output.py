@@ -48,7 +48,7 @@ def stream(text, size, width=60):
         for finished in markdown.add(text[start : start + size]):
             lines += finished
         if number % 20 == 0:
-            largest = max(largest, len("".join("".join(plain(markdown.draft())).split())))
+            largest = max(largest, len("".join("".join(plain(markdown.unfinished())).split())))
     return plain(lines + markdown.finish()), largest
 
 

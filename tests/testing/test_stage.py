@@ -149,10 +149,10 @@ def test_a_real_tool_that_hangs_fails_the_replay(write, monkeypatch):
     release = threading.Event()
 
     def hang() -> None:
-        monkeypatch.setattr(stage, "PATIENCE_S", 0.2)
+        monkeypatch.setattr(stage, "HANG_TIMEOUT_S", 0.2)
         release.wait()
 
-    monkeypatch.setattr(stage, "PATIENCE_S", 1)
+    monkeypatch.setattr(stage, "HANG_TIMEOUT_S", 1)
     report = replay(write("model: [call: hang]\nsteps: [prompt: Go.]"), tools=[hang])
     release.set()
     assert "does it hang?" in str(report)

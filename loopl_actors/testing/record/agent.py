@@ -108,12 +108,12 @@ class RecordingAgent(Agent):
         text = "".join(f"{line}\n" for line in _block(script, ""))
         real = _expected(recorder.trace.entries)
         self._write(text, real)
-        # Work that overlapped may end in another order in a replay, whose order is the one to keep.
+        # Concurrent work may end in another order in a replay, so the replay's order is saved.
         try:
             replayed = _expected(replay(parse(self._path, text)).trace)
         except ScenarioError:
             replayed = []
-        if _outward(real) == _outward(replayed):
+        if _comparable(real) == _comparable(replayed):
             self._write(text, replayed)
         else:
             self._write(text + UNFAITHFUL, real)
@@ -137,13 +137,13 @@ def _expected(entries: list[Entry]) -> list[Pattern]:
     return brief([entry for entry in entries if entry.kind in kept], times=False)
 
 
-def _outward(expect: list[Pattern]) -> Counter[str]:
-    """All but the requests. Those of a replay are kept, since it may cut the window elsewhere."""
+def _comparable(expect: list[Pattern]) -> Counter[str]:
+    """The entries except model requests, which differ if a replay cuts the window elsewhere."""
     return Counter(show(pattern) for pattern in expect if pattern.kind != "ModelCalled")
 
 
 def _settings(config: msgspec.Struct) -> Data:
-    """Those that are not the default."""
+    """The settings that differ from their defaults."""
     default, changed = type(config)(), {}
     for key, value in msgspec.structs.asdict(config).items():
         if value != getattr(default, key) and key != "conversation_manager":

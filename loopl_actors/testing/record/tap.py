@@ -66,7 +66,9 @@ class Recorder:
         command = sent.command
         name, conversation = self.trace.name, getattr(command, "conversation", "")
         match command:
-            case commands.Prompt() if not self._is_repeat(command):
+            case commands.Prompt(run_id=run_id):
+                if (key := (conversation, run_id)) in self._running or key in self._accepted:
+                    return  # A repeated prompt starts no run.
                 step, fields = "prompt", self._prompt(command, sent)
             case commands.Stop(_, run_id):
                 step, fields = "stop", {"run_id": run_id and name(run_id)}
@@ -99,10 +101,6 @@ class Recorder:
             self.steps.append({"add_hook": {"hook": script, "at": self.stamp("")}})
             if all(script["on"] != other["on"] for other in self.hooks):
                 self._first_added.setdefault(script["on"], self.steps[-1])
-
-    def _is_repeat(self, prompt: commands.Prompt) -> bool:
-        key = (prompt.conversation, prompt.run_id)
-        return key in self._running or key in self._accepted
 
     def _prompt(self, prompt: commands.Prompt, sent: Sent) -> Data:
         task = admission(prompt, sent, self._limits).spec
@@ -188,9 +186,8 @@ class Recorder:
         if isinstance(reply, inputs.Streamed):
             for event in reply.events:
                 if not isinstance(event, Loading):
-                    turn["draft"], _ = assembler.fold(
-                        turn.get("draft", assembler.PartialMessage()), event
-                    )
+                    so_far = turn.get("streamed", assembler.PartialMessage())
+                    turn["streamed"], _ = assembler.fold(so_far, event)
             return
         turn["takes"] = round(self.stamp(name) - began, 3)
         if reply.error:
@@ -225,14 +222,12 @@ class Recorder:
         ids: dict[str, str] = {}
         alone = len({turn["conversation"] for turn in self.turns}) == 1
         for index, turn in enumerate(self.turns):
-            draft = turn.pop("draft", assembler.PartialMessage())
-            reply = assembler.assemble(draft, self._limits.max_argument_depth)
+            streamed = turn.pop("streamed", assembler.PartialMessage())
+            reply = assembler.assemble(streamed, self._limits.max_argument_depth)
             for use in reply.tool_uses:
                 ids[use.id] = f"c{len(ids) + 1}"
             conversation = turn.pop("conversation")
-            words = {"conversation": None if alone else conversation} | scripts.describe_reply(
-                reply, draft
-            )
-            self.turns[index] = without_none(words | turn)
+            whose = {} if alone else {"conversation": conversation}
+            self.turns[index] = without_none(whose | scripts.describe_reply(reply, streamed) | turn)
         for decision in (step["decide"] for step in self.steps if "decide" in step):
             decision["call"] = ids.get(decision["call"])

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 # Loose on purpose: a file that is nearly a scenario should fail, and not go unnoticed.
-_MARK = re.compile(
+_VERSION_LINE = re.compile(
     rb"""^(?:\xef\xbb\xbf|\xff\xfe|\xfe\xff)?["']?loopl["']? *:[ \t"']*\d""", re.M | re.I
 )
 
@@ -17,4 +17,4 @@ def is_scenario(path: Path) -> bool:
             head = file.read(1_000_000)
     except OSError:
         return False
-    return bool(_MARK.search(head.replace(b"\0", b"").replace(b"\r", b"\n")))
+    return bool(_VERSION_LINE.search(head.replace(b"\0", b"").replace(b"\r", b"\n")))

@@ -1,4 +1,4 @@
-"""A scenario file: one scenario, and the trace that it must give."""
+"""Loading a scenario file."""
 
 import os
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ def parse(path: Path, text: str) -> Scenario:
 
 
 def _check_version(reader: Reader, root: Node) -> None:
-    """First of all, since the keys of a newer format would pass for typos."""
+    """Comes before the rest is read, or the keys of a newer format would be reported as typos."""
     values: dict[str, Any] = {key.value: value for key, value in reader.pairs(root, "a scenario")}
     if "loopl" not in values:
         reader.fail(root, f"this is not a scenario, which has the line `loopl: {VERSION}`")

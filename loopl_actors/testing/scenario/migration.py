@@ -17,7 +17,7 @@ from loopl_actors.testing.scenario.yaml_reader import Exact
 
 
 def is_early_recording(spec: ScenarioSpec, keys: Collection[str]) -> bool:
-    """A recorder spells out all that someone who writes a scenario leaves to the defaults."""
+    """Whether that release's recorder wrote it: it set keys that people leave at their defaults."""
     return (
         "context_length" in keys
         and bool(spec.model and (spec.tools or spec.hooks))
@@ -41,7 +41,7 @@ def _all(tools: Mapping[str, ToolScript]) -> Iterator[ToolScript]:
 
 
 def migrate(spec: ScenarioSpec) -> ScenarioSpec:
-    """Mark what a recorder marks today. Dots that the user has since typed still match anything."""
+    """Add `real` and `!exact` as a recorder does today. A `...` that the user added stays."""
     first = {(hook.name, *hook.on): hook for hook in reversed(spec.hooks)}
     hooks = [
         replace(hook, real=hook is first[hook.name, *hook.on] and hook.real is not False)
@@ -72,7 +72,7 @@ def _marked(tools: Mapping[str, ToolScript]) -> dict[str, ToolScript]:
 
 
 def system_prompt_faults(spec: ScenarioSpec, entries: list[Entry]) -> Iterator[Fault]:
-    """Hooks must rewrite, and empty, as many system prompts as they did. Their text may vary."""
+    """Check that hooks change as many system prompts as recorded, and empty as many of them."""
     given: set[str | None] = {spec.system_prompt}
     given |= {tool.agent.system_prompt for tool in _all(spec.tools) if tool.agent}
     given |= {getattr(step, "system_prompt", None) for step in spec.steps} | {None}

@@ -62,7 +62,7 @@ def hook_faults(
 
 
 def hides_real_values(hooks: list[HookScript], tools: object, system_prompt: str | None) -> bool:
-    """Whether the script of a real hook would overwrite what the caller has come to test."""
+    """Whether a real hook's script would overwrite the real results or system prompt."""
     needed = {hook.name for hook in hooks if hook.real}
     return any(
         (tools is not None and hook.changes.result is not None)

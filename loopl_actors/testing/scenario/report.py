@@ -20,7 +20,7 @@ MAX_FAULTS, MAX_DIFFERENCES, EXCERPT_CHARS = 10, 5, 200
 
 
 class Row(NamedTuple):
-    """An expected entry, if one stood here, and what should, if anything should."""
+    """One line of the diff. `old` is `None` for an added entry, and `new` for a removed one."""
 
     old: Pattern | None
     new: Pattern | None
@@ -59,12 +59,12 @@ class Report:
         """Make the file expect this trace, unless there are faults. Returns whether it changed."""
         if self.faults or self.passed:
             return False
-        rows = ((row.old, None if row.new is None else show(row.new)) for row in self._rows)
-        rewrite(self.scenario, list(rows), [row.same for row in self._rows])
+        rows = [(bool(r.old), show(r.new) if r.new else None, r.same) for r in self._rows]
+        rewrite(self.scenario, rows)
         return True
 
     def with_remedy(self, update: str) -> str:
-        """The diff, and what to do about it. A fault names its own remedy."""
+        """The diff, and how to accept it with the command `update`, unless there are faults."""
         remedy = f"\nCorrect the agent or, if the change is intended, accept it with `{update}`."
         return f"{self}{'' if self.faults else remedy}"
 
@@ -96,7 +96,9 @@ class Report:
             to_i, to_j = _next_agreement(expected, entries, i, j)
             while i < to_i or j < to_j:
                 if i < to_i and j < to_j and expected[i].kind == entries[j].kind:
-                    rows.append(Row(expected[i], _corrected(expected[i], entries[j])))
+                    old, actual = expected[i], entries[j].fields
+                    fields = _corrected(old.fields, {key: actual.get(key) for key in old.fields})
+                    rows.append(Row(old, Pattern(old.kind, fields)))
                     i, j = i + 1, j + 1
                 elif to_i - i >= to_j - j:
                     rows.append(Row(expected[i], None))
@@ -118,24 +120,19 @@ def _next_agreement(
     return min(i + LOOKAHEAD, len(expected)), min(j + LOOKAHEAD, len(entries))
 
 
-def _corrected(pattern: Pattern, entry: Entry) -> Pattern:
-    """The same fields as its author chose, with new values for those that are wrong."""
-    values = {key: entry.fields.get(key) for key in pattern.fields}
-    return Pattern(pattern.kind, _corrected_value(pattern.fields, values))
-
-
-def _corrected_value(wanted: Any, value: Any) -> Any:
+def _corrected(wanted: Any, value: Any) -> Any:
+    """`wanted`, with only the parts that do not match replaced by those of `value`."""
     if fits(wanted, value):
         return wanted
     if isinstance(wanted, dict) and isinstance(value, dict):
-        return {key: _corrected_value(wanted.get(key, ...), each) for key, each in value.items()}
+        return {key: _corrected(wanted.get(key, ...), each) for key, each in value.items()}
     if isinstance(wanted, list) and isinstance(value, list) and len(wanted) == len(value):
-        return list(map(_corrected_value, wanted, value))
+        return list(map(_corrected, wanted, value))
     return exactly(value)
 
 
 def brief(entries: list[Entry], times: bool = True) -> list[Pattern]:
-    """Entries with their main fields, and with whose they are and when, where that tells."""
+    """Patterns of the entries' main fields. Run, conversation and time are added where needed."""
     several = len({entry.fields["run"] for entry in entries} - {None}) > 1
     patterns, now = [], 0
     for kind, values in entries:

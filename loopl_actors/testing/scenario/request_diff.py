@@ -10,7 +10,7 @@ from loopl_actors.testing.scenario.script import script_of, specs_of
 def changes(
     before: ModelRequest | None, request: ModelRequest, results: Container[str]
 ) -> dict[str, Any]:
-    """`results` are those that the trace has already shown. They are counted, and not repeated."""
+    """What is new since `before`. Tool `results` that the trace has shown are only counted."""
     before = before or ModelRequest("", (), "", ())
     found = {
         key: getattr(request, key)

@@ -1,4 +1,4 @@
-"""What a scenario says that the model, the tools and the hooks do. Times are in seconds."""
+"""The `model`, `tools` and `hooks` sections of a scenario file. Times are in seconds."""
 
 import builtins
 from collections.abc import Iterable
@@ -36,8 +36,11 @@ class Raise(Part, frozen=True):
         name, message = reader.named(node, "raise")
         return cls(reader.choose(name, ERRORS, "error"), reader.read(message, str | None, "raise"))
 
-    def build(self) -> BaseException:
-        return ERRORS[self.error](*() if self.message is None else [self.message])
+    def build(self, retry_after: float | None = None) -> BaseException:
+        error = ERRORS[self.error](*() if self.message is None else [self.message])
+        if isinstance(error, errors.ModelThrottledError):
+            error.retry_after = retry_after
+        return error
 
 
 class Call(Part, frozen=True):
@@ -54,7 +57,7 @@ class Call(Part, frozen=True):
 
 
 class Turn(Part, frozen=True):
-    """One model call. Its keys are played in the order that they stand here."""
+    """One model call. Its fields take effect in the order that they are listed here."""
 
     SHORT = "say"
 
@@ -95,7 +98,7 @@ class AgentScript(Part, frozen=True):
 
 
 class ToolScript(Outcome, frozen=True):
-    """Each of `calls` is used once, and then the tool's own outcome."""
+    """A call uses up the first of `calls` that matches it, or else has the tool's own outcome."""
 
     real: bool | None = None
     calls: list[Outcome] = []
@@ -194,7 +197,7 @@ class Changes(Part, frozen=True):
 
 
 class HookScript(Part, frozen=True):
-    """It acts on the events that fit `conversation`, `tool` and `nth`, and only shows on others."""
+    """It acts on events that match `conversation`, `tool` and `nth`. Others are only traced."""
 
     SHORT = "on"
 

@@ -5,14 +5,12 @@ from typing import Literal
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.testing.scenario.script import HookScript, ToolScript, Turn
 from loopl_actors.testing.scenario.steps import Step
-from loopl_actors.testing.scenario.trace import KINDS, Entry, Pattern
+from loopl_actors.testing.scenario.trace import ANSWERS, KINDS, Entry, Pattern
 from loopl_actors.testing.scenario.yaml_reader import Part
 
-# What an empty `expect` is filled with: the kinds that a user of the agent sees and relies on.
-USUAL = frozenset(
-    {"ApprovalNeeded", "ToolStarted", "ToolFinished", "Throttle", "LoopWarning", "ContextReduced"}
-    | {"Refused", "Decided", "Messages", "Runs", "Approvals", "Conversations", "Status"}
-)
+# The kinds of entry that an empty `expect` is filled with.
+USUAL = {"ApprovalNeeded", "ToolStarted", "ToolFinished", "Throttle", "LoopWarning"}
+USUAL |= {"ContextReduced", *ANSWERS}
 
 
 class ScenarioSpec(Part, frozen=True):

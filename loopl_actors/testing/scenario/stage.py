@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import pykka
 from pykka._envelope import Envelope
@@ -38,7 +38,7 @@ from loopl_actors.testing.scenario.supervisor import (
 from loopl_actors.testing.scenario.trace import Trace
 
 # How long, in real seconds, real code may run before the replay gives up on it.
-PATIENCE_S = 60
+HANG_TIMEOUT_S = 60
 
 
 class _Director(Director):
@@ -50,7 +50,7 @@ class _Director(Director):
             job.finish(Broken(StoreError("the disk is full")))
 
 
-class Stage:
+class Stage(contextlib.AbstractContextManager["Stage"]):
     """A running supervisor whose model, tools and clock follow a scenario. Use it from one thread.
 
     Real `tools` and `hooks` replace the scripted ones of their names, and must include those that
@@ -93,9 +93,6 @@ class Stage:
             self._start()
             self._cleanup = stack.pop_all()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *raised: object) -> None:
         self.close()
 
@@ -132,7 +129,7 @@ class Stage:
             self.supervisor.tell(message)
         while self._settle() and self._director.release_one():
             pass
-        join(self.supervisor, PATIENCE_S)
+        join(self.supervisor, HANG_TIMEOUT_S)
 
     def _serve(self, answer: Answer) -> None:
         """Play on until the test's own `ask` has its answer."""
@@ -157,7 +154,7 @@ class Stage:
     def _settle(self) -> bool:
         """Wait until every thread is idle, and the test's actors too. False if one hangs."""
         director, before = self._director, None
-        while not self._stalled and director.settle(PATIENCE_S):
+        while not self._stalled and director.settle(HANG_TIMEOUT_S):
             idle = [ref for ref in self._actors if ref.is_alive() and not director.is_busy(ref)]
             if not idle or before == [_received(ref) for ref in self._actors]:
                 return True
@@ -165,7 +162,7 @@ class Stage:
             for ref in idle:
                 self._ping(ref)
         self._stalled = True
-        why = f"a real tool, hook or actor is still at work after {PATIENCE_S} s; does it hang?"
+        why = f"a real tool, hook or actor is still at work after {HANG_TIMEOUT_S} s; does it hang?"
         self._playback.faults.append((self._scenario.spec.line, why))
         return False
 
@@ -231,16 +228,7 @@ def _received(ref: pykka.ActorRef[Any]) -> int:
     return int(getattr(ref.actor_inbox, "unfinished_tasks", 0))
 
 
-def replay(
-    scenario: str | os.PathLike[str] | Scenario,
-    *,
-    tools: Iterable[Tool | Callable[..., Any]] | None = None,
-    hooks: Iterable[Any] | None = None,
-    system_prompt: str | None = None,
-    config: AgentConfig | None = None,
-) -> Report:
-    """Play a scenario to its end. Raises `ScenarioError` for a file that is not valid."""
-    with Stage(
-        scenario, tools=tools, hooks=hooks, system_prompt=system_prompt, config=config
-    ) as stage:
+def replay(scenario: str | os.PathLike[str] | Scenario, **real: Any) -> Report:
+    """Play a scenario to its end, with `Stage`'s keywords. A bad file raises `ScenarioError`."""
+    with Stage(scenario, **real) as stage:
         return stage.play()

@@ -1,7 +1,7 @@
 """The steps of a scenario: the commands that it sends, and the failures that it causes.
 
-Each command of `protocol.commands` is a step with the same fields. One needs a class here only if
-YAML cannot write a field as it is, or if the field is called `at`, `on` or `after`.
+Each command of `protocol.commands` is a step with the same fields, except `reply_to`. It needs a
+class of its name here only for the fields that a file writes differently.
 """
 
 import re
@@ -36,12 +36,16 @@ class Step(Part, frozen=True, kw_only=True):
         return msgspec.structs.replace(step, line=line_of(node))
 
     def command(self, client: Client) -> commands.Command:
-        """The command that the step sends. A subclass converts the fields that need it."""
-        return self._command(client)
-
-    def _command(self, client: Client, **converted: Any) -> commands.Command:
         kind = getattr(commands, type(self).__name__)
-        return client.command(kind, msgspec.structs.asdict(self) | converted)
+        return client.command(kind, msgspec.structs.asdict(self) | self.converted(client))
+
+    def converted(self, client: Client) -> dict[str, Any]:
+        """The fields of the command that are not simply the step's own."""
+        return {}
+
+
+class Prompt(Step, frozen=True):
+    output: dict[str, Any] | None = None
 
 
 class Decide(Step, frozen=True):
@@ -49,44 +53,29 @@ class Decide(Step, frozen=True):
 
     SHORT = "allow"
 
-    allow: bool
-    reason: str = ""
     call: str | None = None
     approval_id: str | None = None
 
-    def command(self, client: Client) -> commands.Command:
-        return self._command(client, approval_id=self.approval_id or client.approval_id(self.call))
+    def converted(self, client: Client) -> dict[str, Any]:
+        return {"approval_id": self.approval_id or client.approval_id(self.call)}
 
 
 class Subscribe(Step, frozen=True):
     SHORT = "name"
 
     name: str = "subscriber"
-    conversation: str | None = None
-    deltas: bool = False
-    states: bool = False
 
-    def command(self, client: Client) -> commands.Command:
-        return self._command(client, reply_to=client.subscriber(self.name))
-
-
-class Unsubscribe(Step, frozen=True):
-    SHORT = "name"
-
-    name: str = "subscriber"
-
-    def command(self, client: Client) -> commands.Command:
-        return self._command(client, reply_to=client.subscriber(self.name))
+    def converted(self, client: Client) -> dict[str, Any]:
+        return {"reply_to": client.subscriber(self.name)}
 
 
 class ReplaceMessages(Step, frozen=True):
     SHORT = "messages"
 
     messages: list[MessageScript]
-    conversation: str = "default"
 
-    def command(self, client: Client) -> commands.Command:
-        return self._command(client, messages=messages_of(self.messages))
+    def converted(self, client: Client) -> dict[str, Any]:
+        return {"messages": messages_of(self.messages)}
 
 
 class AddHook(Step, frozen=True):
@@ -94,7 +83,7 @@ class AddHook(Step, frozen=True):
 
 
 class Crash(Step, frozen=True):
-    """As `kill -9`: what is committed stays, and nobody is told anything."""
+    """Ends the supervisor as `kill -9` would: commits stay, and no event is sent."""
 
 
 class Restart(Step, frozen=True):
@@ -113,24 +102,27 @@ class Disk(Step, frozen=True):
     state: Literal["full", "free"]
 
 
-def _step_for(command: type[commands.Command]) -> Any:
-    """A step with the command's fields, except `reply_to`. The first is its `SHORT` key."""
+def _step_for(command: type[commands.Command], base: type[Step]) -> Any:
+    """`base` with the command's other fields. The first of those is its default `SHORT` key."""
     fields: list[Any] = []
     for field in msgspec.structs.fields(command):
         name, kind, default = field.name, field.type, field.default
-        if name == "output":
-            kind = dict[str, Any] | None
-        elif name == "conversation" and field.required:
+        if name == "conversation" and field.required:
             default = "default"
         elif field.default_factory is not msgspec.NODEFAULT:
             kind, default = kind | None, None
-        if name != "reply_to":
+        if name not in ("reply_to", *base.__struct_fields__):
             fields.append((name, kind, default))
-    short = {"SHORT": fields[0][0] if fields else None}
-    return msgspec.defstruct(command.__name__, fields, bases=(Step,), namespace=short, kw_only=True)
+    short = {"SHORT": base.SHORT or (fields[0][0] if fields else None)}
+    return msgspec.defstruct(command.__name__, fields, bases=(base,), namespace=short, kw_only=True)
 
 
-_PUBLIC = [kind for kind in commands.Command.__subclasses__() if hasattr(commands, kind.__name__)]
-_WRITTEN = {kind.__name__: kind for kind in Step.__subclasses__()}
-_KINDS = {kind.__name__: _step_for(kind) for kind in _PUBLIC} | _WRITTEN
-STEPS = {re.sub(r"\B([A-Z])", r"_\1", name).lower(): kind for name, kind in _KINDS.items()}
+def _steps() -> dict[str, type[Step]]:
+    kinds = {kind.__name__: kind for kind in Step.__subclasses__()} | {"Unsubscribe": Subscribe}
+    for command in commands.Command.__subclasses__():
+        if hasattr(commands, name := command.__name__):
+            kinds[name] = _step_for(command, kinds.get(name, Step))
+    return {re.sub(r"\B([A-Z])", r"_\1", name).lower(): kind for name, kind in kinds.items()}
+
+
+STEPS = _steps()

@@ -15,12 +15,23 @@ from loopl_actors.protocol.content import Message, ToolResult, ToolUse
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.result import Metrics
 from loopl_actors.testing.scenario.request_diff import changes
+from loopl_actors.testing.scenario.script import script_of
 from loopl_actors.testing.scenario.yaml_reader import AsTyped, Exact, Part, Reader, is_null, line_of
 from loopl_actors.tools.results import to_json
 
 METRICS = " ".join(Metrics.__struct_fields__)
 ENDING = f"outcome reason text output | summary stop_reason messages joined cause {METRICS}"
-# Each kind's fields. A value alone stands for the first, and a new entry shows those before "|".
+# The fields of each kind of entry. `Kind: value` in a file means the first field, and an update
+# writes those before the "|".
+ANSWERS = {
+    "Refused": "command error |",
+    "Decided": "status |",
+    "Messages": "messages |",
+    "Runs": "runs |",
+    "Approvals": "tools |",
+    "Conversations": "names |",
+    "Status": "accepting running queued | states restarts abandoned_threads store_error dormant",
+}
 KINDS = {
     "Accepted": "run |",
     "State": "state hook |",
@@ -46,14 +57,7 @@ KINDS = {
     "ForceStop": ENDING,
     "Heard": "event by |",
     "Done": "command |",
-    "Refused": "command error |",
-    "Decided": "status |",
-    "Messages": "messages |",
-    "Runs": "runs |",
-    "Approvals": "tools |",
-    "Conversations": "names |",
-    "Status": "accepting running queued | states restarts abandoned_threads store_error dormant",
-}
+} | ANSWERS
 COMMON = ("conversation", "run", "parent", "at")
 FIELDS = {kind: (*own.replace("|", " ").split(), *COMMON) for kind, own in KINDS.items()}
 BRIEF = {kind: own.split("|")[0].split() for kind, own in KINDS.items()}
@@ -95,7 +99,7 @@ class Pattern(Part, frozen=True):
 
 
 def fits(wanted: Any, value: Any) -> bool:
-    """Equality, where `...` in text is anything, and text that is JSON equals what it holds."""
+    """Equality, except that `...` in text is a wildcard, and JSON text equals its parsed value."""
     if isinstance(wanted, Exact):
         return bool(wanted == value)
     if isinstance(wanted, str):
@@ -114,7 +118,7 @@ def fits(wanted: Any, value: Any) -> bool:
 
 
 def exactly(value: Any) -> Any:
-    """What to expect so that this value fits, and its dots stand for nothing else."""
+    """A pattern that matches only this value: a `...` in its text is no wildcard."""
     if isinstance(value, dict):
         return {key: exactly(each) for key, each in value.items()}
     if isinstance(value, list):
@@ -134,18 +138,14 @@ def _fits_text(wanted: str, text: str) -> bool:
     return text[position:].endswith(rest[-1])
 
 
-def said(message: Message) -> dict[str, Any]:
-    """A message in the form that a scenario writes it."""
-    parts = {
-        message.role: message.text,
-        "call": [use.name for use in message.tool_uses],
-        "results": [result.content for result in message.tool_results],
-    }
+def _summary(message: Message) -> dict[str, Any]:
+    """A message as a trace shows it: as a script writes it, but with only the names of calls."""
+    parts = script_of(message) | {"call": [use.name for use in message.tool_uses]}
     return {key: value for key, value in parts.items() if value}
 
 
 class Trace:
-    """The entries so far. Ids that are drawn at random get names that are the same every time."""
+    """The entries so far. Random ids are replaced by names that are the same in every replay."""
 
     def __init__(self) -> None:
         self.entries: list[Entry] = []
@@ -175,9 +175,9 @@ class Trace:
         self.entries.append(Entry(kind, own | whose | {"at": round(at, 6)}))
 
     def of_request(self, request: ModelRequest) -> dict[str, Any]:
-        """Requests share their common messages, or a long run would hold each of them often."""
+        """The fields of `ModelCalled`. Entries share their messages, which saves memory."""
         name, known = request.conversation, self._windows.get(request.conversation, {})
-        window = {id(m): known.get(id(m)) or said(m) for m in request.messages}
+        window = {id(m): known.get(id(m)) or _summary(m) for m in request.messages}
         before, self._requests[name] = self._requests.get(name), request
         self._windows[name] = window
         return {
@@ -204,7 +204,7 @@ class Trace:
             case events.StateChanged(state, detail):
                 return {"state": state, "hook": detail or None}
             case events.MessageAdded(added):
-                return said(added)
+                return _summary(added)
             case events.ToolUseStream(delta, name, call):
                 return {"delta": delta, "name": name, "call": call}
             case events.ToolStarted(use):
@@ -222,7 +222,7 @@ class Trace:
                 words = str(error).replace(name, self.name(name))
                 return {"command": type(command).__name__, "error": words}
             case answers.Messages(conversation, messages):
-                return {"conversation": conversation, "messages": [said(m) for m in messages]}
+                return {"conversation": conversation, "messages": [_summary(m) for m in messages]}
             case answers.Runs(runs):
                 states = {
                     self.name(r.run_id): r.result.outcome if r.result else r.state for r in runs
@@ -243,7 +243,7 @@ class Trace:
         return {
             **{key: getattr(result, key) for key in plain},
             **{key: value and round(value, 6) for key, value in metrics.items()},
-            "messages": [said(message) for message in result.messages],
+            "messages": [_summary(message) for message in result.messages],
             "joined": self.name(result.run_id) if result.run_id != event.run_id else None,
             "cause": None if cause is None else type(cause).__name__,
         }

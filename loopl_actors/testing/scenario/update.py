@@ -6,21 +6,20 @@ from collections.abc import Iterator
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 
 from loopl_actors.testing.scenario.file import Scenario, parse
-from loopl_actors.testing.scenario.trace import Pattern
 from loopl_actors.testing.scenario.yaml_reader import ScenarioError
 from loopl_actors.testing.scenario.yaml_writer import save
 
-Rows = list[tuple[Pattern | None, str | None]]
+# For each entry: whether the file has it, its new text if it stays, and whether it is unchanged.
+Rows = list[tuple[bool, str | None, bool]]
 
 
-def rewrite(scenario: Scenario, rows: Rows, same: list[bool]) -> None:
-    """Each row has the entry that the file holds, if any, and the text that it should hold."""
+def rewrite(scenario: Scenario, rows: Rows) -> None:
     path, raw = scenario.path, scenario.path.read_bytes()
     if path.read_text("utf-8-sig") != scenario.text:
         raise ScenarioError(f"{path}:1: the file changed while it was replayed; replay it again")
-    text = "\n".join(_Page(scenario).with_rows(rows, same)) + "\n"
+    text = "\n".join(_FileText(scenario).with_rows(rows)) + "\n"
     try:
-        sound = len(parse(path, text).spec.expect) == sum(new is not None for _, new in rows)
+        sound = len(parse(path, text).spec.expect) == sum(new is not None for _, new, _ in rows)
     except ScenarioError:
         sound = False
     if not sound:
@@ -30,7 +29,7 @@ def rewrite(scenario: Scenario, rows: Rows, same: list[bool]) -> None:
     save(path, text.encode("utf-8-sig" if raw.startswith(codecs.BOM_UTF8) else "utf-8"))
 
 
-class _Page:
+class _FileText:
     """A file's lines, and the comment on each: what follows a `#` that is in no scalar."""
 
     def __init__(self, scenario: Scenario) -> None:
@@ -49,32 +48,32 @@ class _Page:
             line[mark:] if mark >= 0 else "" for line, mark in zip(self._lines, marks, strict=False)
         ]
 
-    def with_rows(self, rows: Rows, same: list[bool]) -> Iterator[str]:
+    def with_rows(self, rows: Rows) -> Iterator[str]:
         margin = " " * self._root.start_mark.column
         key, value = next((p for p in self._root.value if p[0].value == "expect"), (None, None))
         if key is None or value is None:
             done = self._last_line(self._root) + 1
             yield from [*self._lines[:done], f"{margin}expect:"]
-            yield from (f"{margin}  - {new}" for _, new in rows)
+            yield from (f"{margin}  - {new}" for _, new, _ in rows)
         elif isinstance(value, SequenceNode) and not value.flow_style:
             done = self._last_line(value) + 1
             yield from self._lines[: key.start_mark.line + 1]
-            yield from self._in_block(key.start_mark.line + 1, value, rows, same)
+            yield from self._in_block(key.start_mark.line + 1, value, rows)
         else:
             first, done = key.start_mark.line, max(map(self._last_line, (key, value))) + 1
             yield from [*self._lines[:first], f"{margin}expect:  {self._comments[first]}".rstrip()]
             yield from (f"{margin}  {c}" for c in self._comments[first + 1 : done] if c)
-            yield from (f"{margin}  - {new}" for _, new in rows if new)
+            yield from (f"{margin}  - {new}" for _, new, _ in rows if new)
         yield from self._lines[done:]
 
-    def _in_block(self, line: int, block: Node, rows: Rows, same: list[bool]) -> Iterator[str]:
+    def _in_block(self, line: int, block: Node, rows: Rows) -> Iterator[str]:
         first = next(text for text in self._lines[line:] if text.lstrip().startswith("-"))
         indent, items = first[: first.index("-")], iter(block.value)
-        for (old, new), unchanged in zip(rows, same, strict=True):
+        for old, new, unchanged in rows:
             comments = []
             if old:
                 end = self._last_line(next(items)) + 1
-                while line < end and (unchanged or self._is_prose(line)):
+                while line < end and (unchanged or self._is_comment(line)):
                     yield self._lines[line]
                     line += 1
                 comments, line = [c for c in self._comments[line:end] if c], max(line, end)
@@ -83,11 +82,11 @@ class _Page:
             if new and not unchanged:
                 yield f"{indent}- {new}{beside}"
 
-    def _is_prose(self, line: int) -> bool:
+    def _is_comment(self, line: int) -> bool:
         return self._lines[line].strip() == self._comments[line].strip()
 
     def _last_line(self, node: Node) -> int:
-        """A block's own end mark lies past the comments that follow it."""
+        """The last line with content. A block's `end_mark` would include the comments after it."""
         if isinstance(node, MappingNode | SequenceNode) and not node.flow_style:
             return max(map(self._last_line, _children(node)))
         held = self._text[node.start_mark.index : node.end_mark.index].rstrip()

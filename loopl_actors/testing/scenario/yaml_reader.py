@@ -32,11 +32,11 @@ class ScenarioError(LooplError):
 
 
 class Exact(str):
-    """Expected text whose dots are only dots. A file writes it as `!exact "text..."`."""
+    """Expected text where `...` is no wildcard. A file writes it as `!exact "text..."`."""
 
 
 class Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A mapping in a scenario. A value that is no mapping stands for its `SHORT` key."""
+    """A mapping in a scenario file. A bare value is short for `{SHORT: value}`."""
 
     SHORT: ClassVar[str | None] = None
 
@@ -95,7 +95,7 @@ class Reader:
         return pairs[0]
 
     def expected(self, node: Node, kind: Any, name: str) -> Any:
-        """A value to compare with, which is the one place for `!exact`."""
+        """Read a value of an expected entry. Only there is the tag `!exact` allowed."""
         self._in_pattern = True
         value = self.read(node, kind, name)
         self._in_pattern = False
@@ -203,7 +203,7 @@ def _shown(node: Node) -> str:
 
 
 def _best(node: Node, kinds: tuple[Any, ...]) -> Any:
-    """In a union, a scalar is the first type, a list is a list, and the rest is the last."""
+    """The member of a union to read: the first for a scalar, a list for a list, else the last."""
     if is_null(node) and types.NoneType in kinds:
         return types.NoneType
     kinds = tuple(kind for kind in kinds if kind is not types.NoneType)

@@ -1,4 +1,4 @@
-"""Writes values as one line of YAML each, and files so that a failure loses nothing."""
+"""Writes a value as one line of YAML, and replaces a file atomically."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ PLAIN = re.compile(r"(?!(?:true|false|null)$)[A-Za-z_][\w./-]*(?: [\w./-]+)*", r
 
 
 def flow(value: Any) -> str:
-    """JSON data. Text that a terminal or YAML would not take as it is gets escapes."""
+    """JSON data in YAML's flow style. Characters that are not printable are escaped."""
     if isinstance(value, Exact):
         return f"!exact {flow(str(value))}"
     if isinstance(value, dict):
@@ -44,12 +44,12 @@ def _escaped(character: str) -> str:
 def save(path: Path, data: bytes) -> None:
     """Replace a file in one step. It keeps its permissions, and a link stays a link."""
     path = path.resolve()
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        draft.touch(0o600)
-        draft.write_bytes(data)
+        temporary.touch(0o600)
+        temporary.write_bytes(data)
         with contextlib.suppress(FileNotFoundError):
-            shutil.copymode(path, draft)
-        draft.replace(path)
+            shutil.copymode(path, temporary)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

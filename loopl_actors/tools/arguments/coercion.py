@@ -1,4 +1,4 @@
-"""Gives an argument the one reading that its schema leaves for it.
+"""Converts arguments to the types that their schema asks for, where the meaning is clear.
 
 Models quote numbers and lists, and write `null` for what they mean to leave out. A value that the
 schema allows as it stands is never changed, so a string stays one wherever a string may be.
@@ -24,21 +24,21 @@ TYPES = {
 
 
 def coerce(data: Any, schema: Schema, defaults: bool = False) -> Any:
-    """`data` as it was meant. What has no plain reading is left for a check to refuse.
+    """`data`, converted. What cannot be converted is left as it is, for validation to refuse.
 
     An optional property that is null and may not be is left out or, with `defaults`, gets the
     default that the schema states.
     """
-    return _Reader(schema, defaults).read(data, forms(schema, schema))
+    return _Coercer(schema, defaults).read(data, forms(schema, schema))
 
 
-class _Reader:
+class _Coercer:
     def __init__(self, root: Schema, defaults: bool) -> None:
         self._root, self._defaults = root, defaults
 
     def read(self, value: Any, options: list[Schema]) -> Any:
         if options and not _allowing(value, options):
-            value = _reread(value, options)
+            value = _converted(value, options)
         if isinstance(value, dict) and (objects := _allowing(value, options)):
             return self._object(value, objects)
         if isinstance(value, list) and (arrays := _allowing(value, options)):
@@ -91,7 +91,7 @@ def _types(option: Schema) -> list[Any]:
     return [TYPES.get(type(value)) for value in values] or list(TYPES.values())
 
 
-def _reread(given: Any, options: list[Schema]) -> Any:
+def _converted(given: Any, options: list[Schema]) -> Any:
     value = given
     if isinstance(given, str):
         text = given.strip()

@@ -1,4 +1,4 @@
-"""Pydantic's notes in `Annotated` types, such as `Field(ge=1)`, which msgspec would ignore.
+"""Pydantic's constraints in `Annotated` types, such as `Field(ge=1)`, which msgspec would ignore.
 
 Those that msgspec has a counterpart for are translated. Any other is applied by Pydantic itself,
 which is imported only then.
@@ -52,7 +52,7 @@ class Factory(functools.partial[Any]):
 
 
 def declared_default(kind: Any) -> Callable[[], Any] | None:
-    """What makes the default of `Annotated[..., Field(default=...)]`, afresh each time."""
+    """A function that gives the default of `Annotated[..., Field(default=...)]`, if any."""
     for note in reversed(getattr(kind, "__metadata__", ())):
         if is_field(note) and not note.is_required():
             return Factory(note.default_factory) if note.default_factory else note.get_default
@@ -60,7 +60,7 @@ def declared_default(kind: Any) -> Callable[[], Any] | None:
 
 
 def as_meta(note: Any) -> msgspec.Meta | None:
-    """A note as msgspec's, or `None` if it asks for more than msgspec can do."""
+    """An item of `Annotated` as a `msgspec.Meta`, or `None` if msgspec cannot enforce it."""
     if isinstance(note, msgspec.Meta):
         return note
     found: dict[str, Any] = {}

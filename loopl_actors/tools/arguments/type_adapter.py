@@ -34,7 +34,7 @@ class TypeAdapter:
         self.schema: dict[str, Any] = checked(schema, dict[str, Any], "the schema")
 
     def convert(self, data: Any) -> Any:
-        """A value of this shape that shares nothing with `data`. Raises `ValueError`."""
+        """A value of this type that shares nothing with `data`. Raises `ValueError`."""
         data = coerce(checked(data, Any, "the value"), self.schema, defaults=self._type is None)
         if self._type is not None:
             return _convert(data, self._type)
@@ -51,7 +51,7 @@ class TypeAdapter:
         return Validator(self.schema)
 
 
-class _Either(type):
+class _TriedUnion(type):
     """A union that msgspec cannot tell apart, such as of two dataclasses: each is tried in turn."""
 
     members: tuple[Any, ...]
@@ -67,7 +67,7 @@ def supported(kind: Any) -> Any:
         try:
             msgspec.json.Decoder(kind)
         except TypeError:
-            return _Either("Either", (), {"members": tuple(map(supported, arguments))})
+            return _TriedUnion("Either", (), {"members": tuple(map(supported, arguments))})
         return typing.Union[tuple(map(supported, arguments))]  # noqa: UP007
     if origin is typing.Annotated:
         notes = [meta for note in arguments[1:] if (meta := as_meta(note)) is not None]
@@ -98,7 +98,7 @@ def _schema_of(kind: Any) -> dict[str, Any]:
     definitions: dict[str, Any] = {}
 
     def describe(other: Any) -> dict[str, Any]:
-        if isinstance(other, _Either):
+        if isinstance(other, _TriedUnion):
             return {"anyOf": [hoisted(_schema_of(member), member) for member in other.members]}
         if hasattr(other, "model_json_schema"):
             return hoisted(other.model_json_schema(), other)
@@ -120,8 +120,8 @@ def _convert(data: Any, kind: Any) -> Any:
     try:
         return _as(kind, data, strict=True)
     except msgspec.ValidationError as strict_fault:
-        # Lax mode takes keys that stand for numbers, but it also takes "nan", and reads 20300131
-        # as seconds since 1970.
+        # Lax mode is needed for numbers as keys. It also accepts "nan", and reads 20300131 as
+        # seconds since 1970, so a result with a NaN or with a new date is refused.
         value = _as(kind, data, strict=False)
         json.loads(text := to_json(value), parse_constant=functools.partial(_refuse, strict_fault))
         if len(_DATE.findall(text)) > len(_DATE.findall(to_json(data))):
@@ -141,11 +141,11 @@ def _refuse(fault: Exception, constant: str) -> None:
 def _decode_other(strict: bool, kind: Any, data: Any) -> Any:
     if hasattr(kind, "model_validate_json"):
         return kind.model_validate_json(msgspec.json.encode(data))
-    if not isinstance(kind, _Either):
+    if not isinstance(kind, _TriedUnion):
         return kind(data)
     if type(data) in kind.members:
         return data
-    # A member takes the data only if it keeps all of it, unless none does.
+    # Of the members that accept the data, the one that drops the fewest keys wins.
     fits: list[Any] = []
     faults = []
     for strictly in (True, strict):

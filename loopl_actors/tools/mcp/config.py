@@ -128,7 +128,7 @@ def _read(path: Path) -> Any:
         text = data.decode(json.detect_encoding(data))
         if not text.strip():
             raise ValueError('it is empty; list the servers under "mcpServers"')
-        # jsonc drops one character of a comment's line end. With two, the lines keep their numbers.
+        # jsonc drops one character of a comment's line end, so CRLF keeps the line numbers right.
         return jsonc.loads(re.sub(r"\r\n?|\n", "\r\n", text), object_pairs_hook=_unique)
     except UnicodeDecodeError:
         raise ValueError("it is not UTF-8; save it as that") from None
@@ -179,7 +179,7 @@ def _settings(fields: dict[str, Any], variables: Variables) -> dict[str, Any]:
 
 
 def _key(key: str) -> str:
-    """Other clients add keys of their own, so only a near miss is taken for a mistake."""
+    """Our spelling of a key. Other clients have keys of their own, so only a typo is refused."""
     plain = _plain(key)
     if plain not in KEYS and (near := difflib.get_close_matches(plain, KEYS, 1, 0.8)):
         raise ValueError(f"{key!r} is not a setting; did you mean {KEYS[near[0]]!r}?")

@@ -1,4 +1,4 @@
-"""Reads what an MCP server sends before the SDK does, which refuses a message for one bad part."""
+"""Repairs an MCP server's messages, since the SDK refuses a whole one for a single bad part."""
 
 import contextlib
 import json
@@ -17,14 +17,14 @@ WRAPPERS = ("result", "content")
 
 @contextlib.asynccontextmanager
 async def lenient(transport: Any) -> AsyncIterator[Any]:
-    """The same transport, with its lists of tools mended and each call's result as one text."""
+    """The same transport, with its lists of tools repaired and each call's result as one text."""
     sender, receiver = anyio.create_memory_object_stream[Any]()
 
     async def forward(incoming: Any) -> None:
         with sender, contextlib.suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
             async for item in incoming:
                 if result := getattr(getattr(item, "message", None), "result", None):
-                    _mend(result)
+                    _repair(result)
                 await sender.send(item)
 
     async with transport as (incoming, outgoing), anyio.create_task_group() as tasks:
@@ -34,7 +34,7 @@ async def lenient(transport: Any) -> AsyncIterator[Any]:
         tasks.cancel_scope.cancel()
 
 
-def _mend(result: dict[str, Any]) -> None:
+def _repair(result: dict[str, Any]) -> None:
     if isinstance(result.get("tools"), list):
         result["tools"] = [tool for given in result["tools"] if (tool := _tool(given))]
     elif "content" in result or "structuredContent" in result:
@@ -43,7 +43,7 @@ def _mend(result: dict[str, Any]) -> None:
 
 
 def _tool(given: Any) -> dict[str, Any] | None:
-    """Only what is used of a tool. Without its output schema, no result is withheld for it."""
+    """A tool's name, description and input schema. An output schema would make the SDK strict."""
     if not (isinstance(given, dict) and member(given, "name", str)):
         log.warning("mcp_tool_skipped", cause="it has no name")
         return None
@@ -68,7 +68,7 @@ def _text(content: Any, data: Any) -> str:
 
 
 def _holds(parts: list[str], data: Any) -> bool:
-    """Whether the text has the structured content already, as servers are asked to see to."""
+    """Whether the text has the structured content already, as the protocol recommends."""
     if "".join(to_json(data).split()) in "".join("".join(parts).split()):
         return True
     values = [_parsed(part) for part in parts]

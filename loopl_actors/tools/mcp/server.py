@@ -35,41 +35,43 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 class Server:
     def __init__(self, name: str, config: ServerConfig, timeout: float) -> None:
         self._name, self._config, self._timeout = name, config, timeout
-        self._link = _Link(config, timeout)
-        self._former: list[_Link] = []
-        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._connection = _Connection(config, timeout)
+        self._former: list[_Connection] = []
+        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._closed = False
 
     async def close(self) -> None:
         self._closed = True
-        await asyncio.gather(*(link.close() for link in (*self._former, self._link)))
+        await asyncio.gather(*(each.close() for each in (*self._former, self._connection)))
 
     async def tools(self) -> list[types.Tool]:
         """Raises `ConnectionError` with the cause if the server did not start."""
-        await self._link.session()
-        return self._link.tools
+        await self._connection.session()
+        return self._connection.tools
 
-    async def call_alone(
+    async def call_exclusive(
         self, name: str, arguments: dict[str, Any], abandoned: threading.Event
     ) -> ToolResult:
-        """A call that no other of its tool overlaps. It returns only when the server is done.
+        """A call that overlaps no other of the same tool. It returns only when the server is done.
 
         It is never cancelled, since a server does not say when a cancelled call has stopped.
         """
-        async with self._turns[name]:
+        async with self._locks[name]:
             return await self.call(name, arguments, abandoned)
 
     async def call(
         self, name: str, arguments: dict[str, Any], abandoned: threading.Event | None = None
     ) -> ToolResult:
         """Send a call at most once. Every failure is an error result."""
-        await self._link.check()
-        if self._link.retired and not self._closed:
+        await self._connection.check()
+        if self._connection.retired and not self._closed:
             log.warning("mcp_reconnecting", server=self._name)
-            self._former = [link for link in (*self._former, self._link) if not link.task.done()]
-            self._link = _Link(self._config, self._timeout)
+            self._former = [
+                each for each in (*self._former, self._connection) if not each.task.done()
+            ]
+            self._connection = _Connection(self._config, self._timeout)
         try:
-            result = await self._link.call(name, arguments, abandoned)
+            result = await self._connection.call(name, arguments, abandoned)
         except (ConnectionError, MCPError) as error:
             why = self._explain(error)
         except (RuntimeError, ValueError) as error:
@@ -80,7 +82,7 @@ class Server:
         return ToolResult("", masked(why), "error")
 
     def _explain(self, error: ConnectionError | MCPError) -> str:
-        """Above all, whether the call ran."""
+        """The error as the model reads it, which says whether the call ran."""
         server = f"the MCP server {self._name}"
         status = transport.status_of(error if isinstance(error, MCPError) else error.__cause__)
         if status in transport.UNAUTHORISED:
@@ -100,7 +102,7 @@ class Server:
         return f"The MCP server {self._name} answered with an error: {error.message}"
 
 
-class _Link:
+class _Connection:
     """One connection. It has a task of its own, since the SDK must close it where it opened it."""
 
     def __init__(self, config: ServerConfig, timeout: float) -> None:
@@ -115,7 +117,7 @@ class _Link:
         self._probe: asyncio.Task[None] | None = None
         # Unlike a cancelled task, a scope lets the SDK finish ending the process.
         self._connecting = anyio.CancelScope(deadline=anyio.current_time() + timeout)
-        self.task = asyncio.create_task(self._hold(config, timeout))
+        self.task = asyncio.create_task(self._run(config, timeout))
 
     async def close(self) -> None:
         self.retired = True
@@ -124,7 +126,7 @@ class _Link:
             self._connecting.cancel()
         await self.task
 
-    async def _hold(self, config: ServerConfig, timeout: float) -> None:
+    async def _run(self, config: ServerConfig, timeout: float) -> None:
         try:
             with tempfile.TemporaryFile("w+", errors="replace") as stderr:
                 try:
@@ -189,21 +191,21 @@ class _Link:
     async def check(self) -> None:
         """Retire a dead connection before a call is sent, as afterwards it cannot be sent again.
 
-        A server at work is not asked, since it may answer one request at a time.
+        A busy server is not probed, since it may answer one request at a time.
         """
         if not self._calls:
             self._start_probe(IDLE_PROBE_S)
         if self._probe:
             await asyncio.shield(self._probe)
 
-    def _start_probe(self, patience: float) -> None:
+    def _start_probe(self, timeout: float) -> None:
         if self._session and not (self._probe or self.retired):
-            self._probe = asyncio.create_task(self._ask(self._session, patience))
+            self._probe = asyncio.create_task(self._ping(self._session, timeout))
 
-    async def _ask(self, session: ClientSession, patience: float) -> None:
+    async def _ping(self, session: ClientSession, timeout: float) -> None:
         try:
             # Newer revisions of the protocol have no ping, but every server lists its tools.
-            await asyncio.wait_for(session.list_tools(), patience)
+            await asyncio.wait_for(session.list_tools(), timeout)
         except Exception:
             self.retired = True
             self._close_if_unused()
@@ -243,10 +245,10 @@ def _first(error: BaseException) -> BaseException:
     return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
-def _cause(error: BaseException, timeout: float, last_words: str) -> str:
-    if isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED and last_words:
-        return last_words
+def _cause(error: BaseException, timeout: float, stderr: str) -> str:
+    if isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED and stderr:
+        return stderr
     cause = describe(error)
     if isinstance(error, TimeoutError):
         cause = f"it did not answer within {timeout:g} s"
-    return f"{cause}; {last_words}" if last_words else cause
+    return f"{cause}; {stderr}" if stderr else cause

@@ -32,7 +32,7 @@ class MCPServerError(LooplError):
     """An MCP server could not be started or reached."""
 
 
-class _Offer(NamedTuple):
+class _ServerTool(NamedTuple):
     server: str
     tool: types.Tool
 
@@ -114,10 +114,10 @@ class MCPTools:
 
         servers = {n: Server(n, c, self.connect_timeout) for n, c in self._configs.items()}
         loop.servers += servers.values()
-        offers: list[_Offer] = []
+        offers: list[_ServerTool] = []
         for name, server in servers.items():
             try:
-                offers += [_Offer(name, tool) for tool in await server.tools()]
+                offers += [_ServerTool(name, tool) for tool in await server.tools()]
             except ConnectionError as error:
                 raise MCPServerError(
                     f'the MCP server {name!r} is not ready ({error}); fix it or mark it "disabled"'
@@ -129,20 +129,20 @@ class MCPTools:
             for name, offer in zip(_names(offers, self._taken), offers, strict=True)
         ]
 
-    def _check_patterns(self, offers: list[_Offer]) -> None:
+    def _check_patterns(self, offers: list[_ServerTool]) -> None:
         gated = self._needs_approval if isinstance(self._needs_approval, Collection) else ()
         _require_matches([*(self._include or ()), *self._exclude, *gated], offers)
         for name, config in self._configs.items():
             own = [offer for offer in offers if offer.server == name]
             _require_matches([*(config.include_tools or ()), *config.exclude_tools], own)
 
-    def _wanted(self, offer: _Offer) -> bool:
+    def _wanted(self, offer: _ServerTool) -> bool:
         config = self._configs[offer.server]
         includes = (each for each in (self._include, config.include_tools) if each is not None)
         excluded = offer.matches([*self._exclude, *config.exclude_tools])
         return not excluded and all(map(offer.matches, includes))
 
-    def _tool(self, name: str, offer: _Offer, caller: _Caller) -> Tool:
+    def _tool(self, name: str, offer: _ServerTool, caller: _Caller) -> Tool:
         gate, schema = self._needs_approval, offer.tool.input_schema
         return _MCPTool(
             name,
@@ -156,7 +156,7 @@ class MCPTools:
         )
 
 
-def _require_matches(patterns: list[str], offers: list[_Offer]) -> None:
+def _require_matches(patterns: list[str], offers: list[_ServerTool]) -> None:
     """A misspelled pattern would leave a tool exposed or unguarded."""
     for pattern in patterns:
         if not any(offer.matches([pattern]) for offer in offers):
@@ -180,7 +180,7 @@ def _binder(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]
     return bind
 
 
-def _names(offers: list[_Offer], taken: Collection[str]) -> list[str]:
+def _names(offers: list[_ServerTool], taken: Collection[str]) -> list[str]:
     """A name for each tool. One that clashes gets its server's name, and then a number."""
     claims = Counter([*taken, *(portable_name(offer.tool.name) for offer in offers)])
     names: list[str] = []
@@ -206,11 +206,13 @@ class _Caller(NamedTuple):
     async def call(self, /, **arguments: Any) -> Any:
         return await asyncio.wrap_future(self.loop.submit(self.server.call, self.name, arguments))
 
-    def call_alone(self, /, **arguments: Any) -> Any:
-        """Sync, so that the loop abandons it on a timeout and keeps its lock until it returns."""
+    def call_exclusive(self, /, **arguments: Any) -> Any:
+        """Sync, so that after a timeout the tool's lock stays held until the server answers."""
         context = arguments.pop(CONTEXT, None)
         abandoned = context.cancelled if context else threading.Event()
-        return self.loop.submit(self.server.call_alone, self.name, arguments, abandoned).result()
+        return self.loop.submit(
+            self.server.call_exclusive, self.name, arguments, abandoned
+        ).result()
 
 
 class _MCPTool(Tool):
@@ -219,7 +221,7 @@ class _MCPTool(Tool):
     def __post_init__(self) -> None:
         if isinstance(caller := getattr(self.handler, "__self__", None), _Caller):
             alone = self.exclusive
-            object.__setattr__(self, "handler", caller.call_alone if alone else caller.call)
+            object.__setattr__(self, "handler", caller.call_exclusive if alone else caller.call)
             object.__setattr__(self, "context_parameter", CONTEXT if alone else None)
         super().__post_init__()
 

@@ -13,7 +13,7 @@ from loopl_actors.tools.mcp.config import ServerConfig
 from loopl_actors.tools.mcp.watchdog import readable
 
 MAX_MESSAGE_BYTES = 64 << 20
-GOODBYE_S = 2
+CLOSE_TIMEOUT_S = 2
 # Our JSON-RPC code for a failure of HTTP. Its data is the status, or 0 if nothing was sent.
 HTTP_FAILED = -39_000
 UNAUTHORISED = (401, 403)
@@ -21,7 +21,7 @@ UNAUTHORISED = (401, 403)
 
 @contextlib.asynccontextmanager
 async def connect(config: ServerConfig, timeout: float) -> AsyncIterator[Any]:
-    # A call is bounded by its tool's timeout, so reading is not.
+    # Reading has no timeout here, since each call has its tool's.
     limits = httpx2.Timeout(timeout, read=None)
     async with (
         _Client(headers=config.headers, timeout=limits) as http,
@@ -32,7 +32,7 @@ async def connect(config: ServerConfig, timeout: float) -> AsyncIterator[Any]:
         try:
             yield streams
         finally:
-            http.timeout = httpx2.Timeout(GOODBYE_S)
+            http.timeout = httpx2.Timeout(CLOSE_TIMEOUT_S)
 
 
 def status_of(error: BaseException | None) -> int | None:

@@ -1,6 +1,6 @@
-"""Runs an MCP server, and sees to it that neither the server nor its children outlive the host.
+"""Runs an MCP server, and makes sure that neither it nor its children outlive the host.
 
-Started as `mcp_guard.py HOST_PID COMMAND...`, as the leader of a new process group. The server
+Started as `watchdog.py HOST_PID COMMAND...`, as the leader of a new process group. The server
 shares its stdin. Its stdout gets the server's, with broken text mended. Its stderr gets the end of
 the server's, and how the server ended. It imports the standard library alone.
 """
@@ -23,7 +23,7 @@ ESCAPES = re.compile(rb"\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w|(\\ud[89a-f]\w\w)", re.
 
 
 def readable(json: bytes) -> bytes:
-    """JSON with U+FFFD for each broken character, any of which would cost the whole message."""
+    """JSON with U+FFFD for each broken character, for which the SDK would drop the message."""
     json = json.decode(errors="replace").encode()
     return ESCAPES.sub(lambda found: rb"\ufffd" if found[1] else found[0], json)
 
@@ -58,7 +58,7 @@ def run(command: list[str]) -> str:
     relayer = threading.Thread(target=relay, args=[server.stdout], daemon=True)
     relayer.start()
     status = server.wait()
-    # What the server left behind would hold its pipes open, and so hide its death.
+    # Children of the server would hold its pipes open, and the host would not see that it died.
     os.killpg(0, signal.SIGTERM)
     relayer.join(GRACE_S)
     reader.join(POLL_S)

@@ -14,16 +14,13 @@ from loopl_actors.protocol.hooks import Hook, HookEvent, ModelStopResponse
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.testing.scenario.doubles.playback import Playback
 from loopl_actors.testing.scenario.real_checks import hook_faults, hook_name
-from loopl_actors.testing.scenario.script import (
-    HookScript,
-    messages_of,
-)
+from loopl_actors.testing.scenario.script import HookScript, messages_of
 from loopl_actors.testing.scenario.steps import AddHook
 from loopl_actors.testing.scenario.yaml_reader import unknown
 
 
 class HookDoubles:
-    """`hooks` has those to start with. Real ones replace scripts of their name, and come last."""
+    """`hooks` lists the initial ones. A real hook replaces scripts of its name, and runs last."""
 
     def __init__(
         self, playback: Playback, real: Iterable[Any] | None, tools: Mapping[str, Tool]

@@ -8,12 +8,9 @@ from msgspec.structs import replace
 
 from loopl_actors.protocol import stream
 from loopl_actors.protocol.content import ReasoningBlock, ToolUse
-from loopl_actors.protocol.errors import ModelThrottledError
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.testing.scenario.doubles.playback import Playback
-from loopl_actors.testing.scenario.script import (
-    Turn,
-)
+from loopl_actors.testing.scenario.script import Turn
 from loopl_actors.testing.scripted_model import play
 
 
@@ -43,7 +40,8 @@ class ModelDouble(Model):
         for event in play(parts):
             if isinstance(event, stream.MessageStop):
                 await pause(turn.takes)
-                _raise(turn)
+                if turn.raises:
+                    raise turn.raises.build(turn.retry_after)
             yield event
             if isinstance(event, stream.ContentBlockDelta):
                 await pause(0)
@@ -64,11 +62,3 @@ class ModelDouble(Model):
         calls = [ToolUse(call.name, call.input, next(self._call_ids)) for call in turn.call]
         ending = [turn.usage, turn.stop_reason and stream.MessageStop(turn.stop_reason)]
         return [*map(ReasoningBlock, turn.think), *turn.say, *calls, *filter(None, ending)]
-
-
-def _raise(turn: Turn) -> None:
-    if turn.raises:
-        error = turn.raises.build()
-        if isinstance(error, ModelThrottledError):
-            error.retry_after = turn.retry_after
-        raise error

@@ -11,11 +11,7 @@ from loopl_actors.protocol.tool import SubAgent, Tool
 from loopl_actors.runtime.job import within
 from loopl_actors.testing.scenario.doubles.playback import Playback
 from loopl_actors.testing.scenario.real_checks import tool_faults
-from loopl_actors.testing.scenario.script import (
-    ANY_ARGUMENTS,
-    Outcome,
-    ToolScript,
-)
+from loopl_actors.testing.scenario.script import ANY_ARGUMENTS, Outcome, ToolScript
 from loopl_actors.testing.scenario.trace import fits, of_call
 from loopl_actors.testing.scenario.yaml_reader import ScenarioError
 from loopl_actors.tools import sub_agent
@@ -27,7 +23,7 @@ MAX_RERUNS = 100
 
 
 class ToolDoubles:
-    """`tools` has them by name. A real tool replaces a script's outcome, but keeps its timing."""
+    """Builds `tools`. A real tool replaces its script's outcome, but takes the script's time."""
 
     def __init__(
         self, playback: Playback, real: Iterable[Tool | Callable[..., Any]] | None
@@ -45,16 +41,14 @@ class ToolDoubles:
             try:
                 tools[name] = self._tool(name, script, real.get(name))
             except ValueError as error:
-                raise ScenarioError(
-                    f"{self._playback.scenario.path}:{script.line}: {error}"
-                ) from None
+                path = self._playback.scenario.path
+                raise ScenarioError(f"{path}:{script.line}: {error}") from None
         return tools
 
     def _tool(self, name: str, script: ToolScript, real: Tool | None) -> Tool:
         if real and isinstance(real.handler, SubAgent):
-            own = self._merged(
-                script.agent.tools if script.agent else {}, by_name(real.handler.tools)
-            )
+            scripts = script.agent.tools if script.agent else {}
+            own = self._merged(scripts, by_name(real.handler.tools))
             agent = dataclasses.replace(real.handler, tools=tuple(own.values()))
             return dataclasses.replace(real, handler=agent)
         if real:
