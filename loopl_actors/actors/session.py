@@ -23,7 +23,7 @@ from loopl_actors.actors.tool_pool import ToolPool
 from loopl_actors.cycle import effects, inputs, results
 from loopl_actors.cycle.linked_list import unroll
 from loopl_actors.cycle.state import Conversation, State, restore
-from loopl_actors.cycle.table import step
+from loopl_actors.cycle.step import step
 from loopl_actors.log import log
 from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Recipient, Stop

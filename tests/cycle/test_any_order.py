@@ -37,7 +37,7 @@ from loopl_actors import (
 from loopl_actors.cycle import effects, inputs
 from loopl_actors.cycle.agent_spec import AgentSpec
 from loopl_actors.cycle.state import State, restore
-from loopl_actors.cycle.table import TRANSITIONS, step
+from loopl_actors.cycle.step import TRANSITIONS, step
 from loopl_actors.protocol.content import history_fault
 from loopl_actors.protocol.records import Batch, RunSpec
 from loopl_actors.storage.sqlite.store import SQLiteStore

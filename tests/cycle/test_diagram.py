@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from loopl_actors.cycle.state import State
-from loopl_actors.cycle.table import ROWS
+from loopl_actors.cycle.step import ROWS
 
 PAGE = Path(__file__).parents[2] / "docs" / "architecture.md"
 

@@ -18,7 +18,7 @@ from loopl_actors import (
     tool,
 )
 from loopl_actors.actors.session import Session
-from loopl_actors.cycle import table
+from loopl_actors.cycle import step as core
 from loopl_actors.cycle.inputs import ToolDone
 from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing import ScriptedModel, VirtualClock
@@ -52,7 +52,7 @@ def test_a_fault_of_ours_loses_no_message_and_repeats_no_call(monkeypatch):
         if isinstance(message, ToolDone) and len(ran) == 2 and not broken.is_set():
             broken.set()
             raise KeyError("a bug")
-        return table.step(conversation, message, now)
+        return core.step(conversation, message, now)
 
     monkeypatch.setattr("loopl_actors.actors.session.step", step)
     script = [ToolUse("act", {"n": 1}), ToolUse("act", {"n": 2}), "Done."]
