@@ -90,7 +90,7 @@ class HookChain:
     """The hooks of one event, called in turn on a copy of it."""
 
     def __init__(
-        self, runner: Runner, job: Job, order: TimedHooks, done: Callable[[HooksDone], None]
+        self, runner: Runner, job: Job, order: TimedHooks, done: Callable[[HooksDone[Any]], None]
     ) -> None:
         self._runner, self._job, self._order, self._done = runner, job, order, done
         self._event = _copy(order.event)

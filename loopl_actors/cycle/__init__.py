@@ -1,4 +1,5 @@
-"""The loop as a pure function: `table.step(conversation, message, now)`.
+"""The agent loop as a pure function: `step.step(conversation, message, now)`.
 
-Nothing in this package does I/O, reads a clock, logs or runs user code. Read `table.py` first.
+Nothing here does I/O, reads a clock, logs or runs user code. Read `run_table.py` and
+`call_table.py` first: the other modules hold the functions that their rows name.
 """

@@ -33,19 +33,19 @@ class RunConfig(msgspec.Struct, frozen=True):
     size: int
 
 
-def config_for(setup: AgentSpec, task: RunSpec) -> RunConfig:
+def config_for(setup: AgentSpec, spec: RunSpec) -> RunConfig:
     tools, system_prompt = setup.tools, setup.system_prompt
     detector, denied = setup.config.loop_detector, set()
-    if task.lineage:
+    if spec.lineage:
         detector = AgentConfig.guarded().loop_detector
-        denied = set(task.lineage.denied)
-        for name in task.lineage.path:
+        denied = set(spec.lineage.denied)
+        for name in spec.lineage.path:
             agent = tools[name].handler if name in tools else None
             tools = {tool.name: tool for tool in agent.tools} if isinstance(agent, SubAgent) else {}
-    if task.tools is not None:
-        denied |= tools.keys() - task.tools
-    if task.system_prompt is not None:
-        system_prompt = task.system_prompt
+    if spec.tools is not None:
+        denied |= tools.keys() - spec.tools
+    if spec.system_prompt is not None:
+        system_prompt = spec.system_prompt
     tools = {name: tool for name, tool in tools.items() if name not in denied}
     specs = tuple(tool.spec for tool in tools.values())
     return RunConfig(
@@ -54,7 +54,7 @@ def config_for(setup: AgentSpec, task: RunSpec) -> RunConfig:
         specs,
         tuple(sorted(denied)),
         setup.hooks,
-        task.budget or setup.config.budget,
+        spec.budget or setup.config.budget,
         detector,
-        len(msgspec.json.encode((system_prompt, specs, task.output_schema))),
+        len(msgspec.json.encode((system_prompt, specs, spec.output_schema))),
     )

@@ -14,9 +14,11 @@ from loopl_actors.protocol.content import (
     ReasoningBlock,
     TextBlock,
     ToolUse,
-    nests_deeper,
+    parse_arguments,
 )
 from loopl_actors.protocol.model import MAX_REPLY_CHARS
+
+UNFINISHED = "its stream ended without a MessageStop"
 
 
 class PartialMessage(msgspec.Struct, frozen=True):
@@ -30,37 +32,37 @@ class PartialMessage(msgspec.Struct, frozen=True):
 
 
 def fold(
-    draft: PartialMessage, event: stream.StreamEvent, max_chars: int = MAX_REPLY_CHARS
+    reply: PartialMessage, event: stream.StreamEvent, max_chars: int = MAX_REPLY_CHARS
 ) -> tuple[PartialMessage, events.Delta | None]:
-    """The draft after an event, and the delta to pass on.
+    """The reply after an event, and the delta to pass on.
 
-    What goes past `max_chars` is counted in the draft's `chars`, but not kept.
+    What goes past `max_chars` is counted in the reply's `chars`, but not kept.
     """
     # A block counts as one character, which the first may have on top of the limit.
-    room = max(max_chars + 1 - draft.chars, 0)
+    room = max(max_chars + 1 - reply.chars, 0)
     match event:
         case stream.ContentBlockDelta(delta) if delta:
-            block = draft.block or stream.ContentBlockStart()
+            block = reply.block or stream.ContentBlockStart()
             kept = delta[:room]
-            parts = Link(kept, draft.parts if draft.block else Link(block, draft.parts))
-            draft = replace(draft, parts=parts, block=block, chars=draft.chars + len(delta))
-            return draft, _delta(block, kept) if kept else None
+            parts = Link(kept, reply.parts if reply.block else Link(block, reply.parts))
+            reply = replace(reply, parts=parts, block=block, chars=reply.chars + len(delta))
+            return reply, _delta(block, kept) if kept else None
         case stream.ContentBlockStart(_, name):
             size = 1 + len(name) + len(event.provider_id)
             if size > room:
-                return replace(draft, chars=draft.chars + size), None
-            parts = Link(event, draft.parts)
-            return replace(draft, parts=parts, block=event, chars=draft.chars + size), None
-        case stream.ContentBlockStop(signature) if draft.block:
+                return replace(reply, chars=reply.chars + size), None
+            parts = Link(event, reply.parts)
+            return replace(reply, parts=parts, block=event, chars=reply.chars + size), None
+        case stream.ContentBlockStop(signature) if reply.block:
             parts = Link(
-                event if len(signature) <= room else stream.ContentBlockStop(), draft.parts
+                event if len(signature) <= room else stream.ContentBlockStop(), reply.parts
             )
-            return replace(draft, parts=parts, block=None, chars=draft.chars + len(signature)), None
+            return replace(reply, parts=parts, block=None, chars=reply.chars + len(signature)), None
         case stream.MessageStop(stop_reason):
-            return replace(draft, stop_reason=stop_reason), None
+            return replace(reply, stop_reason=stop_reason), None
         case stream.Metadata():
-            return replace(draft, metadata=event), None
-    return draft, None
+            return replace(reply, metadata=event), None
+    return reply, None
 
 
 def _delta(block: stream.ContentBlockStart, delta: str) -> events.Delta:
@@ -69,9 +71,9 @@ def _delta(block: stream.ContentBlockStart, delta: str) -> events.Delta:
     return events.Text(delta) if block.kind == "text" else events.Reasoning(delta)
 
 
-def assemble(draft: PartialMessage, max_depth: int) -> Message:
+def assemble(reply: PartialMessage, max_depth: int) -> Message:
     groups: list[list[Any]] = []
-    for part in unroll(draft.parts):
+    for part in unroll(reply.parts):
         if isinstance(part, stream.ContentBlockStart):
             groups.append([])
         groups[-1].append(part)
@@ -96,21 +98,7 @@ def _arguments(text: str, max_depth: int) -> dict[str, Any] | str:
         return text
 
 
-def parse_arguments(text: str, max_depth: int) -> dict[str, Any]:
-    """Raises `ValueError`, in words for the model."""
-    too_deep = ValueError(f"the arguments nest more than {max_depth} levels deep")
-    try:
-        arguments = msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
-    except RecursionError:
-        raise too_deep from None
-    except msgspec.DecodeError as error:
-        raise ValueError(f"the arguments are not a JSON object ({error})") from None
-    if nests_deeper(arguments, max_depth):
-        raise too_deep
-    return arguments
-
-
-def recovered(message: Message) -> Message:
+def without_cut_calls(message: Message) -> Message:
     """A reply that hit the output limit, with each call turned into text that says so."""
     blocks = [
         TextBlock(CUT_CALL_NOTE.format(block.name)) if isinstance(block, ToolUse) else block

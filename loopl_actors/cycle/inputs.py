@@ -1,7 +1,7 @@
 """The messages that `step` takes, besides the commands `Stop`, `Decide` and `ReplaceMessages`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -11,6 +11,8 @@ from loopl_actors.protocol.hooks import HookEvent
 from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.result import AgentResult, Metrics
 from loopl_actors.protocol.stream import Loading, StreamEvent
+
+E = TypeVar("E", bound=HookEvent)
 
 
 class Submit(msgspec.Struct, frozen=True):
@@ -67,10 +69,10 @@ class OutputChecked(Reply, frozen=True):
     error: BaseException | None = None
 
 
-class HooksDone(Reply, frozen=True):
+class HooksDone(Reply, Generic[E], frozen=True):
     """`event` is as the hooks left it. They are `skipped` if a stop came before their turn."""
 
-    event: HookEvent
+    event: E
     error: BaseException | None = None
     skipped: bool = False
 
@@ -85,3 +87,23 @@ class ToolDone(Reply, frozen=True):
 
 
 Input = Submit | Wake | Stop | Decide | ReplaceMessages | Reply
+
+# The rest are sent within a step, to the run's phase or to its calls.
+
+
+class Interrupt:
+    """The run has been given its ending from outside, and should stop waiting."""
+
+
+class Restart:
+    """The run is being resumed. Whatever job the call had before is gone."""
+
+
+class Begin:
+    """It is the call's turn."""
+
+
+class Refuse(msgspec.Struct, frozen=True):
+    """The call will not get its turn. `why` is what the model reads as its result."""
+
+    why: str

@@ -1,9 +1,9 @@
-"""Reducing the window: before it is too large, or after the model has said that it is."""
+"""The phase that cuts the window, when it seems too large or the model has said that it is."""
 
 from loopl_actors.cycle import budget, results
-from loopl_actors.cycle.effects import ReduceContext
+from loopl_actors.cycle.effects import ReduceContext, Start
 from loopl_actors.cycle.inputs import Reduced
-from loopl_actors.cycle.state import State
+from loopl_actors.cycle.state import Outcome
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.cycle.tokens import size_of
 from loopl_actors.protocol.config import Window
@@ -14,10 +14,10 @@ from loopl_actors.protocol.events import ContextReduced
 AFTER_OVERFLOW = 0.7
 
 
-def reduce(t: StepContext, overflowed: bool) -> None:
-    conversation, limit = t.conversation, t.window_limit()
-    if overflowed:
-        limit = min(limit, int(t.window_tokens() * AFTER_OVERFLOW))
+def reduce(ctx: StepContext) -> Start:
+    run, conversation, limit = ctx.run, ctx.conversation, ctx.window_limit()
+    if overflowed := run.error is not None:
+        limit = min(limit, int(ctx.window_tokens() * AFTER_OVERFLOW))
     rate = conversation.estimate.rate
     window = Window(
         conversation.window,
@@ -28,39 +28,39 @@ def reduce(t: StepContext, overflowed: bool) -> None:
         conversation.id,
         conversation.agent.context_length,
     )
-    run = t.run
-    run.overflowed, left = overflowed, budget.tokens_left(run.config.budget, run.progress)
-    order = ReduceContext(t.new_job(), run.spec, window, run.config.hooks, left)
-    t.wait(State.REDUCING_CONTEXT, order)
+    left = budget.tokens_left(run.config.budget, run.progress)
+    return ReduceContext(ctx.new_job(), run.spec, window, run.config.hooks, left)
 
 
-def on_reduced(t: StepContext, reply: Reduced) -> None:
-    run, conversation = t.run, t.conversation
-    run.job, run.fitted = None, True
+def on_reduced(ctx: StepContext, reply: Reduced) -> Outcome:
+    """Take the manager's window if it is valid and smaller. If it is invalid, the run fails."""
+    run, conversation = ctx.run, ctx.conversation
     run.progress.charge(reply.spent)
     run.progress.unreported_tokens += reply.unreported_tokens
     if reply.refusal:
-        t.end(reply.refusal, reply.error)
-        return
+        ctx.end(reply.refusal, reply.error)
+        return "done"
     if (left := budget.tokens_left(run.config.budget, run.progress)) is not None and left <= 0:
         most = run.config.budget.max_generated_tokens
-        t.end(results.out_of_budget(f"max_generated_tokens={most}"))
-    task = _find([conversation.window[index] for index in conversation.pinned], reply.messages)
+        ctx.end(results.out_of_budget(f"max_generated_tokens={most}"))
+    pinned = _find([conversation.window[index] for index in conversation.pinned], reply.messages)
     fault = history_fault(reply.messages)
-    if len(task) < len(conversation.pinned) or not reply.messages:
+    if len(pinned) < len(conversation.pinned) or not reply.messages:
         fault = "it dropped the user's task; keep the messages at window.task"
     error = ValueError(fault) if fault and reply.error is None else reply.error
     if error is not None:
-        t.end(results.failed("manager_error", "The conversation manager failed", error), error)
+        ctx.end(results.failed("manager_error", "The conversation manager failed", error), error)
     elif sum(map(size_of, reply.messages)) < conversation.size:
-        before = t.request_tokens()
-        t.set_window(reply.messages, task)
-        t.emit(ContextReduced(before, t.request_tokens()))
-    elif run.overflowed:
-        t.end(results.OVERFLOW, run.cause)
+        before = ctx.request_tokens()
+        ctx.set_window(reply.messages, pinned)
+        ctx.emit(ContextReduced(before, ctx.request_tokens()))
+    elif run.error is not None:
+        ctx.end(results.OVERFLOW, run.error)
         if run.progress.cycles == 1 and run.spec.text is not None:
             # A prompt that can never fit should not cost the conversation its window.
-            t.set_window(*run.origin)
+            ctx.set_window(*run.origin)
+    run.reduced = conversation.window
+    return "done"
 
 
 def _find(wanted: list[Message], messages: tuple[Message, ...]) -> tuple[int, ...]:

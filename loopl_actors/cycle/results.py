@@ -1,7 +1,10 @@
 """Every way that a run can end short of an answer: a reason for code, a summary for a person."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
+from loopl_actors.cycle.inputs import HooksDone
 from loopl_actors.protocol.errors import RefusedError, StoreError, describe
 from loopl_actors.protocol.events import LoopWarning
 from loopl_actors.protocol.result import AgentResult
@@ -86,6 +89,13 @@ def broken(error: BaseException) -> AgentResult:
 
 def hook_failed(event: object, error: BaseException) -> AgentResult:
     return failed("hook_error", f"A hook of {type(event).__name__} failed", error)
+
+
+def hooks_refusal(done: HooksDone[Any], cancel: bool | str = False) -> AgentResult | None:
+    """The ending that follows if one of these hooks raised or set `cancel`."""
+    if done.error is not None:
+        return hook_failed(done.event, done.error)
+    return by_hook(cancel) if cancel else None
 
 
 def refused(reason: str, why: str) -> AgentResult:

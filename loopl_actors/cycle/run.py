@@ -1,15 +1,15 @@
-"""The course of a run: what comes next whenever it waits for nothing."""
+"""The phases at a run's two ends, and those that lead from one cycle to the next.
 
-from copy import copy
+A cycle is one model call together with the tool calls that it asks for.
+"""
 
 from msgspec.structs import replace
 
-from loopl_actors.cycle import budget, model_call, output, queue, reduction, results, tool_batch
-from loopl_actors.cycle.agent_spec import config_for
-from loopl_actors.cycle.effects import Cancel, StartTimer
-from loopl_actors.cycle.inputs import HooksDone, OutOfTime
+from loopl_actors.cycle import budget, queue, results, tool_batch
+from loopl_actors.cycle.effects import Cancel, Start, StartTimer
+from loopl_actors.cycle.inputs import HooksDone, Interrupt, OutOfTime, Restart
 from loopl_actors.cycle.linked_list import Link, unroll
-from loopl_actors.cycle.state import Run, State
+from loopl_actors.cycle.state import Outcome, State
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, hooks, records
 from loopl_actors.protocol.content import Message, TextBlock
@@ -17,198 +17,177 @@ from loopl_actors.protocol.records import Progress, QueuedRun, RunSpec
 from loopl_actors.protocol.result import AgentResult
 
 
-def advance(t: StepContext) -> bool:
-    """Take the next step, if there is one that waits for nothing."""
-    conversation, run = t.conversation, t.conversation.run
-    if run is None:
-        return _take_next(t)
-    if run.job:
-        return False
-    if run.in_tools:
-        return tool_batch.advance(t)
-    if conversation.unannounced:
-        message, sender = conversation.unannounced[0]
-        t.hooks(hooks.MessageAddedEvent(message), sender)
-    elif run.results:
-        t.hooks(hooks.AfterToolsEvent(run.results))
-    elif conversation.calls:
-        tool_batch.begin(t)
-    elif t.ending:
-        _finish(t)
-    elif run.unchecked:
-        output.check(t)
-    else:
-        _approach_model(t)
-    return True
+def open_run(ctx: StepContext) -> Start:
+    """Start the run's clock and its BeforeInvocation hooks. A resumed run is rebuilt first."""
+    run = ctx.run
+    if run.progress.started:
+        _recover(ctx)
+    if ctx.ending and ctx.ending.outcome != "answered":
+        ctx.enter(State.CANCELLING)
+    elif limit := run.config.budget.max_wall_time:
+        run.timer = ctx.new_job()
+        ctx.effects.append(StartTimer(run.timer, run.spec, run.began + limit, OutOfTime))
+    return _open(ctx, run.spec, None if run.progress.started else run.spec.text)
 
 
-def _approach_model(t: StepContext) -> None:
-    run = t.run
-    between_cycles = run.progress.cycles and not run.in_cycle
-    if between_cycles and (limit := budget.exhausted(run.config.budget, run.progress)):
-        t.end(results.out_of_budget(limit))
-    elif guest := next((ticket for ticket in t.conversation.queue if ticket.steers), None):
-        _requeue(t, replace(guest, steers=False))
-        _open(t, guest.spec, guest.spec.text)
-    elif not run.in_cycle:
-        run.in_cycle, run.attempts = True, 0
-        run.progress.cycles += 1
-        t.emit(events.CycleStarted(run.progress.cycles))
-    elif not run.fitted and t.window_tokens() > t.window_limit():
-        reduction.reduce(t, overflowed=False)
-    else:
-        model_call.begin(t)
-
-
-def _take_next(t: StepContext) -> bool:
-    conversation = t.conversation
-    if not conversation.queue:
-        conversation.dormant = False
-    if conversation.state is State.SUSPENDED or not conversation.queue:
-        return False
-    ticket = conversation.queue[0]
-    progress = ticket.progress
-    if conversation.dormant and not ticket.closing:
-        t.enter(State.SUSPENDED, task=ticket.spec)
-    elif progress.ending and not progress.started and progress.ending.reason != "superseded":
-        queue.close(t, ticket.spec, queue.result_of(t, ticket.spec, progress.ending, progress))
-    else:
-        _begin(t, ticket)
-    return True
-
-
-def _begin(t: StepContext, ticket: QueuedRun) -> None:
-    conversation, task, progress = t.conversation, ticket.spec, copy(ticket.progress)
-    conversation.queue = conversation.queue[1:]
-    plan = config_for(conversation.agent, task)
-    origin = (conversation.window, conversation.pinned)
-    run = conversation.run = Run(task, plan, progress, t.now - progress.wall_s, origin)
-    if progress.started:
-        _recover(t)
-    if t.ending and t.ending.outcome != "answered":
-        t.enter(State.CANCELLING)
-    elif limit := plan.budget.max_wall_time:
-        run.timer = t.new_job()
-        t.effects.append(StartTimer(run.timer, task, run.began + limit, OutOfTime))
-    _open(t, task, None if progress.started else task.text)
-
-
-def _recover(t: StepContext) -> None:
+def _recover(ctx: StepContext) -> None:
     """Rebuild what a suspended run held only in memory."""
-    run, added = t.run, t.conversation.added
-    t.conversation.added = ()
+    run, added = ctx.run, ctx.conversation.added
+    ctx.conversation.added = ()
     for message in added:
         run.added = Link(message, run.added)
     if owed := run.progress.unannounced:
-        t.conversation.unannounced = tuple((message, run.spec) for message in added[-owed:])
-    tool_batch.recover(t)
+        run.unannounced = tuple((message, run.spec) for message in added[-owed:])
+    tool_batch.send_all(ctx, Restart())
     replied = added and added[-1].role == "assistant" and not added[-1].tool_uses
-    if replied and (not t.ending or t.ending.outcome == "answered"):
-        run.text, run.stop_reason = added[-1].text, "end_turn"
+    if replied and (not ctx.ending or ctx.ending.outcome == "answered"):
         run.progress.ending = None
-        t.answer()
+        ctx.answer(added[-1].text, "end_turn")
 
 
-def _open(t: StepContext, task: RunSpec, text: str | None) -> None:
-    t.run.opened += (task,)
+def _open(ctx: StepContext, spec: RunSpec, text: str | None) -> Start:
+    ctx.run.opened += (spec,)
     messages = [] if text is None else [Message("user", [TextBlock(text)])]
-    t.hooks(hooks.BeforeInvocationEvent(messages), task)
+    return ctx.hooks(hooks.BeforeInvocationEvent(messages), spec)
 
 
-def on_opened(t: StepContext, done: HooksDone, event: hooks.BeforeInvocationEvent) -> None:
-    run, task = t.run, t.run.opened[-1]
-    task = _keep_only_what_passed(t, task, event.messages)
-    if task.run_id != run.spec.run_id:
-        _join(t, task, done, event)
-    elif not t.hooks_refused(done, event.cancel):
-        if event.messages:
-            t.conversation.pinned = ()
+def on_opened(ctx: StepContext, done: HooksDone[hooks.BeforeInvocationEvent]) -> Outcome:
+    run, messages = ctx.run, done.event.messages
+    replied = ctx.conversation.calls or (run.added and run.added.last.role == "assistant")
+    if not run.progress.started:
+        run.spec = _keep_only_what_passed(ctx, messages)
+    if not ctx.hooks_refused(done, done.event.cancel):
+        if messages:
+            ctx.conversation.pinned = ()
         run.progress.started = True
-        _add_to_task(t, task, event.messages)
-        if not t.conversation.window:
-            t.end(results.NOTHING_TO_CONTINUE)
+        _append_pinned(ctx, run.spec, messages)
+        if not ctx.conversation.window:
+            ctx.end(results.NOTHING_TO_CONTINUE)
+    return "resumed at a reply" if replied else "done"
 
 
-def _keep_only_what_passed(t: StepContext, task: RunSpec, messages: list[Message]) -> RunSpec:
-    """Overwrite a stored prompt whose hooks took something out of it."""
-    run = t.run
-    resumed = task.run_id == run.spec.run_id and run.progress.started
-    if resumed or task.text is None or any(task.text in message.text for message in messages):
-        return task
+def _keep_only_what_passed(ctx: StepContext, messages: list[Message]) -> RunSpec:
+    """The prompt that was opened last. If its hooks took text out of it, so does the store."""
+    *earlier, spec = ctx.run.opened
+    if spec.text is None or any(spec.text in message.text for message in messages):
+        return spec
     said = [message.text for message in messages if message.role == "user"]
-    task = replace(task, text="\n".join(said) or None)
-    run.opened = (*run.opened[:-1], task)
-    if task.run_id == run.spec.run_id:
-        run.spec = task
-    elif ticket := next((q for q in t.conversation.queue if q.spec.run_id == task.run_id), None):
-        _requeue(t, replace(ticket, task=task))
-    t.writes.append(records.SaveSpec(task))
-    return task
+    spec = replace(spec, text="\n".join(said) or None)
+    ctx.run.opened = (*earlier, spec)
+    ctx.writes.append(records.SaveSpec(spec))
+    return spec
 
 
-def _join(
-    t: StepContext, task: RunSpec, done: HooksDone, event: hooks.BeforeInvocationEvent
-) -> None:
-    """Let a steering prompt in. If its hooks refuse it, it ends alone."""
-    if not any(ticket.spec.run_id == task.run_id for ticket in t.conversation.queue):
-        return
-    if done.error is not None or event.cancel:
-        ending = results.by_hook(event.cancel)
-        if done.error is not None:
-            ending = results.hook_failed(event, done.error)
-        queue.close(t, task, queue.result_of(t, task, ending), done.error)
-    elif not t.ending:
-        joined = Progress(host=t.run.spec.run_id)
-        _requeue(t, QueuedRun(task, joined))
-        t.writes.append(records.SaveProgress(task.run_id, joined))
-        _add_to_task(t, task, event.messages)
-
-
-def _add_to_task(t: StepContext, sender: RunSpec, messages: list[Message]) -> None:
+def _append_pinned(ctx: StepContext, sender: RunSpec, messages: list[Message]) -> None:
     for message in messages:
-        t.conversation.pinned += (len(t.conversation.window),)
-        t.append(message, sender)
+        ctx.conversation.pinned += (len(ctx.conversation.window),)
+        ctx.append(message, sender)
 
 
-def _requeue(t: StepContext, changed: QueuedRun) -> None:
-    t.conversation.queue = tuple(
-        changed if ticket.spec.run_id == changed.spec.run_id else ticket
-        for ticket in t.conversation.queue
-    )
+def steer(ctx: StepContext) -> Start:
+    """Start the BeforeInvocation hooks of the first prompt that wants to join the run."""
+    guest = next(queued for queued in ctx.conversation.queue if queued.steers)
+    queue.update(ctx, replace(guest, steers=False))
+    return _open(ctx, guest.spec, guest.spec.text)
 
 
-def on_announced(t: StepContext, done: HooksDone, event: hooks.MessageAddedEvent) -> None:
-    t.conversation.unannounced = t.conversation.unannounced[1:]
-    t.hooks_refused(done)
-    t.save_progress()
+def on_steered(ctx: StepContext, done: HooksDone[hooks.BeforeInvocationEvent]) -> Outcome:
+    """Let the prompt join, unless it was stopped meanwhile. If hooks refuse it, it ends alone."""
+    spec = _keep_only_what_passed(ctx, done.event.messages)
+    if guest := next((q for q in ctx.conversation.queue if q.spec.run_id == spec.run_id), None):
+        if refusal := results.hooks_refusal(done, done.event.cancel):
+            queue.close(ctx, spec, queue.result_of(ctx, spec, refusal), done.error)
+        elif ctx.ending:
+            queue.update(ctx, replace(guest, spec=spec))
+        else:
+            joined = Progress(host=ctx.run.spec.run_id)
+            queue.update(ctx, QueuedRun(spec, joined))
+            ctx.writes.append(records.SaveProgress(spec.run_id, joined))
+            _append_pinned(ctx, spec, done.event.messages)
+    return "done"
 
 
-def _finish(t: StepContext) -> None:
-    run = t.run
+def announce(ctx: StepContext) -> Outcome | Start:
+    """Start the MessageAdded hooks of the oldest message that has not had them."""
+    if not ctx.run.unannounced:
+        return "done"
+    message, sender = ctx.run.unannounced[0]
+    return ctx.hooks(hooks.MessageAddedEvent(message), sender)
+
+
+def announce_reply(ctx: StepContext) -> Outcome | Start:
+    if ctx.run.unannounced:
+        return announce(ctx)
+    if ctx.conversation.calls:
+        return "calls"
+    return "ending" if ctx.ending else "typed answer"
+
+
+def on_announced(ctx: StepContext, done: HooksDone[hooks.MessageAddedEvent]) -> Outcome:
+    ctx.run.unannounced = ctx.run.unannounced[1:]
+    ctx.hooks_refused(done)
+    ctx.save_progress()
+    return "next"
+
+
+def prepare(ctx: StepContext) -> Outcome:
+    """Decide what has to happen before the next model call, and count a new cycle."""
+    run, progress = ctx.run, ctx.run.progress
+    between_cycles = progress.cycles == run.finished_cycles
+    if ctx.ending:
+        return "ending"
+    limit = budget.exhausted(run.config.budget, progress)
+    if limit and between_cycles and progress.cycles:
+        ctx.end(results.out_of_budget(limit))
+        return "ending"
+    if any(queued.steers for queued in ctx.conversation.queue):
+        return "steered"
+    if between_cycles:
+        progress.cycles, run.throttles = progress.cycles + 1, 0
+        ctx.emit(events.CycleStarted(progress.cycles))
+    run.error = None
+    uncut = ctx.conversation.window is not run.reduced
+    return "too large" if uncut and ctx.window_tokens() > ctx.window_limit() else "done"
+
+
+def cancel_job(ctx: StepContext, message: Interrupt) -> Outcome:
+    ctx.cancel_job()
+    return "interrupted"
+
+
+def close(ctx: StepContext) -> Outcome | Start:
+    """Start the AfterInvocation hooks of each prompt that was opened, the newest first."""
+    run = ctx.run
     if run.timer:
-        t.effects.append(Cancel(run.timer))
+        ctx.effects.append(Cancel(run.timer))
         run.timer = None
-    if run.opened:
-        t.hooks(hooks.AfterInvocationEvent(_result(t)), run.opened[-1])
-        return
+    if not run.opened:
+        return "done"
+    return ctx.hooks(hooks.AfterInvocationEvent(_result(ctx)), run.opened[-1])
+
+
+def on_closed(ctx: StepContext, done: HooksDone[hooks.AfterInvocationEvent]) -> Outcome:
+    ctx.run.opened = ctx.run.opened[:-1]
+    ctx.hooks_refused(done)
+    return "next"
+
+
+def release(ctx: StepContext) -> None:
+    """Send the run's terminal event, and free the conversation for the next prompt."""
+    conversation, run = ctx.conversation, ctx.run
     # Steering that came too late for its run waits its turn like any other prompt.
-    t.conversation.queue = tuple(replace(other, steers=False) for other in t.conversation.queue)
-    t.enter(State.IDLE)
-    if t.suspending:
-        queue.suspend(t, _result(t))
-        return
-    queue.close(t, run.spec, _result(t), run.cause)
-    t.conversation.run = None
+    conversation.queue = tuple(replace(other, steers=False) for other in conversation.queue)
+    ctx.enter(State.IDLE)
+    if ctx.suspending:
+        queue.suspend(ctx, _result(ctx))
+    else:
+        queue.close(ctx, run.spec, _result(ctx), run.cause)
+    conversation.run = None
 
 
-def on_closed(t: StepContext, done: HooksDone, event: hooks.AfterInvocationEvent) -> None:
-    t.run.opened = t.run.opened[:-1]
-    t.hooks_refused(done)
-
-
-def _result(t: StepContext) -> AgentResult:
-    run = t.run
-    assert t.ending is not None
-    run.progress.wall_s = max(t.now - run.began, 0)
-    ending = replace(t.ending, output=run.output)
-    return queue.result_of(t, run.spec, ending, run.progress, unroll(run.added))
+def _result(ctx: StepContext) -> AgentResult:
+    run = ctx.run
+    assert ctx.ending is not None
+    run.progress.wall_s = max(ctx.now - run.began, 0)
+    ending = replace(ctx.ending, output=run.output)
+    return queue.result_of(ctx, run.spec, ending, run.progress, unroll(run.added))

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -12,6 +12,8 @@ from loopl_actors.cycle.linked_list import Link
 from loopl_actors.cycle.loop_detector import Streaks
 from loopl_actors.cycle.tokens import size_of
 from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.hooks import ModelStopResponse
+from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.records import (
     Call,
     Progress,
@@ -25,6 +27,8 @@ from loopl_actors.protocol.tool import Tool
 
 
 class State(enum.StrEnum):
+    """What `StateChanged` and `Status` say of a conversation. Several phases share one."""
+
     IDLE = "Idle"
     SUSPENDED = "Suspended"
     RUNNING_HOOKS = "RunningHooks"
@@ -36,54 +40,86 @@ class State(enum.StrEnum):
     CANCELLING = "Cancelling"
 
 
+class Phase(enum.StrEnum):
+    """Where a run stands. `run_table.py` says what each does, and which follows which."""
+
+    OPENING = enum.auto()
+    STEERING = enum.auto()
+    ANNOUNCING_INPUT = enum.auto()
+    PREPARING = enum.auto()
+    REDUCING = enum.auto()
+    BEFORE_MODEL = enum.auto()
+    CALLING_MODEL = enum.auto()
+    AFTER_MODEL = enum.auto()
+    BACKING_OFF = enum.auto()
+    ANNOUNCING_REPLY = enum.auto()
+    CHECKING_OUTPUT = enum.auto()
+    BEFORE_TOOLS = enum.auto()
+    RUNNING_TOOLS = enum.auto()
+    SKIPPING_TOOLS = enum.auto()
+    ANNOUNCING_RESULTS = enum.auto()
+    AFTER_TOOLS = enum.auto()
+    CLOSING = enum.auto()
+    ENDED = enum.auto()
+
+
+# How a phase came out. "ending" means that the run has its ending, which may be an answer.
+Outcome = (
+    Literal["done", "next", "ending", "interrupted", "steered", "too large", "throttled"]
+    | Literal["ask again", "replied", "resumed at a reply", "calls", "typed answer"]
+)
+
+
 class Run(msgspec.Struct):
-    """The prompt under way."""
+    """The prompt under way. Of all this, the store keeps only `spec` and `progress`."""
 
     spec: RunSpec
     config: RunConfig
     progress: Progress
     began: float
-    # The window and its task before this run, to go back to if the prompt can never fit.
+    # The window and its pinned indexes before this run, to go back to if the prompt never fits.
     origin: tuple[tuple[Message, ...], tuple[int, ...]]
-    added: Link[Message] | None = None
-    # The prompts that are owed an AfterInvocationEvent: this one, then those that steered it.
-    opened: tuple[RunSpec, ...] = ()
+    # One less than `progress.cycles` while a cycle has no reply yet.
+    finished_cycles: int
 
-    # What the run waits for outside its calls, since when, and the timer of `max_wall_time`.
+    # The phase, the job that it waits for and since when, and the timer of `max_wall_time`.
+    phase: Phase = Phase.OPENING
     job: str | None = None
     since: float = 0
     timer: str | None = None
 
-    # The current cycle. `attempts` counts throttled calls, `tries` all calls since the last
-    # reply that was kept, and `sent` is the size of the request.
-    in_cycle: bool = False
-    fitted: bool = False
-    overflowed: bool = False
-    attempts: int = 0
-    tries: int = 0
-    sent: int = 0
-    offered: frozenset[str] = frozenset()
-    draft: PartialMessage = PartialMessage()
-    streamed_text: str = ""
-    empty_replies: int = 0
-    text: str = ""
-    stop_reason: StopReason | None = None
+    # The run's messages, and those that MessageAdded hooks have yet to see, with their senders.
+    added: Link[Message] | None = None
+    unannounced: tuple[tuple[Message, RunSpec], ...] = ()
+    # The prompts that are owed an AfterInvocationEvent: this one, then those that steered it.
+    opened: tuple[RunSpec, ...] = ()
+    # The window as the conversation manager last left it, which is not cut a second time.
+    reduced: tuple[Message, ...] | None = None
 
-    # The current batch: whether it is open, whether BeforeTools ran, and each call's tool.
-    in_tools: bool = False
-    tools_hooked: bool = False
+    # The latest model call: what was asked, what has come, and how it ended.
+    request: ModelRequest = ModelRequest("", ())
+    partial: PartialMessage = PartialMessage()
+    response: ModelStopResponse | None = None
+    error: BaseException | None = None
+    # Backoffs in this cycle; model calls and empty replies since a reply was last kept.
+    throttles: int = 0
+    tries: int = 0
+    empty_replies: int = 0
+
+    # The tool of each call that has passed its Before hooks, by index, and the loop detector.
     selected: Mapping[int, Tool | None] = {}
-    results: Message | None = None
     streaks: Streaks = Streaks()
 
-    unchecked: bool = False
-    corrections: int = 0
+    # What goes into the result, and how often the model was asked to correct its output.
+    text: str = ""
+    stop_reason: StopReason | None = None
     output: Any = None
     cause: BaseException | None = None
+    corrections: int = 0
 
 
 class Conversation(msgspec.Struct):
-    """`nonce` makes this incarnation's job ids unlike those of any other."""
+    """All that `step` knows. A job's id is `nonce`, which is new at each load, and `serial`."""
 
     id: str
     agent: AgentSpec
@@ -92,14 +128,13 @@ class Conversation(msgspec.Struct):
     state: State = State.IDLE
     detail: str = ""
 
+    # What the model sees, its bytes, and the indexes of the prompt messages that no cut may drop.
     window: tuple[Message, ...] = ()
     size: int = 0
     pinned: tuple[int, ...] = ()
     estimate: TokenEstimate = TokenEstimate()
     # The calls of the window's last message, until their results are appended.
     calls: list[Call] = []
-    # Messages that are owed a MessageAddedEvent, each with the prompt that it came from.
-    unannounced: tuple[tuple[Message, RunSpec], ...] = ()
 
     run: Run | None = None
     queue: tuple[QueuedRun, ...] = ()
@@ -110,28 +145,29 @@ class Conversation(msgspec.Struct):
 
     def active(self) -> list[RunSpec]:
         """The prompts that will end without another command."""
-        waiting = [ticket.spec for ticket in self.queue if ticket.closing or not self.dormant]
+        waiting = [queued.spec for queued in self.queue if queued.closing or not self.dormant]
         return [self.run.spec, *waiting] if self.run else waiting
 
     def is_steered(self, run_id: str) -> bool:
         """Whether this is the current run, and another prompt has joined it or is about to."""
         if self.run is None or self.run.spec.run_id != run_id:
             return False
-        opened = {task.run_id for task in self.run.opened}
-        return any(t.steers or t.progress.host or t.spec.run_id in opened for t in self.queue)
+        opened = {spec.run_id for spec in self.run.opened}
+        return any(q.steers or q.progress.host or q.spec.run_id in opened for q in self.queue)
 
     def awaits(self, job: str) -> bool:
+        """Whether a reply to this job is still wanted."""
         if self.run is None:
             return False
         return job in (self.run.job, self.run.timer) or any(c.job == job for c in self.calls)
 
 
-def restore(name: str, setup: AgentSpec, snapshot: Snapshot, nonce: str) -> Conversation:
+def restore(name: str, agent: AgentSpec, snapshot: Snapshot, nonce: str) -> Conversation:
     """A conversation from the store. Runs that it had not finished are suspended."""
     uses = snapshot.window[-1].tool_uses if snapshot.window else ()
     return Conversation(
         name,
-        setup,
+        agent,
         nonce,
         state=State.SUSPENDED if snapshot.queue else State.IDLE,
         window=snapshot.window,

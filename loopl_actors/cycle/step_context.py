@@ -1,13 +1,14 @@
-"""The draft that the handlers of one `step` work on."""
+"""What the handlers of one `step` work on, and the operations that they share."""
 
 from collections import deque
 from copy import copy
+from typing import Any
 
 from msgspec.structs import force_setattr, replace
 
 from loopl_actors.cycle import results, tokens
-from loopl_actors.cycle.effects import Commit, Effect, RunHooks, Start
-from loopl_actors.cycle.inputs import HooksDone
+from loopl_actors.cycle.effects import Cancel, Commit, Effect, RunHooks, Start
+from loopl_actors.cycle.inputs import HooksDone, Input
 from loopl_actors.cycle.linked_list import Link
 from loopl_actors.cycle.state import Conversation, Run, State
 from loopl_actors.protocol import events, records
@@ -16,6 +17,7 @@ from loopl_actors.protocol.hooks import BeforeToolCallEvent, HookEvent, MessageA
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.records import Call, RunSpec
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.protocol.stream import StopReason
 
 
 class StepContext:
@@ -29,10 +31,11 @@ class StepContext:
         self.now = now
         self.writes: list[records.Write] = []
         self.effects: list[Effect] = []
-        # Hook events that nobody listens to, answered within this step.
-        self.unhooked: deque[HooksDone] = deque()
+        # The step's message, and then the replies to hook events that have no hooks.
+        self.inbox: deque[Input] = deque()
 
     def done(self) -> tuple[Conversation, tuple[Effect, ...]]:
+        """The result of the step. If anything was written, the first effect is its commit."""
         conversation = self.conversation
         if not self.writes:
             return conversation, tuple(self.effects)
@@ -43,13 +46,12 @@ class StepContext:
 
     def save_progress(self) -> records.Progress:
         run = self.run
-        # A cycle whose reply is not stored starts again after a restart, and is counted then.
-        cycles, wall_s = run.progress.cycles - run.in_cycle, max(self.now - run.began, 0)
         progress = replace(
             run.progress,
-            cycles=cycles,
-            wall_s=wall_s,
-            unannounced=len(self.conversation.unannounced),
+            # A cycle whose reply is not stored starts again after a restart, and is counted then.
+            cycles=run.finished_cycles,
+            wall_s=max(self.now - run.began, 0),
+            unannounced=len(run.unannounced),
             ending=None if self.suspending else self.ending,
         )
         self.writes.append(records.SaveProgress(run.spec.run_id, progress))
@@ -62,6 +64,7 @@ class StepContext:
 
     @property
     def ending(self) -> AgentResult | None:
+        """How the run will end, once that is decided. It still runs the hooks that it owes."""
         return self.run.progress.ending
 
     @property
@@ -80,68 +83,62 @@ class StepContext:
             self.run.progress.ending = replace(ending, stop_reason=stop_reason, text=self.run.text)
             self.run.cause = cause
 
-    def answer(self) -> None:
-        """Take the run's text as its answer, subject to its output type if it has one."""
-        self.run.unchecked = self.run.spec.output_schema is not None
-        if not self.run.unchecked:
+    def answer(self, text: str, stop_reason: StopReason) -> None:
+        """Take a text as the run's answer. That is its ending, unless an output check is due."""
+        self.run.text, self.run.stop_reason = text, stop_reason
+        if self.run.spec.output_schema is None:
             self.end(AgentResult("answered"))
 
-    def hooks_refused(self, done: HooksDone, cancel: bool | str = False) -> bool:
-        """End the run if a hook raised or cancelled."""
-        if done.error is not None:
-            self.end(results.hook_failed(done.event, done.error), done.error)
-        elif cancel:
-            self.end(results.by_hook(cancel))
-        return done.error is not None or bool(cancel)
+    def hooks_refused(self, done: HooksDone[Any], cancel: bool | str = False) -> bool:
+        """End the run if a hook raised or cancelled, and say whether one did."""
+        if refusal := results.hooks_refusal(done, cancel):
+            self.end(refusal, done.error)
+        return refusal is not None
 
-    def emit(self, event: events.Event, task: RunSpec | None = None) -> None:
+    def emit(self, event: events.Event, spec: RunSpec | None = None) -> None:
         """Send a new event in the name of a prompt, by default the one under way."""
-        task = task or self.run.spec
+        spec = spec or self.run.spec
         force_setattr(event, "conversation", self.conversation.id)
-        force_setattr(event, "run_id", task.run_id)
-        force_setattr(event, "parent", task.parent)
+        force_setattr(event, "run_id", spec.run_id)
+        force_setattr(event, "parent", spec.parent)
         self.effects.append(event)
 
-    def enter(self, state: State, detail: str = "", task: RunSpec | None = None) -> None:
-        """Move to a state. Only `Idle` leads out of `Cancelling`."""
+    def enter(self, state: State, detail: str = "", spec: RunSpec | None = None) -> None:
+        """Tell subscribers of a new state. Only `Idle` leads out of `Cancelling`."""
         conversation = self.conversation
         unwinding = conversation.state is State.CANCELLING and state is not State.IDLE
         if not unwinding and (state, detail) != (conversation.state, conversation.detail):
             conversation.state, conversation.detail = state, detail
-            self.emit(events.StateChanged(state.value, detail), task)
+            self.emit(events.StateChanged(state.value, detail), spec)
 
     def new_job(self) -> str:
         self.conversation.serial += 1
         return f"{self.conversation.nonce}{self.conversation.serial}"
 
-    def wait(self, state: State, effect: Start, detail: str = "") -> None:
-        """Start the one job that the run now waits for."""
+    def hooks(self, event: HookEvent, sender: RunSpec | None = None) -> RunHooks:
+        """The job that runs an event's hooks for a prompt, by default the one under way."""
+        run, sender = self.run, sender or self.run.spec
+        event.conversation, event.run_id = self.conversation.id, sender.run_id
+        event.context = sender.context
+        hooks = run.config.hooks.get(type(event), ())
+        return RunHooks(self.new_job(), run.spec, hooks, event, run.config.tools)
+
+    def start(self, job: Start, state: State) -> None:
+        """Ask for a job, and enter the state of waiting for it. Empty hooks reply in this step."""
+        detail = ""
+        if isinstance(job, RunHooks):
+            # Testing for approval, and checking the arguments before it, is user code too.
+            tool = job.event.selected_tool if isinstance(job.event, BeforeToolCallEvent) else None
+            if not (job.hooks or (tool and tool.needs_approval is not False)):
+                self.inbox.append(HooksDone(job.job, job.event))
+                return
+            detail = type(job.event).__name__ if state is State.RUNNING_HOOKS else ""
         self.enter(state, detail)
-        self.run.job, self.run.since = effect.job, self.now
-        self.effects.append(effect)
+        self.effects.append(job)
 
-    def hooks(self, event: HookEvent, task: RunSpec | None = None) -> None:
-        """Wait for the hooks of an event. `HooksDone` follows whether or not there are any."""
-        if effect := self._hooks_effect(job := self.new_job(), event, task or self.run.spec):
-            self.wait(State.RUNNING_HOOKS, effect, type(event).__name__)
-        self.run.job = job
-
-    def call_hooks(self, event: HookEvent) -> str:
-        """Start the hooks of one call, while the other calls go on."""
-        if effect := self._hooks_effect(job := self.new_job(), event, self.run.spec):
-            self.effects.append(effect)
-        return job
-
-    def _hooks_effect(self, job: str, event: HookEvent, task: RunSpec) -> RunHooks | None:
-        event.conversation, event.run_id = self.conversation.id, task.run_id
-        event.context = task.context
-        hooks = self.run.config.hooks.get(type(event), ())
-        # Testing for approval, and checking the arguments before it, is user code too.
-        tool = event.selected_tool if isinstance(event, BeforeToolCallEvent) else None
-        if hooks or (tool and tool.needs_approval is not False):
-            return RunHooks(job, self.run.spec, hooks, event, self.run.config.tools)
-        self.unhooked.append(HooksDone(job, event))
-        return None
+    def cancel_job(self) -> None:
+        assert self.run.job is not None
+        self.effects.append(Cancel(self.run.job))
 
     def append(self, message: Message, sender: RunSpec | None = None) -> None:
         """Add a message to the history and the window. `sender` is a prompt that steers the run."""
@@ -152,14 +149,14 @@ class StepContext:
         self.writes.append(records.AddMessage(run.spec.run_id, message))
         self.emit(events.MessageAdded(message))
         if MessageAddedEvent in run.config.hooks:
-            conversation.unannounced += ((message, sender or run.spec),)
-        run.added, run.fitted = Link(message, run.added), False
+            run.unannounced += ((message, sender or run.spec),)
+        run.added = Link(message, run.added)
         if self.window_tokens() > self.window_limit():
             context_length = conversation.agent.context_length
             self.emit(events.ContextPressure(self.request_tokens(), context_length))
 
-    def set_window(self, messages: tuple[Message, ...], task: tuple[int, ...]) -> None:
-        self.conversation.window, self.conversation.pinned = messages, task
+    def set_window(self, messages: tuple[Message, ...], pinned: tuple[int, ...]) -> None:
+        self.conversation.window, self.conversation.pinned = messages, pinned
         self.conversation.size = sum(map(tokens.size_of, messages))
         self.writes.append(records.SetWindow(messages))
 
@@ -171,16 +168,16 @@ class StepContext:
         return tokens.estimate(self.conversation.estimate, size)
 
     def window_limit(self) -> int:
-        gauge, setup = self.conversation.estimate, self.conversation.agent
-        return tokens.window_limit(gauge, self.run.config.size, setup.context_length)
+        estimate, agent = self.conversation.estimate, self.conversation.agent
+        return tokens.window_limit(estimate, self.run.config.size, agent.context_length)
 
     def request(self) -> ModelRequest:
-        conversation, plan = self.conversation, self.run.config
+        conversation, config = self.conversation, self.run.config
         return ModelRequest(
             conversation.id,
             conversation.window,
-            plan.system_prompt,
-            plan.specs,
+            config.system_prompt,
+            config.specs,
             self.run.spec.output_schema,
             conversation.agent.store,
             self.config.limits.max_reply_chars,

@@ -9,33 +9,33 @@ from loopl_actors.protocol.records import Call, Lineage, RunSpec
 from loopl_actors.protocol.tool import SubAgent, Tool
 
 
-def obstacle(t: StepContext, tool: Tool, use: ToolUse) -> str | None:
-    if len(_path(t)) >= (deepest := t.config.limits.max_agent_depth):
+def obstacle(ctx: StepContext, tool: Tool, use: ToolUse) -> str | None:
+    if len(_path(ctx)) >= (deepest := ctx.config.limits.max_agent_depth):
         return f"agents may nest {deepest} deep. Do this task yourself"
     # After a restart the child finds its tools by name, so a hook cannot bring in another agent.
-    if t.run.config.tools.get(tool.name) is not tool:
+    if ctx.run.config.tools.get(tool.name) is not tool:
         return f"the sub-agent {tool.name} is not a tool of this run"
     if not (isinstance(use.input, dict) and isinstance(use.input.get("task"), str)):
         return 'give the task as text, as in {"task": "..."}'
     return None
 
 
-def delegate(t: StepContext, job: str, tool: Tool, call: Call) -> Delegate:
-    run, agent = t.run, tool.handler
+def delegate(ctx: StepContext, job: str, tool: Tool, call: Call) -> Delegate:
+    run, agent = ctx.run, tool.handler
     assert call.child and isinstance(agent, SubAgent) and isinstance(call.use.input, dict)
-    asked = (run.config.tools.get(other.use.name) for other in t.conversation.calls)
+    asked = (run.config.tools.get(other.use.name) for other in ctx.conversation.calls)
     children = sum(1 for other in asked if other and isinstance(other.handler, SubAgent))
-    parent = RunRef(t.conversation.id, run.spec.run_id)
+    parent = RunRef(ctx.conversation.id, run.spec.run_id)
     task = RunSpec(
         call.child.run_id,
         call.use.input["task"],
         budget.share(agent.budget, run.config.budget, run.progress, max(children, 1)),
         system_prompt=agent.system_prompt,
         context=run.spec.context,
-        lineage=Lineage(parent, (*_path(t), tool.name), run.config.denied),
+        lineage=Lineage(parent, (*_path(ctx), tool.name), run.config.denied),
     )
     return Delegate(job, run.spec, call.use, call.child.conversation, task, tool.timeout)
 
 
-def _path(t: StepContext) -> tuple[str, ...]:
-    return t.run.spec.lineage.path if t.run.spec.lineage else ()
+def _path(ctx: StepContext) -> tuple[str, ...]:
+    return ctx.run.spec.lineage.path if ctx.run.spec.lineage else ()

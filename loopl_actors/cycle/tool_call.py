@@ -1,24 +1,25 @@
-"""One call, through its stages: waiting, before, perhaps asking, running, after, done.
+"""What one tool call does in each stage of `call_table.py`."""
 
-A call that is refused or cut short after its sub-agent has started is `stopping` until that ends.
-"""
+from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from loopl_actors.cycle import sub_agents
-from loopl_actors.cycle.assembler import parse_arguments
-from loopl_actors.cycle.effects import Answer, Cancel, RunTool, Start, StartTimer, StopChild
-from loopl_actors.cycle.inputs import ApprovalExpired, HooksDone, ToolDone
-from loopl_actors.cycle.state import State
+from loopl_actors.cycle import inputs, sub_agents
+from loopl_actors.cycle.effects import Cancel, RunTool, Start, StartTimer, StopChild
 from loopl_actors.cycle.step_context import StepContext
-from loopl_actors.protocol import events, hooks, records
-from loopl_actors.protocol.answers import Decided
+from loopl_actors.protocol import events, hooks
 from loopl_actors.protocol.commands import Decide
-from loopl_actors.protocol.content import ToolResult, clip
-from loopl_actors.protocol.events import RunRef
-from loopl_actors.protocol.records import Call
+from loopl_actors.protocol.content import ToolResult, clip, parse_arguments
+from loopl_actors.protocol.records import Call, SaveCall, Stage
 from loopl_actors.protocol.tool import SubAgent, Tool
 
+Outcome = (
+    Literal["its turn", "hooks skipped", "needs approval", "allowed", "returned", "retry", "done"]
+    | Literal["refused", "interrupted", "has a sub-agent", "owes hooks", "restarted"]
+    | Literal["restarted, so its result is unknown", "restarted, with a sub-agent to rejoin"]
+)
+INTERRUPTED = "The process ended during this call, so it may or may not have run."
+# What the model is told of each reason for which a run ends.
 CAUSES: dict[str | None, str] = {
     "cancelled": "the run was stopped",
     "superseded": "a new prompt took the run's place",
@@ -29,201 +30,233 @@ CAUSES: dict[str | None, str] = {
 }
 
 
-def cause(t: StepContext) -> str:
-    return CAUSES.get(t.ending.reason if t.ending else None, "the run ended")
+class CallContext:
+    """One call during one step. `exception` and `refusal` are kept for its After hooks."""
+
+    def __init__(self, ctx: StepContext, index: int) -> None:
+        self.ctx, self.index, self.record = ctx, index, ctx.conversation.calls[index]
+        self.exception: BaseException | None = None
+        self.refusal: str | None = None
+
+    def set(self, record: Call) -> None:
+        self.record = self.ctx.conversation.calls[self.index] = record
+
+    def update(self, **changes: Any) -> None:
+        self.set(replace(self.record, **changes))
+
+    def save(self) -> None:
+        self.ctx.writes.append(SaveCall(self.index, self.record))
+
+    def fail(self, why: str) -> None:
+        self.update(result=ToolResult(self.record.use.id, why, "error"))
+
+    def refuse(self, why: str) -> Outcome:
+        self.update(denial=why)
+        return "refused"
 
 
-def not_run(t: StepContext) -> str:
-    return f"Not run: {cause(t)}."
+def _cause(ctx: StepContext) -> str:
+    return CAUSES.get(ctx.ending.reason if ctx.ending else None, "the run ended")
+
+
+def not_run(ctx: StepContext) -> str:
+    return f"Not run: {_cause(ctx)}."
 
 
 def denied(why: bool | str) -> str:
     return f"Not run: it was denied. {why if isinstance(why, str) else ''}".rstrip()
 
 
-def error(call: Call, why: str) -> ToolResult:
-    return ToolResult(call.use.id, why, "error")
+def on_refuse(call: CallContext, message: inputs.Refuse) -> Outcome:
+    return call.refuse(INTERRUPTED if call.record.child else message.why)
 
 
-def begin(t: StepContext, index: int, call: Call) -> None:
-    job = t.call_hooks(hooks.BeforeToolCallEvent(call.use, t.run.config.tools.get(call.use.name)))
-    _update(t, index, replace(call, stage="before", job=job))
+def before(call: CallContext) -> Start:
+    ctx, use = call.ctx, call.record.use
+    return ctx.hooks(hooks.BeforeToolCallEvent(use, ctx.run.config.tools.get(use.name)))
 
 
-def on_before(t: StepContext, done: HooksDone, event: hooks.BeforeToolCallEvent) -> None:
-    index, call = _waiting_for(t, done.job)
+def on_before(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEvent]) -> Outcome:
     if done.skipped:
-        _update(t, index, replace(call, stage="waiting", job=None))
-        return
-    tool = event.selected_tool
-    t.run.selected = {**t.run.selected, index: tool}
+        return "hooks skipped"
+    run, event, approval = call.ctx.run, done.event, call.record.approval
+    run.selected = {**run.selected, call.index: (tool := event.selected_tool)}
     # After a restart, the decision is still about the call that was put up for approval.
-    use = call.approval.tool_use if call.approval else replace(event.tool_use, id=call.use.id)
-    call = replace(call, use=use)
-    if why := _obstacle(t, index, call, done, event):
-        refuse(t, index, call, why)
-    elif call.approval or event.needs_approval or (tool and tool.needs_approval is True):
-        _ask(t, index, call)
-    else:
-        _start(t, index, call)
+    use = approval.tool_use if approval else replace(event.tool_use, id=call.record.use.id)
+    call.update(use=use)
+    if why := _obstacle(call, done):
+        return call.refuse(why)
+    gated = approval or event.needs_approval or (tool and tool.needs_approval is True)
+    return "needs approval" if gated else "allowed"
 
 
-def _obstacle(
-    t: StepContext, index: int, call: Call, done: HooksDone, event: hooks.BeforeToolCallEvent
-) -> str | None:
+def _obstacle(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEvent]) -> str | None:
+    """Why the call may not run, in words for the model."""
+    ctx, run, use, event = call.ctx, call.ctx.run, call.record.use, done.event
     if done.error is not None:
         return f"Not run: a hook failed ({type(done.error).__name__})."
-    if t.ending:
-        return not_run(t)
+    if ctx.ending:
+        return not_run(ctx)
     if event.cancel_tool:
         return denied(event.cancel_tool)
-    if event.selected_tool is None or _is_withheld(t, index, event.selected_tool):
-        offered = (name for name in t.run.config.tools if name not in t.run.progress.withheld)
-        names = ", ".join(offered) or "none"
-        return f"There is no tool named {call.use.name!r}. The tools are: {names}."
-    if _out_of_calls(t, call):
+    if event.selected_tool is None or _is_withheld(call, event.selected_tool):
+        offered = ", ".join(name for name in run.config.tools if name not in run.progress.withheld)
+        return f"There is no tool named {use.name!r}. The tools are: {offered or 'none'}."
+    if _out_of_calls(call):
         return f"Not run: {CAUSES['budget']}."
-    if isinstance(call.use.input, str):
+    if isinstance(use.input, str):
         fault = "the arguments are text"
         try:
-            parse_arguments(call.use.input, t.config.limits.max_argument_depth)
+            parse_arguments(use.input, ctx.config.limits.max_argument_depth)
         except ValueError as problem:
             fault = str(problem)
         return f"Not run: {fault}. Call it again with a plain JSON object."
     return None
 
 
-def _is_withheld(t: StepContext, index: int, tool: Tool) -> bool:
-    """A hook may send a call of an offered or an unknown name on, but not to get round a ban."""
-    plan, withheld = t.run.config, t.run.progress.withheld
-    asked = t.conversation.window[-1].tool_uses[index].name
-    banned = {*plan.denied, *(name for name in withheld if name in plan.tools)}
+def _is_withheld(call: CallContext, tool: Tool) -> bool:
+    """Whether the call uses a tool that was not offered, even if a hook has redirected it."""
+    config, withheld = call.ctx.run.config, call.ctx.run.progress.withheld
+    asked = call.ctx.conversation.window[-1].tool_uses[call.index].name
+    banned = {*config.denied, *(name for name in withheld if name in config.tools)}
     return asked in withheld and (asked in banned or tool.name in banned)
 
 
-def _ask(t: StepContext, index: int, call: Call) -> None:
-    if call.allowed is not None:
-        _obey(t, index, call)
-        return
-    deadline = t.now + t.config.approval_timeout
-    approval = call.approval or events.ApprovalNeeded(t.new_job(), call.use, deadline)
-    t.emit(approval := replace(approval))
-    job = t.new_job()
-    t.effects.append(StartTimer(job, t.run.spec, approval.deadline, ApprovalExpired))
-    _update(t, index, replace(call, stage="asking", job=job, approval=approval), save=True)
+def _out_of_calls(call: CallContext) -> bool:
+    run = call.ctx.run
+    most = run.config.budget.max_tool_calls
+    return most is not None and run.progress.tool_calls >= most and not call.record.child
 
 
-def on_decide(t: StepContext, command: Decide) -> None:
-    """A suspended run keeps the decision until it is resumed."""
-    for index, call in enumerate(t.conversation.calls):
-        approval = call.approval
-        undecided = call.allowed is None and call.stage in ("waiting", "before", "asking")
-        if approval and approval.approval_id == command.approval_id and undecided:
-            if t.now >= approval.deadline:
-                break
-            call = replace(call, allowed=command.allow, denial=command.reason)
-            t.writes.append(records.SaveCall(index, replace(call, stage="asking")))
-            t.effects.append(Answer(command, Decided(command.approval_id, "applied")))
-            _update(t, index, call)
-            if t.conversation.state is State.RUNNING_TOOLS and call.stage == "asking" and call.job:
-                t.effects.append(Cancel(call.job))
-                _obey(t, index, call)
-            return
-    t.effects.append(Answer(command, Decided(command.approval_id, "expired")))
+def ask(call: CallContext) -> Outcome | Start:
+    """Ask for approval and wait until its deadline, unless the decision is stored already."""
+    ctx, record = call.ctx, call.record
+    if record.allowed is not None:
+        return _obey(call)
+    deadline = ctx.now + ctx.config.approval_timeout
+    approval = record.approval or events.ApprovalNeeded(ctx.new_job(), record.use, deadline)
+    ctx.emit(approval := replace(approval))
+    call.update(approval=approval)
+    return StartTimer(ctx.new_job(), ctx.run.spec, approval.deadline, inputs.ApprovalExpired)
 
 
-def on_expired(t: StepContext, message: ApprovalExpired) -> None:
-    refuse(t, *_waiting_for(t, message.job), denied("Nobody approved it in time."))
+def on_decided(call: CallContext, command: Decide) -> Outcome:
+    _cancel_job(call)
+    return _obey(call)
 
 
-def _obey(t: StepContext, index: int, call: Call) -> None:
-    if call.allowed:
-        _start(t, index, call)
-    else:
-        refuse(t, index, call, denied(call.denial))
+def _obey(call: CallContext) -> Outcome:
+    return "allowed" if call.record.allowed else call.refuse(denied(call.record.denial))
 
 
-def _out_of_calls(t: StepContext, call: Call) -> bool:
-    most = t.run.config.budget.max_tool_calls
-    return most is not None and t.run.progress.tool_calls >= most and not call.child
+def on_expired(call: CallContext, message: inputs.ApprovalExpired) -> Outcome:
+    return call.refuse(denied("Nobody approved it in time."))
 
 
-def _start(t: StepContext, index: int, call: Call) -> None:
-    run, tool, job = t.run, t.run.selected[index], t.new_job()
+def withdraw_question(call: CallContext, message: inputs.Interrupt) -> Outcome:
+    _cancel_job(call)
+    call.refuse(not_run(call.ctx))
+    return "interrupted"
+
+
+def _cancel_job(call: CallContext) -> None:
+    assert call.record.job is not None
+    call.ctx.effects.append(Cancel(call.record.job))
+
+
+def run(call: CallContext) -> Outcome | Start:
+    """Start the tool, or start or rejoin its sub-agent."""
+    ctx, use, child = call.ctx, call.record.use, call.record.child
+    tool, job = ctx.run.selected[call.index], ctx.new_job()
     assert tool is not None
-    if _out_of_calls(t, call):
-        refuse(t, index, call, f"Not run: {CAUSES['budget']}.")
-        return
-    run.progress.tool_calls += not call.child
-    effect: Start = RunTool(job, run.spec, tool, call.use, index)
+    if _out_of_calls(call):
+        return call.refuse(f"Not run: {CAUSES['budget']}.")
+    ctx.run.progress.tool_calls += not child
+    effect: Start = RunTool(job, ctx.run.spec, tool, use, call.index)
     if isinstance(tool.handler, SubAgent):
-        if why := sub_agents.obstacle(t, tool, call.use):
-            refuse(t, index, call, f"Not run: {why}.")
-            return
-        call = replace(call, child=call.child or RunRef(f"{tool.name}/{job}", job))
-        effect = sub_agents.delegate(t, job, tool, call)
-    _update(t, index, replace(call, stage="running", job=job), save=True)
-    t.emit(events.ToolStarted(call.use))
-    t.effects.append(effect)
+        if why := sub_agents.obstacle(ctx, tool, use):
+            return call.refuse(f"Not run: {why}.")
+        call.update(child=child or events.RunRef(f"{tool.name}/{job}", job))
+        effect = sub_agents.delegate(ctx, job, tool, call.record)
+    ctx.emit(events.ToolStarted(use))
+    return effect
 
 
-def on_done(t: StepContext, message: ToolDone) -> None:
-    index, call = _waiting_for(t, message.job)
-    call = replace(call, child=None, spent=message.spent)
-    if call.stage == "stopping":
-        refuse(t, index, call, call.denial)
-        return
-    result = ToolResult(call.use.id, message.content, "error" if message.failed else "success")
-    event = hooks.AfterToolCallEvent(call.use, t.run.selected[index], result, message.error)
-    _update(t, index, replace(call, stage="after", job=t.call_hooks(event)))
+def on_done(call: CallContext, message: inputs.ToolDone) -> Outcome:
+
+    use = call.record.use
+    result = ToolResult(use.id, message.content, "error" if message.failed else "success")
+    call.update(child=None, spent=message.spent, result=result)
+    call.exception = message.error
+    return "returned"
 
 
-def refuse(t: StepContext, index: int, call: Call, why: str) -> None:
-    """End a call with an error: after its sub-agent, and by way of the After hooks it is owed."""
-    if call.child:
-        t.enter(State.RUNNING_TOOLS)
-        t.effects.append(StopChild(job := t.new_job(), t.run.spec, call.child))
-        _update(t, index, replace(call, stage="stopping", job=job, denial=why))
-    elif index in t.run.selected:
-        tool = t.run.selected[index]
-        event = hooks.AfterToolCallEvent(call.use, tool, error(call, why), cancel_message=why)
-        _update(t, index, replace(call, stage="after", job=t.call_hooks(event)))
+def cut_short(call: CallContext, message: inputs.Interrupt) -> Outcome:
+    _cancel_job(call)
+    tool, why = call.ctx.run.selected[call.index], _cause(call.ctx)
+    if call.record.child or (tool and tool.is_async):
+        call.refuse(f"Cancelled while it ran, since {why}. It may have done part of its work.")
     else:
-        finish(t, index, call, error(call, why))
+        call.refuse(f"Abandoned, since {why}. It may still be running.")
+    return "interrupted"
 
 
-def on_after(t: StepContext, done: HooksDone, event: hooks.AfterToolCallEvent) -> None:
-    index, call = _waiting_for(t, done.job)
+def on_restart(call: CallContext, message: inputs.Restart) -> Outcome:
+    """A tool that had started is never run again. A sub-agent has its own record to go on from."""
+    if call.record.child:
+        return "restarted, with a sub-agent to rejoin"
+    call.fail(INTERRUPTED)
+    return "restarted, so its result is unknown"
+
+
+def wind_up(call: CallContext) -> Outcome:
+    """Give a refused call its error result, once any sub-agent that it started has ended."""
+    if call.record.child:
+        return "has a sub-agent"
+    call.refusal = call.record.denial
+    call.fail(call.refusal)
+    return "owes hooks" if call.index in call.ctx.run.selected else "done"
+
+
+def stop_child(call: CallContext) -> Start:
+    assert call.record.child is not None
+    return StopChild(call.ctx.new_job(), call.ctx.run.spec, call.record.child)
+
+
+def on_stopped(call: CallContext, message: inputs.ToolDone) -> Outcome:
+    call.update(child=None, spent=message.spent)
+    return "done"
+
+
+def after(call: CallContext) -> Start:
+    use, result, tool = call.record.use, call.record.result, call.ctx.run.selected[call.index]
+    assert result is not None
+    return call.ctx.hooks(hooks.AfterToolCallEvent(use, tool, result, call.exception, call.refusal))
+
+
+def on_after(call: CallContext, done: inputs.HooksDone[hooks.AfterToolCallEvent]) -> Outcome:
+    ctx, event, spent = call.ctx, done.event, call.record.spent
     if done.error is not None:
-        why = f"A hook failed ({type(done.error).__name__}), so the result is withheld."
-        finish(t, index, call, error(call, why))
-    elif event.retry and not (t.ending or event.cancel_message):
-        _charge(t, call)
-        t.run.selected = {i: tool for i, tool in t.run.selected.items() if i != index}
-        _update(t, index, Call(t.conversation.window[-1].tool_uses[index]), save=bool(call.spent))
+        call.fail(f"A hook failed ({type(done.error).__name__}), so the result is withheld.")
+    elif event.retry and not (ctx.ending or event.cancel_message):
+        ctx.run.selected = {i: tool for i, tool in ctx.run.selected.items() if i != call.index}
+        call.set(Call(ctx.conversation.window[-1].tool_uses[call.index]))
+        if spent:
+            # The charge is committed with the sub-agent's release, or a restart would repeat it.
+            ctx.run.progress.charge(spent)
+            call.save()
+        return "retry"
     else:
-        finish(t, index, call, event.result)
+        call.update(result=event.result)
+    return "done"
 
 
-def finish(t: StepContext, index: int, call: Call, result: ToolResult) -> None:
-    _charge(t, call)
-    content = clip(result.content, t.config.limits.max_result_chars)
-    result = ToolResult(call.use.id, content, result.status)
-    _update(t, index, Call(call.use, "done", result=result), save=True)
-    t.emit(events.ToolFinished(call.use, result))
-
-
-def _charge(t: StepContext, call: Call) -> None:
-    """In the commit that lets go of the sub-agent, or a restart would count it again."""
-    if call.spent:
-        t.run.progress.charge(call.spent)
-
-
-def _waiting_for(t: StepContext, job: str) -> tuple[int, Call]:
-    return next((i, call) for i, call in enumerate(t.conversation.calls) if call.job == job)
-
-
-def _update(t: StepContext, index: int, call: Call, save: bool = False) -> None:
-    t.conversation.calls[index] = call
-    if save:
-        t.writes.append(records.SaveCall(index, call))
+def finish(call: CallContext) -> None:
+    ctx, record = call.ctx, call.record
+    assert record.result is not None
+    if record.spent:
+        ctx.run.progress.charge(record.spent)
+    content = clip(record.result.content, ctx.config.limits.max_result_chars)
+    result = ToolResult(record.use.id, content, record.result.status)
+    call.set(Call(record.use, Stage.DONE, result=result))
+    ctx.emit(events.ToolFinished(record.use, result))

@@ -68,6 +68,20 @@ def nests_deeper(value: Any, limit: int) -> bool:
     return True
 
 
+def parse_arguments(text: str, max_depth: int = MAX_DEPTH) -> dict[str, Any]:
+    """A call's arguments, from the model's text. Raises `ValueError`, in words for the model."""
+    too_deep = ValueError(f"the arguments nest more than {max_depth} levels deep")
+    try:
+        arguments = msgspec.json.decode(text.strip() or "{}", type=dict[str, Any])
+    except RecursionError:
+        raise too_deep from None
+    except msgspec.DecodeError as error:
+        raise ValueError(f"the arguments are not a JSON object ({error})") from None
+    if nests_deeper(arguments, max_depth):
+        raise too_deep
+    return arguments
+
+
 class TextBlock(msgspec.Struct, frozen=True, tag="text"):
     text: str
 
@@ -104,8 +118,8 @@ class ToolUse(msgspec.Struct, frozen=True, tag="tool_use"):
         if not isinstance(self.input, str):
             return self.input
         try:
-            return msgspec.json.decode(self.input.strip() or "{}", type=dict[str, Any])
-        except (msgspec.DecodeError, RecursionError):
+            return parse_arguments(self.input)
+        except ValueError:
             return {"invalid_json": self.input}
 
 

@@ -1,11 +1,13 @@
 """The nine hook events. A hook changes the run by assigning to the fields in `WRITABLE`."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from loopl_actors.protocol.content import Message, ToolResult, ToolSpec, ToolUse
+from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.stream import StopReason
 from loopl_actors.protocol.tool import Tool
@@ -49,6 +51,15 @@ class BeforeModelCallEvent(HookEvent):
     tools: list[ToolSpec]
     projected_input_tokens: int
     cancel: bool | str = False
+
+    @classmethod
+    def about(cls, request: ModelRequest, tokens: int) -> Self:
+        return cls(list(request.messages), request.system_prompt, list(request.tools), tokens)
+
+    def applied_to(self, request: ModelRequest) -> ModelRequest:
+        """The request with the changes that the hooks made."""
+        messages, tools = tuple(self.messages), tuple(self.tools)
+        return replace(request, messages=messages, system_prompt=self.system_prompt, tools=tools)
 
 
 class ModelStopResponse(msgspec.Struct, frozen=True):

@@ -3,7 +3,8 @@
 These structs are the store's format: a change that old rows cannot decode into needs a migration.
 """
 
-from typing import Any, Literal
+import enum
+from typing import Any
 
 import msgspec
 
@@ -11,6 +12,7 @@ from loopl_actors.protocol.config import Budget
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse, new_id
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
 from loopl_actors.protocol.result import AgentResult, Metrics
+from loopl_actors.protocol.stream import Usage
 
 
 class Lineage(msgspec.Struct, frozen=True):
@@ -70,6 +72,13 @@ class Progress(msgspec.Struct, omit_defaults=True):
         self.cached_tokens += spent.cached_tokens
         self.output_tokens += spent.output_tokens
 
+    def count(self, usage: Usage | None, estimate: float) -> None:
+        """Count one reply's tokens, or an estimate of its output if the model reported none."""
+        if usage is None:
+            self.unreported_tokens += round(estimate)
+        else:
+            self.charge(Metrics(0, 0, usage.input_tokens, usage.cached_tokens, usage.output_tokens))
+
     def metrics(self) -> Metrics:
         return Metrics(
             self.cycles,
@@ -97,6 +106,19 @@ class QueuedRun(msgspec.Struct, frozen=True):
     closing: bool = False
 
 
+class Stage(enum.StrEnum):
+    """Where a tool call stands. `cycle/call_table.py` says which stage follows which."""
+
+    WAITING = enum.auto()
+    BEFORE = enum.auto()
+    ASKING = enum.auto()
+    RUNNING = enum.auto()
+    REFUSED = enum.auto()
+    STOPPING = enum.auto()
+    AFTER = enum.auto()
+    DONE = enum.auto()
+
+
 class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     """One call of the newest reply. `job` is what it waits for.
 
@@ -104,9 +126,7 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     """
 
     use: ToolUse
-    stage: Literal["waiting", "before", "asking", "running", "stopping", "after", "done"] = (
-        "waiting"
-    )
+    stage: Stage = Stage.WAITING
     job: str | None = None
     result: ToolResult | None = None
     approval: ApprovalNeeded | None = None

@@ -7,7 +7,6 @@ import pykka
 import pytest
 
 from loopl_actors import AgentConfig, Limits, LocalModel, Prompt, Retry, events
-from loopl_actors.cycle import table
 from loopl_actors.runtime.actor import join
 from tests.soak.children import CHILDREN, FATAL, kill
 from tests.soak.kit import Inbox, running, until
@@ -57,7 +56,7 @@ def test_a_bug_in_the_cycle_fails_one_conversation(start, stuck, hang, inbox, mo
     agent.supervisor.tell(Prompt("call stuck", reply_to=inbox))
     hang.reached()
     with monkeypatch.context() as patch:
-        patch.setattr(table, "TRANSITIONS", None)
+        patch.setattr("loopl_actors.cycle.step.COMMANDS", None)
         assert agent.supervisor.ask(Prompt("hello", "unlucky")).result.reason == "internal_error"
     hang.release()
     assert inbox.result().text == "released"

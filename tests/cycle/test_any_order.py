@@ -36,8 +36,9 @@ from loopl_actors import (
 )
 from loopl_actors.cycle import effects, inputs
 from loopl_actors.cycle.agent_spec import AgentSpec
+from loopl_actors.cycle.run_table import PHASES
 from loopl_actors.cycle.state import State, restore
-from loopl_actors.cycle.step import TRANSITIONS, step
+from loopl_actors.cycle.step import step
 from loopl_actors.protocol.content import history_fault
 from loopl_actors.protocol.records import Batch, RunSpec
 from loopl_actors.storage.sqlite.store import SQLiteStore
@@ -110,9 +111,8 @@ class AnyOrder(RuleBasedStateMachine):
         untouched = shallow(before)
         self.state, todo = step(before, message, self.now)
         assert shallow(before) == untouched, "step changed its argument"
-        entered = [State(e.state) for e in todo if isinstance(e, events.StateChanged)]
-        if entered and entered[0] not in (State.RUNNING_HOOKS, before.state):
-            assert entered[0] in TRANSITIONS[before.state, type(message)].to
+        if run := self.state.run:
+            assert self.state.state in (PHASES[run.phase].state, State.CANCELLING)
         for effect in todo:
             self.perform(effect)
         return todo

@@ -124,12 +124,12 @@ class Reduction:
         return ModelStopResponse(message, draft.stop_reason or "max_tokens")
 
     async def _hooks(self, event: E) -> E:
-        job, task, future = self._job, self._order.spec, Future[HooksDone]()
+        job, task, future = self._job, self._order.spec, Future[HooksDone[E]]()
         event.conversation, event.run_id = job.owner.conversation, task.run_id
         event.context = task.context
         hooks = self._order.hooks.get(type(event), ())
 
-        def done(reply: HooksDone) -> None:
+        def done(reply: HooksDone[E]) -> None:
             job.busy(self._work, True)
             future.set_result(reply)
 
@@ -143,7 +143,7 @@ class Reduction:
         reply = await asyncio.wrap_future(future)
         if reply.error is not None and not self._refusal:
             self._refusal = (results.hook_failed(event, reply.error), reply.error)
-        return reply.event  # type: ignore[return-value]
+        return reply.event
 
 
 class _Guarded(Model):

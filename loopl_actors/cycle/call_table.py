@@ -1,0 +1,110 @@
+"""The stages of one tool call, and which follows which. Only this module changes a call's stage.
+
+Rows read as those of `run_table.py` do, and a stage ignores a message that it has no handler for.
+`Restart` comes to each call when its run is resumed, so it is what a crash looks like.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from loopl_actors.cycle import inputs, tool_call
+from loopl_actors.cycle.effects import Start
+from loopl_actors.cycle.inputs import HooksDone, Interrupt, Restart, ToolDone
+from loopl_actors.cycle.state import State
+from loopl_actors.cycle.step_context import StepContext
+from loopl_actors.cycle.tool_call import CallContext, Outcome
+from loopl_actors.protocol.commands import Decide
+from loopl_actors.protocol.records import Stage
+
+
+class Row(NamedTuple):
+    """One stage. If it is `stored`, it is committed before its job starts.
+
+    After a crash, a call is back in the last stored stage that it reached, or else waiting.
+    """
+
+    action: Callable[[CallContext], Outcome | Start | None] = lambda call: None
+    on: Mapping[type, Callable[[CallContext, Any], Outcome | None]] = {}
+    then: Mapping[Outcome, Stage] = {}
+    stored: bool = False
+
+
+STAGES = {
+    Stage.WAITING: Row(
+        on={inputs.Begin: lambda call, message: "its turn", inputs.Refuse: tool_call.on_refuse},
+        then={"its turn": Stage.BEFORE, "refused": Stage.REFUSED},
+    ),
+    Stage.BEFORE: Row(
+        tool_call.before,
+        on={HooksDone: tool_call.on_before},
+        then={
+            "allowed": Stage.RUNNING,
+            "needs approval": Stage.ASKING,
+            "refused": Stage.REFUSED,
+            "hooks skipped": Stage.WAITING,
+        },
+    ),
+    Stage.ASKING: Row(
+        tool_call.ask,
+        on={
+            Decide: tool_call.on_decided,
+            inputs.ApprovalExpired: tool_call.on_expired,
+            Interrupt: tool_call.withdraw_question,
+            Restart: lambda call, message: "restarted",
+        },
+        then={
+            "allowed": Stage.RUNNING,
+            "refused": Stage.REFUSED,
+            "interrupted": Stage.REFUSED,
+            "restarted": Stage.WAITING,
+        },
+        stored=True,
+    ),
+    Stage.RUNNING: Row(
+        tool_call.run,
+        on={
+            ToolDone: tool_call.on_done,
+            Interrupt: tool_call.cut_short,
+            Restart: tool_call.on_restart,
+        },
+        then={
+            "returned": Stage.AFTER,
+            "refused": Stage.REFUSED,
+            "interrupted": Stage.REFUSED,
+            "restarted, so its result is unknown": Stage.DONE,
+            "restarted, with a sub-agent to rejoin": Stage.WAITING,
+        },
+        stored=True,
+    ),
+    Stage.REFUSED: Row(
+        tool_call.wind_up,
+        then={"has a sub-agent": Stage.STOPPING, "owes hooks": Stage.AFTER, "done": Stage.DONE},
+    ),
+    Stage.STOPPING: Row(
+        tool_call.stop_child, on={ToolDone: tool_call.on_stopped}, then={"done": Stage.REFUSED}
+    ),
+    Stage.AFTER: Row(
+        tool_call.after,
+        on={HooksDone: tool_call.on_after},
+        then={"done": Stage.DONE, "retry": Stage.WAITING},
+    ),
+    Stage.DONE: Row(tool_call.finish, stored=True),
+}
+
+
+def send(ctx: StepContext, index: int, message: object) -> None:
+    """Give a message to one call, and take it through the stages that follow until it waits."""
+    row = STAGES[ctx.conversation.calls[index].stage]
+    handler, call = row.on.get(type(message)), CallContext(ctx, index)
+    result: Outcome | Start | None = handler(call, message) if handler else None
+    if result is None:
+        return
+    while isinstance(result, str):
+        call.update(stage=row.then[result], job=None)
+        row = STAGES[call.record.stage]
+        result = row.action(call)
+    if result:
+        call.update(job=result.job)
+        ctx.start(result, State.RUNNING_TOOLS)
+    if row.stored:
+        call.save()
