@@ -376,12 +376,9 @@ def build() -> str:
 
 
 def quantize(source: Path, target: Path, kind: str) -> None:
-    """Write `source` again as `kind`, such as Q4_K_M. Raises `ModelUnavailableError`."""
+    """Write `source` again as `kind`, one of `IMPORT_BITS`. Raises `ModelUnavailableError`."""
     params = lib.llama_model_quantize_default_params()
-    ftype = getattr(lib, f"LLAMA_FTYPE_MOSTLY_{kind.upper()}", None)
-    if ftype is None:
-        raise ModelUnavailableError(f"unknown quantisation {kind!r}; try Q4_K_M, Q4_0 or Q8_0")
-    params.ftype = ftype
+    params.ftype = getattr(lib, f"LLAMA_FTYPE_MOSTLY_{kind}")
     _errors.clear()
     if lib.llama_model_quantize(os.fsencode(source), os.fsencode(target), ctypes.byref(params)):
         raise ModelUnavailableError(f"cannot quantise to {kind} ({_cause()}); try another kind")

@@ -79,14 +79,8 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
 
     def uses(self, spelling: str) -> bool:
         """Whether a reply's markup includes this token, which may be only a part of a tag."""
-        rest = (
-            self.lead,
-            self.after_think,
-            *self.openers,
-            *self.first_openers,
-            *(self.header or ()),
-        )
-        parts = (self._syntax, *rest, *self.notation.markup)
+        rest = (self.lead, self.after_think, *self.openers, *self.first_openers)
+        parts = (self._syntax, *rest, *(self.header or ()), *self.notation.markup)
         return bool(spelling) and any(spelling in part for part in parts)
 
     @property

@@ -1,7 +1,5 @@
 """The serving loop's core: takes requests, runs batches through llama.cpp, and sends events."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -73,7 +71,7 @@ class Engine:
         with self._isolated(id):
             request = _decode_request(encoded)
             prompt, decoder = self.builder.chat.start(request)
-            seq = self.builder.for_reply(request, prompt)
+            seq = self.builder.build(request, prompt)
             room = self.builder.context_length - len(prompt)
             limit = len(prompt) + min(room, self.settings.max_tokens or room)
             sampler = Sampler(self.sampling, self.settings.seed)

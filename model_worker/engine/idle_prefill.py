@@ -1,7 +1,5 @@
 """Prefills prompts that the host expects to send, while no request is waiting."""
 
-from __future__ import annotations
-
 from loopl_actors.protocol.model import ModelRequest
 from model_worker.engine.scheduler import Scheduler, Sequence
 from model_worker.engine.sequence_builder import SequenceBuilder

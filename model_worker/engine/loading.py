@@ -57,10 +57,8 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
         context, disk, capacity=layout.cells, slots=layout.slots, checkpointed=layout.checkpointed
     )
     scheduler = Scheduler(cache, width=layout.width, concurrency=layout.slots // 2, aligned=seeded)
-    context_length = usable_context(weights, settings)
-    builder = SequenceBuilder(
-        chat, context_length, layout.checkpointed, layout.width if seeded else 1
-    )
+    block = layout.width if seeded else 1
+    builder = SequenceBuilder(chat, usable_context(weights, settings), layout.checkpointed, block)
     drafting = not weights.recurrent  # A recurrent state cannot take back a wrong guess.
     return Engine(
         context=context,

@@ -1,10 +1,9 @@
 """Choosing a token from logits."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -34,7 +33,7 @@ class Sampling(msgspec.Struct, frozen=True):
     @classmethod
     def choose(
         cls, settings: Settings, metadata: Mapping[str, str], temperature: float | None = None
-    ) -> Sampling:
+    ) -> Self:
         """The user's values, then the profile's `temperature`, then the GGUF's if in range."""
         if settings.temperature is None:
             settings = msgspec.structs.replace(settings, temperature=temperature)

@@ -1,7 +1,5 @@
 """Decides which tokens of which requests go into the next batch. It needs no model."""
 
-from __future__ import annotations
-
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import count, islice

@@ -26,16 +26,8 @@ class SequenceBuilder:
     checkpointed: bool
     block: int
 
-    def for_reply(self, request: ModelRequest, prompt: list[int]) -> Sequence:
+    def build(self, request: ModelRequest, tokens: list[int]) -> Sequence:
         """Raises `ContextWindowOverflowError` if the prompt leaves no room for a reply."""
-        return self._sequence(request, prompt)
-
-    def for_hint(self, request: ModelRequest) -> Sequence:
-        """The whole blocks of tokens that the conversation's next prompt will start with."""
-        tokens = self.chat.prefix(request)
-        return self._sequence(request, tokens[: self._floor(len(tokens))])
-
-    def _sequence(self, request: ModelRequest, tokens: list[int]) -> Sequence:
         if len(tokens) >= self.context_length:
             raise ContextWindowOverflowError(
                 f"the prompt needs {len(tokens)} tokens but the context holds "
@@ -46,25 +38,24 @@ class SequenceBuilder:
             return Sequence(owner, tokens, "system")
         return Sequence(owner, tokens, "latest", self._checkpoints(request, tokens))
 
+    def for_hint(self, request: ModelRequest) -> Sequence:
+        """The whole blocks of tokens that the conversation's next prompt will start with."""
+        tokens = self.chat.prefix(request)
+        return self.build(request, tokens[: self._floor(len(tokens))])
+
     def _checkpoints(self, request: ModelRequest, tokens: list[int]) -> dict[int, Kind]:
         """Where other conversations, and this one's next turn, may part from this prompt."""
         if not self.checkpointed:
             return {}
         # A template may render the opening of a reply differently once the reply is history.
-        later = replace(
-            request, messages=(*request.messages, Message("assistant", [TextBlock("a")]))
-        )
-        parts: dict[Kind, ModelRequest] = {
-            "checkpoint": later,
-            "system": replace(request, messages=()),
-        }
-        stops = {
-            self._floor(
-                min(common_prefix_length(self.chat.prefix(part), tokens), len(tokens) - 1)
-            ): kind
-            for kind, part in parts.items()
-        }
-        return {stop: kind for stop, kind in stops.items() if stop > 0}
+        later = (*request.messages, Message("assistant", [TextBlock("a")]))
+
+        def stop(messages: tuple[Message, ...]) -> int:
+            prefix = self.chat.prefix(replace(request, messages=messages))
+            return self._floor(common_prefix_length(prefix, tokens[:-1]))
+
+        stops: dict[int, Kind] = {stop(later): "checkpoint", stop(()): "system"}
+        return {position: kind for position, kind in stops.items() if position > 0}
 
     def _floor(self, length: int) -> int:
         return length - length % self.block

@@ -39,10 +39,8 @@ class DiskSnapshots:
     def save(self, owner: Owner, seq_id: int, tokens: list[int], used_ns: int) -> None:
         """A state never displaces one that was used later than `used_ns`."""
         files = self._files(owner)
-        if (
-            not files
-            or len(tokens) - common_prefix_length(self.tokens(owner), tokens) < MIN_SNAPSHOT_TOKENS
-        ):
+        unsaved = len(tokens) - common_prefix_length(self.tokens(owner), tokens)
+        if not files or unsaved < MIN_SNAPSHOT_TOKENS:
             return
         index, data = files
         try:

@@ -4,8 +4,6 @@ There, dense attention is about twice as quick as flash attention for each cell,
 cell up to the last one in use, whoever holds it.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,9 +51,8 @@ class OffloadingContext(KVContext):
         """Offload all that this sequence will not use."""
         for slot in cache.slots:
             if (slot.owner, slot.kind) != (owner, kind):
-                self._offload(
-                    slot, max(cache.shared(slot), common_prefix_length(slot.tokens, tokens))
-                )
+                needed = common_prefix_length(slot.tokens, tokens)
+                self._offload(slot, max(cache.shared(slot), needed))
 
     def before_step(self, cache: PrefixCache) -> None:
         """Offload what has been idle for a while, and close wide gaps in the pool."""

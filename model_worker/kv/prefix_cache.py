@@ -1,7 +1,5 @@
 """Prefix caching: which tokens each llama.cpp sequence holds, and which cells they share."""
 
-from __future__ import annotations
-
 import time
 from bisect import bisect_left
 from collections import Counter
@@ -127,10 +125,8 @@ class PrefixCache:
         slot = self._new(owner, kind, sparing=source)
         assert slot, "the scheduler leaves two slots idle"
         slot.busy = True
-        if (
-            common_prefix_length(saved, tokens) >= length + MIN_SNAPSHOT_TOKENS
-            and len(saved) <= spare
-        ):
+        gain = common_prefix_length(saved, tokens) - length
+        if gain >= MIN_SNAPSHOT_TOKENS and len(saved) <= spare:
             self._drop_older(slot)
             self._restore(slot, tokens, len(saved))
             source, length = self.match(tokens)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from llguidance import LLMatcher, LLParserLimits
 
@@ -23,21 +24,15 @@ _LIMITS = LLParserLimits(
 )
 
 
+@dataclass
 class Grammar:
     """The grammars for one set of tools and one output schema, each compiled on first use."""
 
-    def __init__(
-        self,
-        vocabulary: Vocabulary,
-        dialect: Dialect,
-        tools: Mapping[str, Schema],
-        output: Schema | None,
-    ) -> None:
-        self._vocabulary = vocabulary
-        self._dialect = dialect
-        self._tools = tools
-        self._output = output
-        self._compiled: dict[Goal, LLMatcher] = {}
+    vocabulary: Vocabulary
+    dialect: Dialect
+    tools: Mapping[str, Schema]
+    output: Schema | None
+    _compiled: dict[Goal, LLMatcher] = field(default_factory=dict)
 
     def matcher(self, goal: Goal, written: str) -> LLMatcher | None:
         """A new matcher that has read `written`, or `None` if the grammar does not allow that."""
@@ -50,7 +45,7 @@ class Grammar:
 
     def spell(self, markup: str) -> list[int]:
         """Some tokens that spell `markup`, with markers as single tokens."""
-        greedy = self._vocabulary.guidance.greedy_tokenize
+        greedy = self.vocabulary.guidance.greedy_tokenize
         pieces = self._split(markup)
         return [
             t for piece in pieces for t in ([piece] if isinstance(piece, int) else greedy(piece))
@@ -58,7 +53,7 @@ class Grammar:
 
     def _split(self, markup: str) -> list[str | int]:
         """Text, and the ids of the markers in it that llguidance matches only as tokens."""
-        markers, is_special = self._vocabulary.markers, self._vocabulary.guidance.is_special_token
+        markers, is_special = self.vocabulary.markers, self.vocabulary.guidance.is_special_token
         found = [s for s, token in markers.items() if s and s in markup and is_special(token)]
         pattern = "|".join(map(re.escape, sorted(found, key=len, reverse=True))) or "(?!)"
         pieces = filter(None, re.split(f"({pattern})", markup))
@@ -66,33 +61,33 @@ class Grammar:
 
     def _compile(self, goal: Goal) -> LLMatcher:
         """A schema that llguidance refuses is replaced by any object. The others are kept."""
-        matcher = self._build(goal, self._tools, self._output)
+        matcher = self._build(goal, self.tools, self.output)
         if not matcher.is_error():
             return matcher
         tools = {
             name: {} if self._build("calls", {name: schema}, None).is_error() else schema
-            for name, schema in self._tools.items()
+            for name, schema in self.tools.items()
         }
-        matcher = self._build(goal, tools, self._output)
+        matcher = self._build(goal, tools, self.output)
         return self._build(goal, tools, {}) if matcher.is_error() else matcher
 
     def _build(self, goal: Goal, tools: Mapping[str, Schema], output: Schema | None) -> LLMatcher:
-        lark, dialect = LarkBuilder(self._split), self._dialect
+        lark, dialect = LarkBuilder(self._split), self.dialect
         options = [self._calls(lark, tools)] if tools else []
         if goal != "calls":
             options = [_optional(lark, dialect.lead) + calls for calls in options]
             answer = lark.value(output, output or {}, JSON)
             options.append(f"{_optional(lark, dialect.before_answer)} {answer}")
         opener = dialect.think[0]
-        if goal == "reply" and any(marker in opener for marker in self._vocabulary.markers):
+        if goal == "reply" and any(marker in opener for marker in self.vocabulary.markers):
             space = dialect.lead if dialect.lead.isspace() else ""
             options.append(rf"{_optional(lark, space)}{lark.markup(opener)} /(?s:.+)/")
         lead = either([lark.markup(dialect.after_think), ""]) if goal == "answer" else ""
         source = lark.source(f"{lead} {either(options)}")
-        return LLMatcher(self._vocabulary.guidance, source, log_level=0, limits=_LIMITS)
+        return LLMatcher(self.vocabulary.guidance, source, log_level=0, limits=_LIMITS)
 
     def _calls(self, lark: LarkBuilder, tools: Mapping[str, Schema]) -> str:
-        dialect = self._dialect
+        dialect = self.dialect
         arguments = {name: lark.arguments(tools[name], dialect.notation) for name in tools}
         call = lark.define(either(_form(lark, form, arguments) for form in dialect.forms))
         more = "" if dialect.between is None else f"({lark.markup(dialect.between)} {call})*"

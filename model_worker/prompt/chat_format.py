@@ -58,26 +58,20 @@ class ChatFormat:
         entry = known_dialect(source, dialect)
         if entry and entry.template and not template:
             source = (files(dialects) / entry.template).read_text(encoding="utf-8")
-        self.profile = profile_for(vocabulary.metadata, reasoning)
-        self._template = Template(
-            source, _variables(source, vocabulary, bool(self.profile.reasoning))
-        )
-        self.dialect, self.fallback_reason = detect_dialect(
-            self._template, vocabulary, entry, dialect
-        )
+        self.profile = profile = profile_for(vocabulary.metadata, reasoning)
+        variables = _variables(source, vocabulary, profile.reasoning)
+        self._template = compiled = Template(source, variables)
+        self.dialect, self.fallback_reason = detect_dialect(compiled, vocabulary, entry, dialect)
         self._encoder = PromptEncoder(vocabulary, self.dialect.markup)
-        self._caps = probe(self._template, self.dialect.own_prompt)
+        self._escape = self._encoder.escape_special
+        self._caps = probe(compiled, self.dialect.own_prompt)
         opener, closer = self.dialect.think
         ending = self._template.render([turn("user", "u")]).rstrip()
         # A prompt that ends with an empty think block keeps it in the next cycle's history.
         blank = "\n" if ending.endswith(f"{opener}\n\n{closer}") else ""
-        self._messages = MessageAdapter(
-            self.dialect, self._caps, self._encoder.escape_special, blank
-        )
+        self._messages = MessageAdapter(self.dialect, self._caps, self._escape, blank)
         self._shown = lru_cache(maxsize=16)(self._show_tools)
-        self._decoders = DecoderFactory(
-            vocabulary, self.dialect, self._template, self.profile, stop
-        )
+        self._decoders = DecoderFactory(vocabulary, self.dialect, compiled, profile, stop)
 
     def prompt(self, request: ModelRequest) -> list[int]:
         return self._encoder.encode(self._render(request)[0])
@@ -111,9 +105,7 @@ class ChatFormat:
         if request.output_schema is not None:
             messages = _ask_for(request.output_schema, messages)
         tools, tool_prompt = self._shown(msgspec.json.encode(request.tools))
-        system = "\n\n".join(
-            filter(None, (self._encoder.escape_special(request.system_prompt), tool_prompt))
-        )
+        system = "\n\n".join(filter(None, (self._escape(request.system_prompt), tool_prompt)))
         text = self._template.render(self._messages.turns(system, messages), tools)
         if tools and not self.profile.reasoning:
             text = self.profile.guide(text)
@@ -139,7 +131,7 @@ class ChatFormat:
 
     def _resume(self, reply: Message, opened: bool) -> str:
         """An unfinished reply as the model wrote it, to follow the template's prompt."""
-        dialect, escape = self.dialect, self._encoder.escape_special
+        dialect, escape = self.dialect, self._escape
         reasoning, text = reasoning_of(reply), ""
         if reasoning or opened:
             text = ("" if opened else dialect.think[0] + "\n") + escape(reasoning)
@@ -153,9 +145,7 @@ class ChatFormat:
         for spec in msgspec.json.decode(encoded, type=list[ToolSpec]):
             parameters = shown_schema(spec.input_schema, dialect.plain_schemas)
             _reveal(parameters, dialect.hidden_names)
-            tools.append(
-                self._encoder.escape_special(tool_entry(spec.name, spec.description, parameters))
-            )
+            tools.append(self._escape(tool_entry(spec.name, spec.description, parameters)))
         shown: list[Turn] = list(map(_Tool, tools))
         # A template that rewrites schemas can fail on one that it did not expect.
         if not tools or (self._caps.tools and self._template.attempt([turn("user", "u")], shown)):
@@ -181,7 +171,7 @@ def _own_template(vocabulary: Vocabulary) -> str:
     )
 
 
-def _variables(source: str, vocabulary: Vocabulary, thinking: bool) -> dict[str, object]:
+def _variables(source: str, vocabulary: Vocabulary, thinking: bool | int) -> dict[str, object]:
     # Hy3 has a level of effort for no reasoning, and takes that one unless it is given another.
     on, off = ("high", "no_think") if "'no_think'" in source else (None, "low")
     effort = on if thinking else off
@@ -191,7 +181,7 @@ def _variables(source: str, vocabulary: Vocabulary, thinking: bool) -> dict[str,
             name: "" if token is None else vocabulary.detokenize([token])
             for name, token in ends.items()
         },
-        "enable_thinking": thinking,
+        "enable_thinking": bool(thinking),
         **({"reasoning_effort": effort} if effort else {}),
         # Llama 3 would otherwise put the tools in the first user message, which a trim replaces.
         "tools_in_user_message": False,
@@ -201,9 +191,8 @@ def _variables(source: str, vocabulary: Vocabulary, thinking: bool) -> dict[str,
 def _ask_for(schema: Schema, messages: Sequence[Message]) -> list[Message]:
     """Add the output schema to the latest prompt, so that the system block stays as it was."""
     asked = list(messages)
-    note = instructions.OUTPUT_PROMPT.format(
-        schema=json.dumps(shown_schema(schema), ensure_ascii=False)
-    )
+    shown = json.dumps(shown_schema(schema), ensure_ascii=False)
+    note = instructions.OUTPUT_PROMPT.format(schema=shown)
     for index in reversed(range(len(asked))):
         if asked[index].role == "user" and asked[index].text:
             asked[index] = Message("user", (*asked[index].content, TextBlock(note)))

@@ -50,12 +50,8 @@ class PromptEncoder:
             return self._escaped.sub(rf"\g<0>{SPLIT}", value)
         if isinstance(value, dict):
             # One template writes a schema's keys as tags.
-            return {
-                (
-                    SPLIT + key if key in self._cores else self.escape_special(key)
-                ): self.escape_special(item)
-                for key, item in value.items()
-            }
+            keys = (SPLIT + k if k in self._cores else self.escape_special(k) for k in value)
+            return dict(zip(keys, map(self.escape_special, value.values()), strict=True))
         return [self.escape_special(item) for item in value] if isinstance(value, list) else value
 
     def encode(self, text: str) -> list[int]:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from loopl_actors.protocol.content import Message, ReasoningBlock, TextBlock, ToolResult, ToolUse
@@ -12,35 +13,27 @@ from model_worker.prompt.template_caps import TemplateCaps, call_entry, turn
 CONTINUE = "Continue."
 
 
+@dataclass(frozen=True)
 class MessageAdapter:
-    """`escape_special` is applied to all text. `blank_reasoning` is for a call with none."""
+    """`escape` is applied to all text. `blank_reasoning` stands in where a call has none."""
 
-    def __init__(
-        self,
-        dialect: Dialect,
-        caps: TemplateCaps,
-        escape_special: Callable[[Any], Any],
-        blank_reasoning: str,
-    ) -> None:
-        self._dialect = dialect
-        self._caps = caps
-        self._escape = escape_special
-        self._blank_reasoning = blank_reasoning
+    dialect: Dialect
+    caps: TemplateCaps
+    escape: Callable[[Any], Any]
+    blank_reasoning: str
 
     def turns(self, system: str, messages: Sequence[Message]) -> list[Turn]:
-        """Turns that start with the user and await a reply. `system` is already guarded."""
+        """Turns that start with the user and await a reply. `system` is already escaped."""
         turns: list[Turn] = []
         for message, results in _exchanges(messages):
             if message.role == "user":
                 strays = [result.marked for result in results]
-                self._user(
-                    turns, self._escape("\n\n".join(filter(None, [*strays, *_texts(message)])))
-                )
+                self._user(turns, "\n\n".join(filter(None, [*strays, *_texts(message)])))
             elif message.tool_uses or message.text.strip():
                 self._await_reply(turns)
                 self._assistant(turns, message, results)
         self._await_reply(turns)
-        if system and self._caps.system:
+        if system and self.caps.system:
             turns.insert(0, turn("system", system))
         elif system:
             turns[0]["content"] = f"{system}\n\n{turns[0]['content']}"
@@ -53,48 +46,48 @@ class MessageAdapter:
             turns.append(turn("user", CONTINUE))
 
     def _user(self, turns: list[Turn], text: str) -> None:
-        if not text:
+        if not (text := self.escape(text)):
             return
         last = turns[-1]["role"] if turns else None
-        if last == "user" and not self._caps.repeated_user:
+        if last == "user" and not self.caps.repeated_user:
             turns[-1]["content"] += f"\n\n{text}"
             return
-        if last == "tool" and self._dialect.bridge is not None:
-            turns.append(turn("assistant", self._dialect.bridge))
+        if last == "tool" and self.dialect.bridge is not None:
+            turns.append(turn("assistant", self.dialect.bridge))
         turns.append(turn("user", text))
 
     def _assistant(self, turns: list[Turn], message: Message, results: list[ToolResult]) -> None:
-        text, reasoning = self._escape(message.text), self._escape(reasoning_of(message))
+        text, reasoning = self.escape(message.text), self.escape(reasoning_of(message))
         if not message.tool_uses:
             turns.append(turn("assistant", text))
             return
-        if self._dialect.preamble_is_reasoning and self._caps.reasoning_key:
+        if self.dialect.preamble_is_reasoning and self.caps.reasoning_key:
             text, reasoning = "", "\n\n".join(filter(None, (reasoning, text)))
         pairs = list(zip(message.tool_uses, results, strict=True))
-        together = self._caps.parallel_calls and self._dialect.between is not None
+        together = self.caps.parallel_calls and self.dialect.between is not None
         for group in [pairs] if together else [[pair] for pair in pairs]:
             turns.append(self._calls(text, reasoning, [use for use, _ in group]))
             self._results(turns, group)
             text = reasoning = ""
 
     def _calls(self, text: str, reasoning: str, uses: list[ToolUse]) -> Turn:
-        calls = [(self._escape(u.name), self._escape(u.arguments), _short_id(u)) for u in uses]
-        if not self._caps.calls:
-            return turn("assistant", "\n".join(filter(None, (text, self._dialect.write(calls)))))
-        content = text if text and self._caps.text_with_calls else self._caps.no_text
+        calls = [(self.escape(u.name), self.escape(u.arguments), _short_id(u)) for u in uses]
+        if not self.caps.calls:
+            return turn("assistant", "\n".join(filter(None, (text, self.dialect.write(calls)))))
+        content = text if text and self.caps.text_with_calls else self.caps.no_text
         entry = turn("assistant", content, tool_calls=[call_entry(*call) for call in calls])
-        if self._caps.reasoning_key and (reasoning := reasoning or self._blank_reasoning):
-            entry[self._caps.reasoning_key] = reasoning
+        if self.caps.reasoning_key and (reasoning := reasoning or self.blank_reasoning):
+            entry[self.caps.reasoning_key] = reasoning
         return entry
 
     def _results(self, turns: list[Turn], pairs: list[tuple[ToolUse, ToolResult]]) -> None:
-        texts = [self._escape(result.marked) for _, result in pairs]
-        if not self._caps.results:
+        texts = [self.escape(result.marked) for _, result in pairs]
+        if not self.caps.results:
             turns.append(turn("user", "\n".join(map(RESULT.format, texts))))
             return
         for (use, _), text in zip(pairs, texts, strict=True):
             turns.append(
-                turn("tool", text, name=self._escape(use.name), tool_call_id=_short_id(use))
+                turn("tool", text, name=self.escape(use.name), tool_call_id=_short_id(use))
             )
 
 

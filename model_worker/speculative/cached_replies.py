@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter, deque
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from functools import cached_property, partial
 from operator import eq
 from typing import NamedTuple
@@ -20,14 +20,7 @@ from model_worker.dialects.dialect import Dialect
 from model_worker.engine.generation import Generation
 from model_worker.kv.prefix_cache import Owner
 from model_worker.speculative.acceptance import Features
-from model_worker.speculative.proposer import (
-    END,
-    REPLY_START,
-    Corpus,
-    Proposer,
-    pack,
-    recent_inputs,
-)
+from model_worker.speculative.proposer import END, REPLY_START, Corpus, Proposer, inputs, pack
 
 _WORD = re.compile(r"\w+(?:[-./@:]\w+)*")  # A host, a path, an address or a price is one word.
 _EDGE = 300  # Characters. Of a longer text, only this much of each end is compared.
@@ -51,54 +44,38 @@ class CachedReplyProposer(Proposer):
     def _kept(self) -> deque[tuple[Owner, CachedReply]]:
         return deque(maxlen=_KEPT_REPLIES)
 
-    def corpora(self, request: ModelRequest, generation: Generation) -> list[Corpus]:
-        return [_Replies(self._adapted(request))]
+    def corpora(self, request: ModelRequest, generation: Generation) -> Iterator[Corpus]:
+        question = _question(request)
+        tools = () if question.after_result else request.tools  # A description is like a prompt.
+        replies = [_from_description(tool, self.dialect) for tool in tools]
+        replies += (cached for _, cached in self._kept)
+        text, sources = "", list[Adapted]()  # For each place in the text, the reply that is there.
+        for reply in _adapt(question, replies, partial(self.vocabulary.tokenize, special=True)):
+            text += REPLY_START + pack(reply.tokens) + END
+            sources += [reply] * (len(text) - len(sources))
+
+        def features(at: int, tail: str) -> Features:
+            cached, similarity, _, stale = sources[at]
+            return {
+                "bigram_disputed": 0,
+                "cached": 1,
+                "similarity": similarity,
+                "followed": similarity * text.endswith(tail, 0, at),
+                "described": cached.described,
+                "forced": ord(text[at]) in cached.forced,
+                "stale": ord(text[at]) in stale,
+            }
+
+        yield Corpus(text, features)
 
     def finish(self, request: ModelRequest, generation: Generation) -> None:
-        if generation.reply and not self.repeatable:
+        if generation.reply:
             text = self.vocabulary.detokenize(generation.reply[:_KEPT_TOKENS])
             cached = CachedReply(_question(request), text, frozenset(generation.forced))
             self._kept.append(((request.conversation, request.store), cached))
 
     def forget(self, owner: Owner) -> None:
         self._kept = deque([pair for pair in self._kept if pair[0] != owner], _KEPT_REPLIES)
-
-    def _adapted(self, request: ModelRequest) -> Iterator[Adapted]:
-        question = _question(request)
-        tools = () if question.after_result else request.tools  # A description is like a prompt.
-        replies = [_from_description(tool, self.dialect) for tool in tools]
-        replies += (cached for _, cached in self._kept)
-        yield from _adapt(question, replies, partial(self.vocabulary.tokenize, special=True))
-
-
-class _Replies(Corpus):
-    def __init__(self, replies: Iterable[Adapted]) -> None:
-        self._replies = replies  # Not read until a draft is wanted.
-
-    @cached_property
-    def _packed(self) -> tuple[str, list[Adapted]]:
-        """The replies as one text, and for each of its places the one that it lies in."""
-        text, sources = "", list[Adapted]()
-        for reply in self._replies:
-            text += REPLY_START + pack(reply.tokens) + END
-            sources += [reply] * (len(text) - len(sources))
-        return text, sources
-
-    def text(self, reply: str) -> str:
-        return self._packed[0]
-
-    def features(self, at: int, tail: str) -> Features:
-        text, sources = self._packed
-        cached, similarity, _, stale = sources[at]
-        return {
-            "bigram_disputed": 0,
-            "cached": 1,
-            "similarity": similarity,
-            "followed": similarity * text.endswith(tail, 0, at),
-            "described": cached.described,
-            "forced": ord(text[at]) in cached.forced,
-            "stale": ord(text[at]) in stale,
-        }
 
 
 class Question(NamedTuple):
@@ -136,7 +113,7 @@ class Adapted(NamedTuple):
 
 def _question(request: ModelRequest) -> Question:
     after_result = any(message.tool_results for message in request.messages[-1:])
-    return Question.of(" ".join(recent_inputs(request)[1]), after_result)
+    return Question.of(" ".join(inputs(request)[1]), after_result)
 
 
 def _from_description(tool: ToolSpec, dialect: Dialect) -> CachedReply:

@@ -1,7 +1,5 @@
 """What a batch of each width costs on this machine, and how many draft tokens pay."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Sequence
 from itertools import accumulate

@@ -1,7 +1,8 @@
 """Drafts a reply's next tokens by finding its last ones in the proposers' corpora."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from model_worker.engine.generation import Generation
@@ -40,10 +41,13 @@ class Lookup:
     chances fall where guesses miss and recover where they hold, at no cost in evaluation.
     """
 
-    def __init__(self, model: AcceptanceModel, generation: Generation, corpora: list[Corpus]):
-        self._model, self._generation = model, generation
-        self._corpora = sorted(corpora, key=lambda corpus: corpus.fallback)
+    def __init__(self, model: AcceptanceModel, generation: Generation, corpora: Iterable[Corpus]):
+        self._model, self._generation, self._given = model, generation, corpora
         self._reply = REPLY_START
+
+    @cached_property
+    def _corpora(self) -> list[Corpus]:
+        return sorted(self._given, key=lambda corpus: corpus.is_context)
 
     def draft(self) -> Iterator[Guess]:
         """Guesses, for as long as they have some chance and the reply has room."""
@@ -74,8 +78,9 @@ class Lookup:
     def _guesses(self, tail: str) -> list[tuple[str, Features]]:
         matches: list[_Match] = []
         for corpus in self._corpora:
-            match = _longest(corpus, corpus.text(self._reply), tail)
-            if match and not (corpus.fallback and any(m.length >= match.length for m in matches)):
+            text = corpus.text + self._reply if corpus.is_context else corpus.text
+            match = _longest(corpus, text, tail)
+            if match and not (corpus.is_context and any(m.length >= match.length for m in matches)):
                 matches.append(match)
         return [(match.guess, _features(match, matches, tail)) for match in matches]
 

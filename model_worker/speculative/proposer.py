@@ -1,8 +1,8 @@
 """What a source of draft tokens must provide: texts in which to look up a reply's last tokens."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.model import ModelRequest
@@ -22,48 +22,43 @@ def pack(tokens: Iterable[int]) -> str:
     return "".join(map(chr, tokens))
 
 
-class Corpus:
-    """Packed tokens that one reply may repeat."""
+class Corpus(NamedTuple):
+    """Packed tokens that a reply may repeat."""
 
-    fallback = False
-    """Its match counts only if it is longer than those of the others."""
-
-    def text(self, reply: str) -> str:
-        """What to search, given the reply so far."""
-        raise NotImplementedError
-
-    def features(self, at: int, tail: str) -> Features:
-        """Its own evidence that the token `at` this place follows the reply's `tail`."""
-        return {}
+    text: str
+    features: Callable[[int, str], Features] = lambda at, tail: {}
+    """More evidence that the token `at` this place follows the reply's `tail`."""
+    is_context: bool = False
+    """The reply continues it. Its match counts only where it is longer than the others'."""
 
 
 @dataclass
 class Proposer:
-    """Lives as long as the worker. When `repeatable`, one reply must not affect another."""
+    """One source of drafts, which lives as long as the worker."""
 
     vocabulary: Vocabulary
     dialect: Dialect
-    repeatable: bool
     weights: ClassVar[Features] = {}
     """The starting weight of each feature that its corpora add."""
 
-    def corpora(self, request: ModelRequest, generation: Generation) -> list[Corpus]:
+    def corpora(self, request: ModelRequest, generation: Generation) -> Iterator[Corpus]:
+        """The texts to search for one reply. They are not asked for until they are needed."""
         raise NotImplementedError
 
     def finish(self, request: ModelRequest, generation: Generation) -> None:
-        """A reply has ended."""
+        """A reply has ended, and may be drafted from in later ones."""
 
     def forget(self, owner: Owner) -> None:
         """Drop whatever is kept of a conversation's text."""
 
 
-def recent_inputs(request: ModelRequest) -> tuple[list[str], list[str]]:
+def inputs(request: ModelRequest) -> tuple[list[str], list[str]]:
     """Recent prompts and tool results: those before the latest prompt, and those from it on."""
     recent = request.messages[-_RECENT_MESSAGES:]
     turn = max((n for n, m in enumerate(recent) if m.role == "user" and m.text), default=0)
-    return _inputs(recent[:turn]), _inputs(recent[turn:])
+    return _texts(recent[:turn]), _texts(recent[turn:])
 
 
-def _inputs(messages: Iterable[Message]) -> list[str]:
+def _texts(messages: Iterable[Message]) -> list[str]:
     users = (message for message in messages if message.role == "user")
     return [text for m in users for text in (m.text, *(r.content for r in m.tool_results)) if text]

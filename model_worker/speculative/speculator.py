@@ -31,14 +31,14 @@ class Speculator(Drafter):
     def __init__(self, vocabulary: Vocabulary, dialect: Dialect, *, repeatable: bool) -> None:
         self.costs = nominal() if repeatable else BatchCostModel()
         self._vocabulary, self._repeatable = vocabulary, repeatable
-        self._proposers = [make(vocabulary, dialect, repeatable) for make in PROPOSERS]
+        self._proposers = [make(vocabulary, dialect) for make in PROPOSERS]
         self._weights = {name: w for each in PROPOSERS for name, w in each.weights.items()}
         self._model = AcceptanceModel(self._weights)
         self._replies: dict[Generation, tuple[ModelRequest, Lookup]] = {}
 
     def start(self, request: ModelRequest, generation: Generation) -> None:
         model = AcceptanceModel(self._weights) if self._repeatable else self._model
-        corpora = [each for p in self._proposers for each in p.corpora(request, generation)]
+        corpora = (each for p in self._proposers for each in p.corpora(request, generation))
         self._replies[generation] = request, Lookup(model, generation, corpora)
 
     def propose(
@@ -60,8 +60,8 @@ class Speculator(Drafter):
         self.costs.observe(width, seconds)
 
     def finish(self, generation: Generation) -> None:
-        if generation in self._replies:
-            request, lookup = self._replies.pop(generation)
+        if (reply := self._replies.pop(generation, None)) and not self._repeatable:
+            request, lookup = reply
             lookup.learn()
             for proposer in self._proposers:
                 proposer.finish(request, generation)

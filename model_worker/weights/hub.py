@@ -66,7 +66,7 @@ def _download(repository: str, quant: str | None, progress: Progress) -> tuple[P
             name,
             revision=info.sha,
             force_download=(folder / name).exists(),
-            tqdm_class=_meter(report, sizes[name] or 0),
+            tqdm_class=_progress_bar(report, sizes[name] or 0),
         )
         done += sizes[name] or 0
         report(0)
@@ -82,14 +82,14 @@ def _whole(path: Path, size: int | None) -> bool:
     return path.exists() and size in (None, path.stat().st_size)
 
 
-def _meter(report: Callable[[int], None], size: int) -> type[tqdm]:
+def _progress_bar(report: Callable[[int], None], size: int) -> type[tqdm]:
     """A progress bar for the client, which tells `report` how many of a file's bytes have come.
 
     Xet writes only whole blocks of up to 64 MB, in order, so the bytes written stand still for long
     stretches. The bytes received are compressed, so they fall short. The larger count is used.
     """
 
-    class Meter(tqdm):
+    class ProgressBar(tqdm):
         written = received = 0
 
         def __init__(self, **options: Any) -> None:
@@ -106,7 +106,7 @@ def _meter(report: Callable[[int], None], size: int) -> type[tqdm]:
         def set_transfer_postfix_str(self, text: str, refresh: bool = True) -> None:
             """The client calls this beside `update_transfer`, and stops reporting if that fails."""
 
-    return Meter
+    return ProgressBar
 
 
 def _cache(repository: str) -> Path:
