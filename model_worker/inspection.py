@@ -40,15 +40,7 @@ def inspect(path: Path, command: wire.Inspect) -> wire.Inspection:
 
 def measure(weights: llama.Weights, layout: Layout) -> wire.Memory:
     with llama.logged() as lines:
-        # An offloading context starts small, so this is the one that it grows into.
-        llama.Context(
-            weights,
-            cells=layout.cells,
-            sequences=layout.slots,
-            width=layout.width,
-            threads=1,
-            dense=layout.compact,
-        )
+        layout.context(weights, threads=1, full=True)
     log = "\n".join(lines)
     cache, buffers = (
         round(sum(map(float, mebibytes)) * 2**20)

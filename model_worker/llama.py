@@ -231,9 +231,8 @@ class Weights:
             raise ModelUnavailableError(f"{path} is not a chat model; choose an instruct GGUF")
         self.size: int = lib.llama_model_size(model)
         self.trained_context: int = lib.llama_model_n_ctx_train(model)
-        self.recurrent: bool = lib.llama_model_is_recurrent(model) or lib.llama_model_is_hybrid(
-            model
-        )
+        hybrid = lib.llama_model_is_hybrid(model)
+        self.recurrent: bool = hybrid or lib.llama_model_is_recurrent(model)
         self.window: int = lib.llama_model_n_swa(model)
         self.vocabulary_size: int = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from loopl_actors.protocol.errors import ModelCrashedError
@@ -14,22 +15,19 @@ if TYPE_CHECKING:
     from model_worker.output.decoder import ConstrainedDecoder
 
 
+@dataclass(eq=False)
 class Generation:
-    """`tokens` are the prompt and the reply so far. They stop at the reply's end or at `limit`."""
+    """`tokens` start as a copy of the prompt, and grow until the reply ends or up to `limit`."""
 
-    def __init__(
-        self,
-        prompt: Sequence[int],
-        limit: int,
-        decoder: ConstrainedDecoder,
-        sampler: Sampler,
-        retokenizer: Retokenizer | None = None,
-    ) -> None:
-        self.tokens = list(prompt)
-        self.prompt_length = len(prompt)
-        self.limit = limit
+    tokens: list[int]
+    limit: int
+    decoder: ConstrainedDecoder
+    sampler: Sampler
+    retokenizer: Retokenizer | None = None
+
+    def __post_init__(self) -> None:
+        self.tokens, self.prompt_length = list(self.tokens), len(self.tokens)
         self.forced: set[int] = set()  # The tokens that the grammar decided.
-        self._decoder, self._sampler, self._retokenizer = decoder, sampler, retokenizer
         self._events: list[StreamEvent] = [MessageStart()]
 
     @property
@@ -42,7 +40,7 @@ class Generation:
 
     @property
     def ended(self) -> bool:
-        return self._decoder.ended is not None or self.room <= 0
+        return self.decoder.ended is not None or self.room <= 0
 
     def advance(self, draft: Sequence[int], logits: Callable[[int], Logits]) -> int:
         """Sample on for as long as the reply follows `draft`; return how many tokens did.
@@ -66,7 +64,7 @@ class Generation:
 
     def force(self) -> None:
         """Append the tokens that the grammar has already decided."""
-        while not self.ended and (forced := self._decoder.forced()):
+        while not self.ended and (forced := self.decoder.forced()):
             for token in forced:
                 if not self.ended:
                     self.forced.add(token)
@@ -76,25 +74,25 @@ class Generation:
         """The events since the last call. Do not call it again once the reply has ended."""
         events, self._events = self._events, []
         if self.ended:
-            events += self._decoder.close(self._decoder.ended or "max_tokens")
+            events += self.decoder.close(self.decoder.ended or "max_tokens")
         return events
 
     def _choose(self, logits: Logits) -> int:
-        self._sampler.penalise(logits, self.tokens)
-        self._decoder.bias(logits)
+        self.sampler.penalise(logits, self.tokens)
+        self.decoder.bias(logits)
         try:
-            token = self._sampler.pick(logits)
+            token = self.sampler.pick(logits)
         except ArithmeticError as error:  # The cache may be spoilt too, so start afresh.
             raise ModelCrashedError(f"llama.cpp gave no usable logits: {error}") from error
-        if self._decoder.allows(token):
+        if self.decoder.allows(token):
             return token
-        self._decoder.mask(logits)
-        return self._sampler.pick(logits)
+        self.decoder.mask(logits)
+        return self.sampler.pick(logits)
 
     def _retokenize(self) -> int:
         """Put the latest tokens in their usual form. Returns how many are unchanged."""
         start = max(self.prompt_length, len(self.tokens) - WINDOW)
-        if self._retokenizer and (change := self._retokenizer.retokenize(self.tokens[start:])):
+        if self.retokenizer and (change := self.retokenizer.retokenize(self.tokens[start:])):
             same, rest = change
             if start + same + len(rest) <= self.limit:
                 self.tokens[start + same :] = rest
@@ -103,4 +101,4 @@ class Generation:
 
     def _push(self, token: int) -> None:
         self.tokens.append(token)
-        self._events += self._decoder.push(token)
+        self._events += self.decoder.push(token)

@@ -109,11 +109,12 @@ class Layout(NamedTuple):
             gpu_layers=settings.gpu_layers if weights.on_gpu else 0,
         )
 
-    def context(self, weights: llama.Weights, threads: int) -> KVContext:
-        make = OffloadingContext if self.compact else KVContext
-        return make(
-            weights, cells=self.cells, sequences=self.slots, width=self.width, threads=threads
-        )
+    def context(self, weights: llama.Weights, threads: int, full: bool = False) -> KVContext:
+        """An offloading context starts small. With `full`, this is the one that it grows into."""
+        shape = {"cells": self.cells, "sequences": self.slots, "width": self.width}
+        if self.compact and not full:
+            return OffloadingContext(weights, threads=threads, **shape)
+        return KVContext(weights, threads=threads, dense=self.compact, **shape)
 
 
 def prepare_chat(vocabulary: llama.Vocabulary, settings: wire.Settings) -> ChatFormat:

@@ -1,4 +1,7 @@
-"""Reads a call's arguments in a dialect's notation, and streams them out as JSON."""
+"""Reads a call's arguments in a dialect's notation, and streams them out as JSON.
+
+Arguments that are malformed or cut off are emitted as far as they go, and not closed.
+"""
 
 import json
 import re
@@ -19,29 +22,11 @@ _KEY = re.compile(r"[^:=<>(){}\[\],\n]*")
 _HEX_DIGITS = {"u": 4, "x": 2, "U": 8}
 
 
-def read_arguments(
-    scanner: Scanner,
-    notation: Notation,
-    schema: Schema,
-    tail: str,
-    emit: Sink,
-    unconstrain: Callable[[], None],
-) -> Reading[None]:
-    """Arguments that are malformed or cut off are emitted as far as they go, and not closed.
-
-    `tail` is the markup that follows them. `unconstrain` is called when the text is accepted in a
-    way that the grammar reads differently.
-    """
-    if notation.tagged:
-        return _read_tags(scanner, notation, schema, tail, emit, unconstrain)
-    return _read_literal(scanner, notation, emit)
-
-
 def _escaped(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-def _read_literal(scanner: Scanner, notation: Notation, emit: Sink) -> Reading[None]:
+def read_literal(scanner: Scanner, notation: Notation, emit: Sink) -> Reading[None]:
     quotes = (*notation.inner.quotes, '"', "'")
     closers: list[str] = []
     last = ""
@@ -105,7 +90,7 @@ def _read_escape(scanner: Scanner) -> Reading[str]:
     return "\\\\"
 
 
-def _read_tags(
+def read_tags(
     scanner: Scanner,
     notation: Notation,
     schema: Schema,
@@ -113,6 +98,7 @@ def _read_tags(
     emit: Sink,
     unconstrain: Callable[[], None],
 ) -> Reading[None]:
+    """`tail` follows the arguments. `unconstrain` is called where the grammar would differ."""
     before, colon, after = notation.member
     closers: tuple[str, ...] = (after.rstrip(), after.strip())
     colons = dict.fromkeys(notation.colon(kind).rstrip() for kind in TYPES)
@@ -158,7 +144,7 @@ def _read_tag_value(
     parts: list[str] = []
     # The strings of an array or object may hold closing tags.
     if "string" not in types and (yield from scanner.sees("[{")):
-        yield from _read_literal(scanner, notation.inner.inner, parts.append)
+        yield from read_literal(scanner, notation.inner.inner, parts.append)
     end = yield from scanner.until(ends, parts.append)
     emit(_typed("".join(parts), types) if end else "".join(parts))
     return end

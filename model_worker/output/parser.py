@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from loopl_actors.protocol.schema import Schema
 from loopl_actors.protocol.stream import StreamEvent
 from model_worker.dialects.dialect import ARGS, FIELD, FIELDS, ID, INDEX, MARKER, NAME, Dialect
-from model_worker.output.arguments import read_arguments
+from model_worker.output.arguments import read_literal, read_tags
 from model_worker.output.blocks import Blocks, Kind
 from model_worker.output.scanner import Reading, Scanner
 
@@ -266,8 +266,11 @@ class Parser:
     def _call(self, name: str, tail: str) -> Reading[None]:
         self.blocks.call(name)
         schema, notation = self._tools.get(name, {}), self._dialect.notation
-        emit = self.blocks.delta
-        yield from read_arguments(self.scanner, notation, schema, tail, emit, self._unconstrain)
+        scanner, emit = self.scanner, self.blocks.delta
+        if notation.tagged:
+            yield from read_tags(scanner, notation, schema, tail, emit, self._unconstrain)
+        else:
+            yield from read_literal(scanner, notation, emit)
         self.blocks.end()
         yield from self._tail(tail)
 

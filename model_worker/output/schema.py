@@ -31,17 +31,13 @@ def parameter_types(schema: Schema, key: str) -> set[str]:
     return {option["type"] for option in variants({"anyOf": members}, schema)}
 
 
-class _TooTangledError(Exception):
-    pass
-
-
 def _options(schema: Schema, root: Schema) -> list[Schema]:
     """Combinators can multiply without bound, so past a fixed effort a schema allows anything."""
     steps = count()
 
     def expand(schema: Schema, seen: frozenset[str]) -> Iterator[Schema]:
         if next(steps) > _MAX_STEPS:
-            raise _TooTangledError
+            raise RecursionError
         rest = dict(schema)
         if (reference := rest.pop("$ref", None)) is not None:
             definition = {} if reference in seen else well_formed(target(reference, root))
@@ -59,7 +55,7 @@ def _options(schema: Schema, root: Schema) -> list[Schema]:
 
     try:
         return list(expand(schema, frozenset()))
-    except (_TooTangledError, RecursionError):
+    except RecursionError:
         return [{}]
 
 

@@ -27,8 +27,8 @@ class MessageAdapter:
         turns: list[Turn] = []
         for message, results in _exchanges(messages):
             if message.role == "user":
-                strays = [result.marked for result in results]
-                self._user(turns, "\n\n".join(filter(None, [*strays, *_texts(message)])))
+                texts = [block.text for block in message.content if isinstance(block, TextBlock)]
+                self._user(turns, "\n\n".join(filter(None, [r.marked for r in results] + texts)))
             elif message.tool_uses or message.text.strip():
                 self._await_reply(turns)
                 self._assistant(turns, message, results)
@@ -93,10 +93,6 @@ class MessageAdapter:
 
 def reasoning_of(message: Message) -> str:
     return "".join(block.text for block in message.content if isinstance(block, ReasoningBlock))
-
-
-def _texts(message: Message) -> list[str]:
-    return [block.text for block in message.content if isinstance(block, TextBlock)]
 
 
 def _exchanges(messages: Sequence[Message]) -> list[tuple[Message, list[ToolResult]]]:
