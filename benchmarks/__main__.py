@@ -2,43 +2,20 @@
 
 import argparse
 import compileall
+import json
 import os
 import platform
-import random
-import sys
 from importlib.metadata import version
 from pathlib import Path
 
-import msgspec
-
-from benchmarks import accuracy, bfcl, calls, loop, report, work
-from benchmarks.measure import ROOT, Measurement, measure
+from benchmarks import accuracy, bfcl, calls, levers, loop, report, speed, work
+from benchmarks.measure import ROOT
 from benchmarks.peer import server_binary
-from benchmarks.plan import Tuning
-from benchmarks.tuning import TUNED
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS
 from model_worker.weights import resolve
 from tests.support.llama_source import CACHE
 
 MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-
-
-def run(name: str, workload: Workload, side: str, options: argparse.Namespace) -> Measurement:
-    peer = None if side == "ours" else TUNED[name] if side == "tuned" else Tuning()
-    result = measure(workload, options.gguf, options.threads, peer)
-    print(f"{name}, {side}: {result.seconds:.1f} s", file=sys.stderr)
-    return result
-
-
-def speed(names: list[str], options: argparse.Namespace) -> str:
-    results: report.Results = {}
-    for name in names:
-        workload = WORKLOADS[name](random.Random(f"{options.seed} {name}"), options.scale)
-        results[name] = {side: run(name, workload, side, options) for side in options.sides}
-        (options.out / "speed.json").write_bytes(msgspec.json.encode(results))
-    (options.out / "speed.svg").write_text(report.chart(results))
-    return f"{report.ratios(results)}\n{report.details(results)}"
-
 
 REPORTS = {
     "loop": lambda options: loop.report(options.scale),
@@ -50,14 +27,23 @@ REPORTS = {
 }
 
 
+def option(text: str) -> tuple[str, object]:
+    name, _, value = text.partition("=")
+    return name, json.loads(value)
+
+
 def parse() -> argparse.Namespace:
     known = [*WORKLOADS, *REPORTS]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
     add("names", nargs="*", help=f"any of speed, {', '.join(known)}; all by default")
     add("--sides", nargs="+", choices=report.SIDES, default=list(report.SIDES))
-    add("--scale", type=float, default=1.0, help="the share of each workload to run, up to 1")
-    add("--seed", type=int, default=random.randrange(10**6), help="a new one by default")
+    add("--scale", type=float, default=1.0, help="how much of each workload to run")
+    add("--seed", type=int, help="that of the results in --out, or else a new one")
+    add("--runs", type=int, default=3, help="of the timed workloads, each on other inputs")
+    add("--off", nargs="+", choices=levers.LEVERS, default=[], help="levers of ours to switch off")
+    add("--option", nargs="+", type=option, default=[], help="for LocalModel, each as NAME=JSON")
+    add("--peer-flags", default="", help="more flags for the tuned peer's llama-server")
     add("--threads", type=int, default=min(os.cpu_count() or 1, 4), help="for both sides")
     add("--model", default=MODEL, help="SmolLM2 or SmolLM3, in any size or quantisation")
     add("--split", choices=bfcl.SPLITS, default="report", help="which of the leaderboard's rows")
@@ -65,8 +51,8 @@ def parse() -> argparse.Namespace:
     options = parser.parse_args()
     if unknown := set(options.names) - {"speed", *known}:
         parser.error(f"no benchmark is called {min(unknown)!r}; choose from {', '.join(known)}")
-    if not 0 < options.scale <= 1 or options.threads < 1:
-        parser.error("--scale must be above 0 and at most 1, and --threads at least 1")
+    if options.scale <= 0 or options.threads < 1:
+        parser.error("--scale must be above 0, and --threads at least 1")
     chosen = {*options.names, *(WORKLOADS if "speed" in options.names else ())}
     options.names = [name for name in known if name in chosen or not chosen]
     return options
@@ -76,6 +62,8 @@ def main() -> None:
     options = parse()
     options.gguf = resolve(options.model, lambda progress: None)
     options.out.mkdir(parents=True, exist_ok=True)
+    if timed := [name for name in options.names if name in WORKLOADS]:
+        options.seed = speed.settle_seed(options)
     for package in ("loopl_actors", "model_worker", "benchmarks"):
         compileall.compile_dir(ROOT / package, quiet=1)  # As pip did for the peers.
     if options.sides != ["ours"]:
@@ -85,16 +73,16 @@ def main() -> None:
             pass
     print(
         f"{options.gguf.name}, llama-cpp-python {version('llama-cpp-python')}, {options.threads} "
-        f"threads, {platform.system()} {platform.machine()}, seed {options.seed}, "
-        f"scale {options.scale:g}\n"
+        f"threads, {platform.system()} {platform.machine()}, scale {options.scale:g}"
+        f"{f', seed {options.seed}' if timed else ''}\n"
     )
 
     def publish(name: str, tables: str) -> None:
         (options.out / f"{name}.md").write_text(tables)
         print(f"## {name}\n\n{tables.rstrip()}\n", flush=True)
 
-    if timed := [name for name in options.names if name in WORKLOADS]:
-        publish("speed", speed(timed, options))
+    if timed:
+        publish("speed", speed.run(timed, options))
     for name in options.names:
         if name in REPORTS:
             publish(name, REPORTS[name](options))

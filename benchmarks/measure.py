@@ -1,15 +1,20 @@
-"""Run one workload on one side, in fresh processes and an empty folder, and check its answers."""
+"""Run one workload on one side, in fresh processes, and check its answers."""
 
 import os
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import msgspec
+import psutil
 from msgspec.structs import replace
 
+from benchmarks import levers
 from benchmarks.peer import template_flags
 from benchmarks.plan import Outcome, Plan, Reply, Tuning
 from benchmarks.workloads import Workload
@@ -27,51 +32,60 @@ ENVIRONMENT = os.environ | {
 
 
 class Measurement(msgspec.Struct, frozen=True):
+    """A task is `attempted` if it ended in an answer and, where it has tools, called one."""
+
     seconds: float
     prefilled: int
     generated: int
     peak_bytes: int
+    peak_unmapped_bytes: int
+    attempted: list[bool]
     passed: list[bool]
     replies: list[Reply]
 
 
-def measure(work: Workload, gguf: Path, threads: int, peer: Tuning | None) -> Measurement:
-    """Our side when `peer` is None; else Strands with those settings."""
-    setup = [("main" if work.cold else "warm-up", task.prompt) for task in work.setup]
-    together = work.shape == "one conversation"
+def measure(
+    work: Workload,
+    gguf: Path,
+    threads: int,
+    peer: Tuning | None,
+    folder: Path | None = None,
+    options: Mapping[str, Any] = {},
+    levers_off: Sequence[str] = (),
+) -> Measurement:
+    """Our side when `peer` is None; else Strands with those settings.
+
+    It works in `folder`, or else in a new one. `options` and `levers_off` change our side.
+    """
     plan = replace(
         side_plan(gguf, threads, peer),
+        options=dict(options),
         context=work.context,
         max_tokens=work.max_tokens,
         kit=work.kit,
-        warm_up=[] if work.cold else setup,
-        prompts=[("main" if together else f"c{n}", t.prompt) for n, t in enumerate(work.tasks)],
-        at_once=work.shape == "at once",
-        durable=work.cold and bool(setup),
+        files=work.files,
+        warm_up=work.warm_up,
+        background=work.background,
+        prompts=[task.step for task in work.tasks],
+        at_once=work.at_once,
+        pause=work.pause,
     )
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "files").mkdir()
-        for file, text in work.files.items():
-            (folder / "files" / file).write_text(text)
-        if plan.durable:
-            run_host(replace(plan, prompts=setup), folder)
+    with nullcontext(folder) if folder else tempfile.TemporaryDirectory() as place:
         launched = time.monotonic()
-        outcome = run_host(plan, folder)
-        edited = all(
-            (folder / "files" / file).read_text().strip() == text.strip()
-            for file, text in work.edited.items()
-        )
-    checks = zip(work.tasks, outcome.replies, strict=True)
-    passed = [task.passed(reply.answer, reply.calls) for task, reply in checks]
-    passed[-1] &= edited
+        outcome = run_host(plan, Path(place), **levers.environment(levers_off, ROOT))
+    replies = outcome.replies
+    starting = 0 if work.warm_up else outcome.began - launched
     return Measurement(
-        seconds=outcome.ended - (launched if work.cold else outcome.began),
+        seconds=starting + (max if work.at_once else sum)(reply.seconds for reply in replies),
         prefilled=outcome.prefilled,
         generated=outcome.generated,
         peak_bytes=outcome.peak_bytes,
-        passed=passed,
-        replies=outcome.replies,
+        peak_unmapped_bytes=outcome.peak_unmapped_bytes,
+        attempted=[bool(r.answer.strip() and (r.calls or work.kit == "none")) for r in replies],
+        passed=[
+            task.passed(r.answer, r.calls) for task, r in zip(work.tasks, replies, strict=True)
+        ],
+        replies=replies,
     )
 
 
@@ -83,11 +97,31 @@ def side_plan(gguf: Path, threads: int, peer: Tuning | None) -> Plan:
     return Plan("benchmarks.side_strands", str(gguf), threads, tuning)
 
 
-def run_host(plan: Plan, folder: Path) -> Outcome:
-    output = subprocess.check_output(
-        [sys.executable, "-m", "benchmarks.host"],
-        input=msgspec.json.encode(plan),
-        cwd=folder,
-        env=ENVIRONMENT | {"LOOPL_CACHE": str(folder / "cache")},
-    )
-    return msgspec.json.decode(output, type=Outcome)
+def run_host(plan: Plan, folder: Path, **environment: str) -> Outcome:
+    """`folder / "cache"` stands in for the user's cache folder."""
+    (folder / "cache").mkdir(exist_ok=True)
+    environment |= {"LOOPL_CACHE": str(folder / "cache")}
+    (folder / "plan.json").write_bytes(msgspec.json.encode(plan))
+    command, peak = [sys.executable, "-m", "benchmarks.host"], 0
+    with (folder / "plan.json").open() as given, (folder / "outcome.json").open("w") as taken:
+        host = subprocess.Popen(
+            command, stdin=given, stdout=taken, cwd=folder, env=ENVIRONMENT | environment
+        )
+    with host:
+        while host.poll() is None:
+            peak = max(peak, unmapped_bytes(host.pid))
+            time.sleep(0.5)
+    if host.returncode:
+        raise subprocess.CalledProcessError(host.returncode, command)
+    outcome = msgspec.json.decode((folder / "outcome.json").read_bytes(), type=Outcome)
+    return replace(outcome, peak_unmapped_bytes=peak)
+
+
+def unmapped_bytes(pid: int) -> int:
+    """What a process and its children have resident, less mapped files, which only Linux tells."""
+    try:
+        process = psutil.Process(pid)
+        sizes = [each.memory_info() for each in (process, *process.children())]
+    except psutil.NoSuchProcess:
+        return 0
+    return sum(size.rss - getattr(size, "shared", 0) for size in sizes)

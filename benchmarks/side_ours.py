@@ -1,22 +1,37 @@
-"""Our side: an `Agent` on a `LocalModel`, with nothing tuned."""
+"""Our side: an `Agent` on a `LocalModel`, with a store file and nothing tuned."""
 
+import asyncio
 from contextlib import asynccontextmanager
 
 from benchmarks.plan import MAX_CYCLES
 from loopl_actors import Agent, Budget, LocalModel, MaxTokensReachedError, Tool
+from loopl_actors.protocol.content import Message, ToolResult, ToolUse
 
 
 class Ours:
     def __init__(self, agent, model):
         self.agent, self.model = agent, model
 
-    async def ask(self, conversation, prompt):
+    async def ask(self, conversation, prompt, background):
         budget = Budget(max_iterations=MAX_CYCLES)
         try:
             result = await self.agent.invoke_async(prompt, conversation=conversation, budget=budget)
         except MaxTokensReachedError as error:
             return error.result.text, True
         return result.text if result.outcome == "answered" else "", False
+
+    def set_history(self, conversation, history):
+        messages = []
+        for turn in history:
+            messages.append(Message("user", turn.prompt))
+            for call, result in turn.calls:
+                messages.append(Message("assistant", [use := ToolUse(*call)]))
+                messages.append(Message("user", [ToolResult(use.id, result)]))
+            messages.append(Message("assistant", turn.answer))
+        self.agent.replace_messages(conversation, messages)
+
+    async def idle(self, seconds):
+        await asyncio.sleep(seconds)
 
     def totals(self):
         stats = self.model.stats()
@@ -25,13 +40,8 @@ class Ours:
 
 @asynccontextmanager
 async def open_side(plan, tools):
-    model = LocalModel(
-        plan.gguf,
-        context_length=plan.context,
-        max_tokens=plan.max_tokens,
-        temperature=0,
-        threads=plan.threads,
-    )
+    settings = {"context_length": plan.context, "max_tokens": plan.max_tokens, "temperature": 0}
+    model = LocalModel(plan.gguf, **{"threads": plan.threads, **settings, **plan.options})
     offered = [Tool(tool.name, tool.description, tool.schema, tool.function) for tool in tools]
-    async with Agent(model, tools=offered, store="agent.db" if plan.durable else None) as agent:
+    async with Agent(model, tools=offered, store="agent.db") as agent:
         yield Ours(agent, model)

@@ -1,14 +1,14 @@
 """The peer: Strands Agents on llama-server."""
 
+import asyncio
 import json
+import os
 import urllib.request
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 
 from benchmarks.peer import DIRECT, launch
 from benchmarks.plan import MAX_CYCLES
-
-SLOT_FILE = "slot.bin"
 
 
 class Strands:
@@ -21,15 +21,14 @@ class Strands:
         self.model = LlamaCppModel(url, timeout=3600, params=params)
         self.plan, self.url, self.agents = plan, url, {}
         self.tools = [agent_tool(tool) for tool in tools]
+        limit = plan.tuning.background_limit
+        self.background = asyncio.Semaphore(limit) if limit else nullcontext()
 
     def agent(self, conversation):
         from strands import Agent
-        from strands.session import FileSessionManager
 
         if conversation not in self.agents:
             options = {}
-            if self.plan.durable:
-                options["session_manager"] = FileSessionManager(conversation, "sessions")
             if self.plan.tuning.window:
                 options["conversation_manager"] = window(*self.plan.tuning.window)
             self.agents[conversation] = Agent(
@@ -37,15 +36,34 @@ class Strands:
             )
         return self.agents[conversation]
 
-    async def ask(self, conversation, prompt):
+    async def ask(self, conversation, prompt, background):
         from strands.types.exceptions import MaxTokensReachedException
 
         agent = self.agent(conversation)
         try:
-            result = await agent.invoke_async(prompt, limits={"turns": MAX_CYCLES})
+            async with self.background if background else nullcontext():
+                result = await agent.invoke_async(prompt, limits={"turns": MAX_CYCLES})
         except MaxTokensReachedException:
             return "".join(block.get("text", "") for block in agent.messages[-1]["content"]), True
         return str(result) if result.stop_reason == "end_turn" else "", False
+
+    def set_history(self, conversation, history):
+        messages = self.agent(conversation).messages
+        messages.clear()
+
+        def add(role, **block):
+            messages.append({"role": role, "content": [block]})
+
+        for turn in history:
+            add("user", text=turn.prompt)
+            for (name, arguments), text in turn.calls:
+                use = {"toolUseId": f"call_{len(messages)}"}
+                add("assistant", toolUse=use | {"name": name, "input": arguments})
+                add("user", toolResult=use | {"status": "success", "content": [{"text": text}]})
+            add("assistant", text=turn.answer)
+
+    async def idle(self, seconds):
+        """Neither Strands nor llama-server does anything between prompts, so nothing is slept."""
 
     def totals(self):
         with DIRECT.open(f"{self.url}/metrics") as page:
@@ -54,9 +72,38 @@ class Strands:
         names = ("llamacpp:prompt_tokens_total", "llamacpp:tokens_predicted_total")
         return tuple(int(float(values[name])) for name in names)
 
-    def slot(self, action):
-        body = json.dumps({"filename": SLOT_FILE}).encode()
-        DIRECT.open(urllib.request.Request(f"{self.url}/slots/0?action={action}", body)).close()
+    def request(self, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        with DIRECT.open(urllib.request.Request(self.url + path, data)) as response:
+            return json.load(response)
+
+    def slot_file(self):
+        """Saved state loads only in a server with the same number of slots."""
+        return f"{len(self.request('/slots'))}-slots.bin"
+
+    def slot(self, number, action):
+        self.request(f"/slots/{number}?action={action}", {"filename": self.slot_file()})
+
+    def save_used_slot(self):
+        used = max(self.request("/slots"), key=lambda slot: slot.get("n_prompt_tokens", 0))
+        self.slot(used["id"], "save")
+
+    def warm_slots(self, folder):
+        """Leave the server as long service would: with the tools read in each slot that it needs.
+
+        Loading the saved state only spares the benchmark the untimed minutes of reading them.
+        """
+        specs = self.agent("warm-up").tool_registry.get_all_tool_specs()
+        concurrent = self.plan.at_once or self.plan.background
+        for number in range(len(self.request("/slots")) if concurrent else 1):
+            if saved := (folder / self.slot_file()).exists():
+                self.slot(number, "restore")
+            messages = [{"role": "user", "content": [{"text": f"Say {number}."}]}]
+            body = self.model._format_request(messages, specs, None)
+            body |= {"id_slot": number, "max_tokens": 1, "stream": False}
+            self.request("/v1/chat/completions", body)
+            if concurrent and not saved:
+                self.slot(number, "save")
 
 
 def agent_tool(tool):
@@ -86,17 +133,19 @@ def window(low, high):
 
 @asynccontextmanager
 async def open_side(plan, tools):
+    folder = Path(os.environ["LOOPL_CACHE"])  # Each side keeps there what outlasts a process.
     flags = ["--threads", str(plan.threads), "--ctx-size", str(plan.context), "--metrics"]
-    flags += plan.tuning.flags
-    if plan.tuning.save_slot:
-        flags += ["--slot-save-path", "."]
+    flags += ["--offline", "--slot-save-path", folder, *plan.tuning.flags]
     with launch(Path(plan.gguf), flags, **plan.tuning.environment) as server:
         side = Strands(plan, tools, server.url)
-        side.agent((plan.warm_up or plan.prompts)[0][0])
+        side.agent((plan.warm_up or plan.prompts)[0].conversation)
         server.wait_until_ready()
-        if Path(SLOT_FILE).exists():
-            side.slot("restore")
+        cold = not any(folder.iterdir())
+        if plan.warm_up:
+            side.warm_slots(folder)
+        elif plan.tuning.restore_slot and not cold:
+            side.slot(0, "restore")
         yield side
-        if plan.tuning.save_slot:
-            side.slot("save")
+        if cold and not plan.warm_up:
+            side.save_used_slot()
         await side.model.client.aclose()

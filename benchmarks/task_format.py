@@ -1,9 +1,12 @@
 """Tools and tasks in a form that belongs to neither side, so both see the same schemas."""
 
+import zlib
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
+
+import msgspec
 
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean"}
 
@@ -43,6 +46,27 @@ def offer(**parameters: str) -> Callable[[Callable[..., str]], Offer]:
     return wrap
 
 
+class Exchange(msgspec.Struct, frozen=True):
+    """A recorded turn: the prompt, each call with its result, and the closing answer."""
+
+    prompt: str
+    calls: list[tuple[Call, str]]
+    answer: str = "That is done."
+
+
+class Step(msgspec.Struct, frozen=True, array_like=True):
+    """A prompt to send. A `history` first takes the place of the conversation's own.
+
+    `turn` is a row of the leaderboard and the number of a turn in it. The tools then start in the
+    state that the right calls of the earlier turns would have left.
+    """
+
+    conversation: str
+    prompt: str
+    history: list[Exchange] | None = None
+    turn: tuple[str, int] | None = None
+
+
 @dataclass(frozen=True)
 class Task:
     """A prompt, the calls that it needs, and what the answer must say.
@@ -54,6 +78,11 @@ class Task:
     prompt: str
     calls: Sequence[Call] | None = None
     says: Sequence[str] = ()
+
+    @property
+    def step(self) -> Step:
+        """In a conversation of its own."""
+        return Step(f"task-{zlib.crc32(self.prompt.encode())}", self.prompt)
 
     @property
     def chained(self) -> bool:

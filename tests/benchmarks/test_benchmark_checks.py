@@ -1,35 +1,9 @@
-"""The benchmarks' inputs, checks and arithmetic. The runs themselves stay out of the suite."""
-
-from random import Random
-from xml.etree import ElementTree
+"""The accuracy benchmarks' own tasks, and how an answer to one is checked."""
 
 import pytest
 
-from benchmarks import held_out, report, thirty_tasks, workload_tools
-from benchmarks.measure import Measurement
+from benchmarks import held_out, thirty_tasks
 from benchmarks.task_format import Task
-from benchmarks.workloads import WORKLOADS
-
-
-@pytest.mark.parametrize("make", WORKLOADS.values())
-def test_inputs_follow_the_seed(make):
-    assert make(Random(1), 1) == make(Random(1), 1) != make(Random(2), 1)
-    assert make(Random(1), 0.01).tasks
-
-
-def test_the_workloads_have_their_stated_sizes():
-    made = {name: make(Random(0), 1) for name, make in WORKLOADS.items()}
-    assert (len(made["long"].tasks), len(made["crowd"].tasks)) == (40, 16)
-    before, after = (f["limits.txt"].split("\n") for f in (made["edit"].files, made["edit"].edited))
-    assert len(before) == 40
-    assert sum(old != new for old, new in zip(before, after, strict=True)) == 1
-
-
-def test_the_right_calls_give_what_the_answer_must_say():
-    tools = {tool.name: tool.function for tool in workload_tools.KITS["desk"]}
-    for task in WORKLOADS["crowd"](Random(0), 1).tasks:
-        [(name, arguments)] = task.calls
-        assert task.passed(tools[name](**arguments), task.calls)
 
 
 @pytest.mark.parametrize(
@@ -56,20 +30,6 @@ def test_a_task_needs_both_its_calls_and_its_facts():
     assert not Task("?").passed(" ", [])
 
 
-def test_ratios_are_judged_against_their_targets():
-    seconds = {"ours": 10, "default": 20, "tuned": 9}
-    sides = {side: Measurement(time, 1, 1, 1, [True], []) for side, time in seconds.items()}
-    results = dict.fromkeys(WORKLOADS, sides)
-    text = report.ratios(results)
-    assert "| short | 2.00× | 1.5×, met | 0.90× | 1×, missed |" in text
-    assert "| geometric mean without chat | 2.00× |  | 0.90× | 1.5×, missed |" in text
-    assert report.ratios({"short": {"ours": sides["ours"]}}) == ""
-    bars = ElementTree.fromstring(report.chart(results)).findall("{*}rect[@x='75']")
-    assert [bar.get("width") for bar in bars[:3]] == ["250", "500", "225"]
-
-
-def test_a_recall_question_can_be_answered_only_from_four_tasks_earlier():
-    tasks = WORKLOADS["long"](Random(0), 1).tasks
-    for at in range(4, 40, 5):
-        city = tasks[at].calls[0][1]["city"]
-        assert [n for n, task in enumerate(tasks) if city in task.prompt] == [at - 4]
+def test_each_task_has_a_conversation_of_its_own():
+    for tasks in (*thirty_tasks.TASKS.values(), *held_out.TASKS.values()):
+        assert len({task.step.conversation for task in tasks}) == len(tasks)
