@@ -14,13 +14,14 @@ from model_worker.llama import Vocabulary
 from model_worker.output.call_filter import CallFilter
 from model_worker.output.grammar import Grammar
 from model_worker.output.parser import Constraint, Parser
-from model_worker.output.prose_calls import called_in, loops_on_call
+from model_worker.output.prose_calls import announced_in, called_in
+from model_worker.output.repetition import loops_on_tools, repeats_sentences
 
 # How many characters into a call we keep trying to bring it under the grammar. The first try
 # fails when the model spells out a marker that it has a token for.
 _PATIENCE = 80
-# A loop is looked for, and so ended, only where a call or a line can end.
-_BREAKS = frozenset(")}>\n")
+# A loop is looked for, and so ended, only where a call, a sentence or a line can end.
+_BREAKS = frozenset(")}>.!?\n")
 
 
 class ControlTokens(NamedTuple):
@@ -35,8 +36,10 @@ class Reminder(NamedTuple):
     """How to ask a model whether it meant to make a call that it wrote as text."""
 
     tools: Set[str]
-    used: Set[str]
-    """The tools that have run since the prompt. An answer that shows one only reports it."""
+    barred: Set[str]
+    """An answer that shows one of these only reports or explains it."""
+    failed: Set[str]
+    """Those of `barred` that ran once, and failed. An answer may announce another try."""
     earlier: Sequence[ToolUse]
     """Calls that it must not be led to make again."""
     end_of_turn: list[int]
@@ -56,7 +59,7 @@ class ConstrainedDecoder:
 
     If the turn ends with a call that is only text, the `reminder` is forced, once. Calls in the
     model's next turn are added to this reply. Nothing else of that exchange is seen. A turn that
-    writes such a call over and over is ended for it.
+    repeats itself is ended, unless it quotes `given`, the prompt and its results.
     """
 
     def __init__(
@@ -70,6 +73,7 @@ class ConstrainedDecoder:
         structured: bool,
         controls: ControlTokens,
         reminder: Reminder | None,
+        given: str,
         one_call: bool,
         first_bias: Mapping[int, float],
     ) -> None:
@@ -82,6 +86,7 @@ class ConstrainedDecoder:
         self._structured = structured
         self._controls = controls
         self._reminder = reminder
+        self._given = given
         self._first_bias = first_bias
         self._filter = CallFilter(one_call)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -172,23 +177,21 @@ class ConstrainedDecoder:
         return self._filter.take(events + self._parser.close(cut))
 
     def _loops(self) -> bool:
-        if (
-            not self._reminder
-            or self._filter.called
-            or self._parser.constraint
-            or self._parser.thinking
-        ):
+        if self._filter.called or self._parser.constraint or self._parser.thinking:
             return False
-        return loops_on_call(self._filter.text, self._reminder.tools)
+        if self._reminder and loops_on_tools(self._filter.text, self._reminder.tools):
+            return True
+        return repeats_sentences(self._filter.text, self._given)
 
     def _end_turn(self, interrupted: bool = False) -> list[StreamEvent]:
         events = self._flush(cut=False)
         reminder, self._reminder = self._reminder, None
         answer = "" if self._filter.called else self._filter.text
-        if reminder and called_in(answer, reminder.tools - reminder.used):
+        barred = reminder.barred - set(announced_in(answer, reminder.failed)) if reminder else set()
+        if reminder and called_in(answer, reminder.tools - barred):
             self._parser, self._first_bias = reminder.parser(), reminder.first_bias
             self._forced = (reminder.end_of_turn if interrupted else []) + reminder.question
-            self._filter.pass_only_calls(reminder.earlier, reminder.used)
+            self._filter.pass_only_calls(reminder.earlier, barred)
             self._asking = True
             self._budget, self._constraint, self._matcher = 0, None, None
         else:

@@ -1,25 +1,23 @@
 """Builds each request's `ConstrainedDecoder`, with its parser, grammar and safeguards."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import cached_property, lru_cache, partial
 
 import msgspec
 
-from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.content import Message, ToolResult
 from loopl_actors.protocol.model import ModelRequest
 from model_worker.dialects.dialect import MARKER, Dialect
 from model_worker.llama import Vocabulary
 from model_worker.output.decoder import ConstrainedDecoder, ControlTokens, Reminder
 from model_worker.output.grammar import Grammar
 from model_worker.output.parser import Parser, ReplyStart
-from model_worker.output.prose_calls import asks_for_explanation
+from model_worker.output.prose_calls import tools_to_run
 from model_worker.prompt import instructions
-from model_worker.prompt.profiles import Profile
+from model_worker.prompt.profiles import ERROR, Profile
 from model_worker.prompt.template import Template
 from model_worker.prompt.template_caps import turn
 
-_ERROR = re.compile(r"\W*error", re.IGNORECASE)  # Many tools return one instead of raising it.
 _ANSWER = "@@"  # Stands for the model's answer, so that we can find what a template puts after it.
 
 
@@ -45,16 +43,11 @@ class DecoderFactory:
         dialect, structured = self._dialect, request.output_schema is not None
         tools = {tool.name: tool.input_schema for tool in request.tools}
         prompt, since = _latest_prompt(request.messages)
-        wants_calls = bool(tools) and not asks_for_explanation(prompt)
-        reminder = None
-        end_of_turn, question, thinking = self._question
-        if wants_calls and question and not structured:
-            used = {use.name for message in since for use in message.tool_uses}
-            earlier = [use for message in request.messages for use in message.tool_uses]
-            parser = partial(Parser, dialect, tools, opening=ReplyStart(thinking))
-            urge = self._on_openers(self._profile.reminder_bias)
-            reminder = Reminder(tools.keys(), used, earlier, end_of_turn, question, parser, urge)
-        bias = self._call_bias(since) if wants_calls and not opening.continuing else 0
+        results = [result for message in since for result in message.tool_results]
+        wanted = tools_to_run(prompt, tools)
+        reminder = self._reminder(request, since, wanted) if wanted and not structured else None
+        # If only some tools are wanted, what follows their results is an explanation.
+        urged = wanted and not opening.continuing and (len(wanted) == len(tools) or not results)
         return ConstrainedDecoder(
             self._vocabulary,
             Parser(dialect, tools, self._stop, opening, structured, self._dialect_controls),
@@ -64,15 +57,40 @@ class DecoderFactory:
             structured=structured,
             controls=self._controls,
             reminder=reminder,
+            given="\n".join([prompt, *(result.content for result in results)]),
             one_call=self._profile.one_call,
-            first_bias=self._on_openers(bias),
+            first_bias=self._on_openers(self._call_bias(results) if urged else 0),
         )
 
-    def _call_bias(self, since_prompt: Sequence[Message]) -> float:
+    def _reminder(
+        self, request: ModelRequest, since_prompt: Sequence[Message], wanted: Set[str]
+    ) -> Reminder | None:
+        end_of_turn, question, thinking = self._question
+        if not question:
+            return None
+        tools = {tool.name: tool.input_schema for tool in request.tools}
+        used = [use.name for message in since_prompt for use in message.tool_uses]
         results = [result for message in since_prompt for result in message.tool_results]
+        failed = {
+            name
+            for name, result in zip(used, results, strict=False)
+            if ERROR.match(result.marked) and used.count(name) == 1
+        }
+        return Reminder(
+            tools=tools.keys(),
+            barred=tools.keys() - wanted | set(used),
+            failed=wanted & failed,
+            earlier=[use for message in request.messages for use in message.tool_uses],
+            end_of_turn=end_of_turn,
+            question=question,
+            parser=partial(Parser, self._dialect, tools, opening=ReplyStart(thinking)),
+            first_bias=self._on_openers(self._profile.reminder_bias),
+        )
+
+    def _call_bias(self, results: Sequence[ToolResult]) -> float:
         if not results:
             return self._profile.first_call_bias
-        first_went_well = len(results) == 1 and not _ERROR.match(results[0].marked)
+        first_went_well = len(results) == 1 and not ERROR.match(results[0].marked)
         return self._profile.next_call_bias if first_went_well else 0
 
     def _on_openers(self, bias: float) -> dict[int, float]:

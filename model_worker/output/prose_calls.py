@@ -10,29 +10,54 @@ _SHAPES = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-_STEP_NUMBER = re.compile(r"^([ #*]*(?:\w+ )?)\d+(?=[.:)])", re.MULTILINE)
-_REPEATS, _REPEATED_CHARS = 4, 600  # Fewer of either may be what an answer has to say.
-_LOOP_CHARS = 6000  # How far back a loop is looked for.
-_EXPLANATION = re.compile(
+_ONLY_TO_READ = re.compile(
     r"""\b(?:
-    explain | explanation | describe | document(?:ation)?\s+(?:of|for|the) | examples? | syntax
-    | schemas? | signatures? | snippets? | json(?<!\.json) | api | dry.run | looks?\s+like
-    | how\s+(?:to|do|does|did|would|can|could|should) | (?:what|which)\s+(?:\w+\s+)?would
-    | what\s+(?:did|have)\s+you | what\s+does\s+(?:\S+\s+){1,3}do
+    document(?:ation)?\s+(?:of|for|the) | examples? | syntax | schemas? | signatures? | snippets?
+    | json(?<!\.json) | api | dry.run | looks?\s+like
+    | how\s+(?:to|do|would|can|could|should) | (?:what|which)\s+(?:\w+\s+)?would
     | (?:what\s+is|about)\s+(?:\S+\s+){1,2}(?:tool|function)
     | (?:what|which|your|the|available)\s+(?:tools|functions|calls?|arguments|parameters)
     | (?:do\s+not|don.t|never|without)\s+(?:\w+\s+)?(?:run|call|execut|invok|send|mak)\w*
     )\b""",
     re.VERBOSE | re.IGNORECASE,
 )
+_ALSO_TO_READ = re.compile(  # These may come with an order: "Lock it. How does that work?"
+    r"""\b(?:
+    explain | explanation | describe | how\s+(?:does|did)
+    | what\s+(?:did|have)\s+you | what\s+does\s+(?:\S+\s+){1,3}do
+    )\b""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+")
+_LEAD_IN = re.compile(r"(?:(?:please|now|first|then|let.s|(?:can|could) you)[ ,]+)*", re.IGNORECASE)
+_NAME_WORD = re.compile(r"[A-Z]?[a-z]+")
+_ANNOUNCEMENT = re.compile(
+    r"\b(?:I.ll|I will|I.m going to|let.s|let me(?! know))\s+(?:\w+\s+)?(?:re)?(?:try|call|run)\b",
+    re.IGNORECASE,
+)
 
 
-def asks_for_explanation(prompt: str) -> bool:
-    """Whether a call in the answer may be what the user wanted to read. Knows English only.
+def tools_to_run(prompt: str, tools: Collection[str]) -> set[str]:
+    """The tools whose call, if the answer only shows it, the user would have wanted made.
 
-    A small model cannot tell this for itself: when reminded, it makes any call that it showed.
+    That is all of them, unless the prompt asks for an explanation. Then it is those that the prompt
+    also gives an order for, in the words of their names. Knows English only. A small model cannot
+    tell this for itself: when reminded, it makes any call that it showed.
     """
-    return bool(_EXPLANATION.search(prompt))
+    if _ONLY_TO_READ.search(prompt):
+        return set()
+    if not (question := _ALSO_TO_READ.search(prompt)):
+        return set(tools)
+    # What comes after the question may be its subject: "Explain this. Pay 5."
+    sentences = _SENTENCE_END.split(prompt[: question.start()])
+    orders = [re.findall(r"\w+", _LEAD_IN.sub("", s, count=1).lower()) for s in sentences]
+    return {tool for tool in tools if any(_is_order_for(tool, words) for words in orders)}
+
+
+def _is_order_for(tool: str, words: list[str]) -> bool:
+    """Whether the sentence starts with the first word of the tool's name, and has the others."""
+    name = [word.lower() for word in _NAME_WORD.findall(tool.rpartition(".")[2])]
+    return len(words) > 1 and words[:1] == name[:1] and set(name) <= set(words)
 
 
 def called_in(text: str, tools: Collection[str]) -> list[str]:
@@ -41,15 +66,7 @@ def called_in(text: str, tools: Collection[str]) -> list[str]:
     return [name for spelled in names if (name := spelled.removeprefix("functions.")) in tools]
 
 
-def loops_on_call(text: str, tools: Collection[str]) -> bool:
-    """Whether `text` ends in one passage over and over, step numbers aside, that shows a call.
-
-    Calls that differ in an argument, or in the words between them, are no loop.
-    """
-    text = _STEP_NUMBER.sub(r"\1", text[-_LOOP_CHARS:])
-    ending = text[-_REPEATED_CHARS // _REPEATS :]
-    if not text or (previous := text.rfind(ending, 0, -1)) < 0:
-        return False
-    passage = text[previous + len(ending) :]
-    loop = passage * max(_REPEATS, _REPEATED_CHARS // len(passage))
-    return text.endswith(loop) and bool(called_in(loop, tools))
+def announced_in(text: str, tools: Collection[str]) -> list[str]:
+    """The tools that `text` shows a call to after saying, in English, that it will make one."""
+    found = _ANNOUNCEMENT.search(text)
+    return called_in(text[found.end() :], tools) if found else []

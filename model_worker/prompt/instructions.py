@@ -32,3 +32,9 @@ NEXT_STEP = (
     "done, I answer."
 )
 """The same, before it answers a result."""
+
+AFTER_ERROR = (
+    "That call failed, and would fail again. If another function or other arguments can fix it, I "
+    "call that now. If not, I say in plain words what went wrong."
+)
+"""The same, before it answers an error."""

@@ -1,9 +1,13 @@
 """Defaults that were measured on a model's real weights. `docs/accuracy.md` has the figures."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from model_worker.prompt import instructions
+
+ERROR = re.compile(r"\W*error", re.IGNORECASE)
+"""The start of a result that is an error. Many tools return one instead of raising it."""
 
 
 class Profile(NamedTuple):
@@ -37,7 +41,9 @@ def _guide_smollm3(prompt: str) -> str:
     for index, part in enumerate(parts):
         thought = instructions.FIRST_STEP
         if "</tool_response>" in part:
-            thought = instructions.NEXT_STEP if index == len(parts) - 1 else ""
+            failed = ERROR.match(part.rpartition("<tool_response>")[2])
+            latest = instructions.AFTER_ERROR if failed else instructions.NEXT_STEP
+            thought = latest if index == len(parts) - 1 else ""
         parts[index] = f"{part}<think>\n{thought}\n</think>"
     return "".join((*parts, rest))
 

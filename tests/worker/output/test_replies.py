@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolUse
-from model_worker.output.prose_calls import asks_for_explanation, called_in
+from model_worker.output.prose_calls import called_in, tools_to_run
 from tests.worker.dialects.families import FAMILIES, Family, assemble, family, request, tool, use
 
 TOOLS = (tool("pay", amount={"type": "integer"}), tool("ping"))
@@ -100,9 +100,20 @@ def test_an_explanation_runs_nothing(answer):
     assert writer.result() == ([TextBlock(answer)], "end_turn")
 
 
-def paid():
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("call", "made"), [(PAY, True), (("ping", {}), False)])
+def test_a_prompt_with_an_order_and_a_question_runs_only_what_it_orders(name, call, made):
+    prompt = Message("user", "Pay 5. How does a ping work?")
+    assert Writer(name, prompt).turn("It is ping().") == ""
+    writer = Writer(name, prompt)
+    assert writer.turn(PROSE)
+    writer.call(call)
+    assert writer.result()[0] == [TextBlock(PROSE), *[use(*call)] * made]
+
+
+def paid(result="done", status="success"):
     call = ToolUse(*PAY)
-    results = Message("user", [ToolResult(call.id, "done")])
+    results = Message("user", [ToolResult(call.id, result, status)])
     return Message("user", "Pay 5."), Message("assistant", [call]), results
 
 
@@ -127,6 +138,33 @@ def test_the_reminder_never_runs_a_tool_that_has_just_run():
     writer.call(("pay", {"amount": 500}))
     blocks, reason = writer.result()
     assert (len(blocks), reason) == (1, "end_turn")
+
+
+RETRY = "That was too much. I'll try pay(amount=4)."
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(("amount", "made"), [(4, True), (5, False)])
+def test_an_announced_retry_of_a_failed_call_is_made_if_it_differs(name, amount, made):
+    writer = Writer(name, *paid("over the limit", "error"))
+    assert writer.turn(RETRY)
+    writer.call(("pay", {"amount": amount}))
+    assert writer.result()[0] == [TextBlock(RETRY), *[use("pay", {"amount": amount})] * made]
+
+
+@pytest.mark.parametrize(
+    ("messages", "answer", "asked"),
+    [
+        (paid('{"error": "over the limit"}'), RETRY, True),
+        (paid(), RETRY, False),
+        (paid("no", "error") + paid("no", "error")[1:], RETRY, False),
+        (paid("no", "error"), "pay(amount=5) failed. I'll try again tomorrow.", False),
+        (paid("no", "error"), "Let me know if I should try pay(amount=4).", False),
+    ],
+    ids=range(5),
+)
+def test_a_retry_is_asked_for_only_once_and_only_if_it_is_announced(messages, answer, asked):
+    assert bool(Writer("qwen3", *messages).turn(answer)) == asked
 
 
 LOOPS = [PROSE + "\n\n", "pay(amount=5) ", "Step #: I call pay(amount=5).\n"]
@@ -160,6 +198,34 @@ def test_a_loop_that_reports_a_call_is_ended_and_runs_nothing():
     assert (len(text.text) < 900, reason) == (True, "end_turn")
 
 
+def test_a_list_of_the_tools_that_goes_round_is_ended():
+    writer = Writer("qwen3", *paid())
+    assert writer.turn(repeated("#. Use `pay` to pay.\n#. Use `ping` to check.\n")) == ""
+    (text,), reason = writer.result()
+    assert (len(text.text) < 900, reason) == (True, "end_turn")
+
+
+ADVICE = " ".join(
+    f"If you would like to hear more about the {topic}, you only have to ask me for it."
+    for topic in ("fees", "limits", "dates", "rates", "terms")
+)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("prompt", ["Pay 5.", "Which tools do you have?"])
+def test_a_paragraph_that_repeats_its_sentences_is_ended(name, prompt):
+    writer = Writer(name, Message("user", prompt))
+    assert writer.turn(f"Done. {ADVICE} {ADVICE} {ADVICE}") == ""
+    kept = f"Done. {ADVICE} {ADVICE[: ADVICE.index(' If', ADVICE.index('dates'))]}"
+    assert writer.result() == ([TextBlock(kept)], "end_turn")
+
+
+def test_a_result_that_repeats_its_sentences_can_be_quoted():
+    writer = Writer("qwen3", *paid(f"{ADVICE} {ADVICE}"))
+    writer.turn(f"{ADVICE} {ADVICE}")
+    assert writer.result()[0] == [TextBlock(f"{ADVICE} {ADVICE}")]
+
+
 @pytest.mark.parametrize(
     ("prompt", "answer"),
     [
@@ -168,8 +234,12 @@ def test_a_loop_that_reports_a_call_is_ended_and_runs_nothing():
         ("Write the tests.", repeated("def test_#():\n    assert pay(amount=5)\n\n")),
         ("Write the lines.", repeated("I will pay (one day).\n")),
         ("Pay 5 three times.", "\n".join([PROSE] * 3)),
+        (f"Say this twice: {ADVICE}", f"{ADVICE} {ADVICE}"),
+        ("Write to both.", f"Dear Ann,\n{ADVICE}\n\nDear Bo,\n{ADVICE}"),
+        ("List the notes.", f'[{{"note": "A. {ADVICE}"}}, {{"note": "B. {ADVICE}"}}]'),
+        ("Write it sixty times.", repeated("I must not be late for school. ")),
     ],
-    ids=range(5),
+    ids=range(9),
 )
 def test_an_answer_that_is_no_such_loop_stays_whole(prompt, answer):
     writer = Writer("qwen3", Message("user", prompt))
@@ -226,12 +296,29 @@ def test_naming_a_tool_is_no_call(text):
 
 def test_a_task_is_told_from_a_question_about_the_tools():
     for prompt in ("Which tools do you have?", "Write it down, but don't run it.", "EXPLAIN pay"):
-        assert asks_for_explanation(prompt)
+        assert not tools_to_run(prompt, ["pay", "ping"])
     for prompt in (
         "What does pay do?",
         "What is the pay tool for?",
         "Tell me about this function.",
     ):
-        assert asks_for_explanation(prompt)
+        assert not tools_to_run(prompt, ["pay", "ping"])
     for prompt in ("How much is left?", "Pay 5.", "Copy a.json to b.json.", "Call the bank."):
-        assert not asks_for_explanation(prompt)
+        assert tools_to_run(prompt, ["pay", "ping"]) == {"pay", "ping"}
+
+
+@pytest.mark.parametrize(
+    ("prompt", "wanted"),
+    [
+        ("Pay 5. How does that work?", {"pay"}),
+        ("It is late. Please close the windows and explain why.", {"home.closeWindows"}),
+        ("Could you pay 5? Then ping it, and describe the result.", {"pay", "ping"}),
+        ("Close the deal. Explain the windows.", set()),
+        ("Explain this order. Pay 5.", set()),
+        ("I pay 5 a day. How does that work?", set()),
+        ("Pay: how does it work?", set()),
+        ("Pay 5. Explain it, but do not run it.", set()),
+    ],
+)
+def test_an_order_holds_beside_a_request_for_an_explanation(prompt, wanted):
+    assert tools_to_run(prompt, ["pay", "ping", "home.closeWindows", "7"]) == wanted

@@ -142,6 +142,13 @@ def test_it_is_given_a_thought_after_the_prompt_and_after_the_last_result(vocabu
     assert instructions.NEXT_STEP not in shown(reasoning=True)
 
 
+@pytest.mark.parametrize("result", [("error", "no route"), ("success", '{"error": "no route"}')])
+def test_it_is_given_another_thought_after_an_error(vocabulary, result):
+    tokens = ChatFormat(vocabulary).start(asking(steps(*result)))[0]
+    shown = b"".join(map(vocabulary.piece, tokens)).decode()
+    assert shown.rstrip().endswith(f"<think>\n{instructions.AFTER_ERROR}\n</think>")
+
+
 @pytest.mark.parametrize(
     ("messages", "reasoning", "bias"),
     [
