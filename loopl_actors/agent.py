@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import pykka
 from msgspec.structs import replace
@@ -14,8 +14,8 @@ from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.hooks import register
 from loopl_actors.mailbox import Mailbox
 from loopl_actors.protocol import answers, commands
-from loopl_actors.protocol.commands import Command, IfBusy, Prompt, Recipient
-from loopl_actors.protocol.config import AgentConfig, Budget
+from loopl_actors.protocol.commands import Command, Prompt, Recipient
+from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.errors import RefusedError
 from loopl_actors.protocol.events import ApprovalNeeded, Event, ForceStop, Terminal
@@ -28,20 +28,15 @@ from loopl_actors.runtime.threads import on_loop_thread
 
 # No conversation at all, as when a list of old ones is empty.
 NOTHING: Any = object()
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-class PromptOptions(TypedDict, total=False):
-    """The keywords of `Prompt`."""
-
-    conversation: str
-    reply_to: Recipient | None
-    run_id: str
-    if_busy: IfBusy
-    budget: Budget | None
-    output: Any
-    system_prompt: str | None
-    tools: Sequence[str] | None
-    context: Any
+def _signature_of(
+    kind: Callable[P, Command],
+) -> Callable[[Callable[..., R]], Callable[Concatenate[Any, P], R]]:
+    """Tell type checkers and editors that a method takes a command's arguments."""
+    return lambda method: method
 
 
 class Hooks:
@@ -89,15 +84,15 @@ class Agent:
         self.hooks = Hooks(self._send)
         self._loop = loop
 
-    def __call__(self, text: str | None = None, **options: Unpack[PromptOptions]) -> AgentResult:
+    @_signature_of(Prompt)
+    def __call__(self, text: str | None = None, **options: Any) -> AgentResult:
         """Run a prompt to its end. With no text, continue the conversation."""
         (last,) = self._follow(Prompt(text, **options), streaming=False)
         assert isinstance(last, Terminal)
         return last.result
 
-    def stream(
-        self, text: str | None = None, **options: Unpack[PromptOptions]
-    ) -> Generator[Event, None, None]:
+    @_signature_of(Prompt)
+    def stream(self, text: str | None = None, **options: Any) -> Generator[Event, None, None]:
         """The events of a run, which starts with the loop. Leaving the loop early cancels it.
 
         That is, if this call started the run and nobody else follows it.
@@ -110,18 +105,16 @@ class Agent:
             while not run.ended:
                 yield run.saw(run.mailbox.get())
 
-    async def invoke_async(
-        self, text: str | None = None, **options: Unpack[PromptOptions]
-    ) -> AgentResult:
+    @_signature_of(Prompt)
+    async def invoke_async(self, text: str | None = None, **options: Any) -> AgentResult:
         """Run a prompt to its end. Cancelling the task cancels the run."""
         with self._running(Prompt(text, **options), streaming=False) as run:
             run.saw(last := await run.mailbox.get_async())
         assert isinstance(last, Terminal)
         return last.result
 
-    def stream_async(
-        self, text: str | None = None, **options: Unpack[PromptOptions]
-    ) -> AsyncGenerator[Event, None]:
+    @_signature_of(Prompt)
+    def stream_async(self, text: str | None = None, **options: Any) -> AsyncGenerator[Event, None]:
         """As `stream`. Cancelling the task cancels the run too."""
         return self._follow_async(Prompt(text, **options))
 

@@ -80,16 +80,7 @@ def admission(prompt: Prompt, sent: Sent, limits: Limits) -> Admit:
         refusal = results.refused("bad_output", f"its output is no JSON type ({describe(shape)})")
         shape = None
     schema = shape.schema if shape else None
-    tools = None if prompt.tools is None else tuple(prompt.tools)
-    task = RunSpec(
-        prompt.run_id,
-        prompt.text,
-        prompt.budget,
-        schema,
-        prompt.system_prompt,
-        tools,
-        prompt.context,
-    )
+    task = RunSpec(prompt.run_id, prompt.text, schema, **prompt.options())
     size = len(task.text or "") + len(task.system_prompt or "")
     size += 0 if task.context is None else len(msgspec.json.encode(task.context))
     if size > limits.max_prompt_chars:

@@ -24,7 +24,7 @@ def _stop(event: KeyPressEvent) -> None:
 async def ask(screen: Screen, approval: ApprovalNeeded) -> tuple[bool, str] | None:
     """Whether to allow the call, and why not. `None` is Esc or Ctrl-C, to stop the whole run."""
     screen.stop_spinner()
-    asker = f" for the sub-agent {approval.conversation.split('/')[0]}" if approval.parent else ""
+    asker = f" for the sub-agent {approval.sub_agent}" if approval.sub_agent else ""
     screen.say(f"Approval needed{asker}:", "bold yellow")
     screen.say(f"  {formatting.call(approval.tool_use)}", "bold", exact=True)
     try:

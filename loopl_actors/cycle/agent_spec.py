@@ -1,4 +1,4 @@
-"""What a supervisor was started with, and what that comes to for one prompt."""
+"""A supervisor's settings, tools and hooks, and those of them that apply to one run."""
 
 from collections.abc import Mapping
 
@@ -12,6 +12,8 @@ from loopl_actors.protocol.tool import SubAgent, Tool
 
 
 class AgentSpec(msgspec.Struct, frozen=True):
+    """What a supervisor was started with. `store` is only passed on, as `ModelRequest.store`."""
+
     config: AgentConfig = AgentConfig()
     system_prompt: str = ""
     tools: Mapping[str, Tool] = {}
@@ -21,7 +23,7 @@ class AgentSpec(msgspec.Struct, frozen=True):
 
 
 class RunConfig(msgspec.Struct, frozen=True):
-    """Fixed for a whole run. `size` is that of what every request holds besides the window."""
+    """What stays fixed for a whole run. `size` is the bytes of a request without its window."""
 
     system_prompt: str
     tools: Mapping[str, Tool]
@@ -33,15 +35,16 @@ class RunConfig(msgspec.Struct, frozen=True):
     size: int
 
 
-def config_for(setup: AgentSpec, spec: RunSpec) -> RunConfig:
-    tools, system_prompt = setup.tools, setup.system_prompt
-    detector, denied = setup.config.loop_detector, set()
+def config_for(agent: AgentSpec, spec: RunSpec) -> RunConfig:
+    """The agent's settings, or its sub-agent's, with the prompt's own in their place."""
+    tools, system_prompt = agent.tools, agent.system_prompt
+    detector, denied = agent.config.loop_detector, set()
     if spec.lineage:
         detector = AgentConfig.guarded().loop_detector
         denied = set(spec.lineage.denied)
         for name in spec.lineage.path:
-            agent = tools[name].handler if name in tools else None
-            tools = {tool.name: tool for tool in agent.tools} if isinstance(agent, SubAgent) else {}
+            child = tools[name].handler if name in tools else None
+            tools = {tool.name: tool for tool in child.tools} if isinstance(child, SubAgent) else {}
     if spec.tools is not None:
         denied |= tools.keys() - spec.tools
     if spec.system_prompt is not None:
@@ -53,8 +56,8 @@ def config_for(setup: AgentSpec, spec: RunSpec) -> RunConfig:
         tools,
         specs,
         tuple(sorted(denied)),
-        setup.hooks,
-        spec.budget or setup.config.budget,
+        agent.hooks,
+        spec.budget or agent.config.budget,
         detector,
         len(msgspec.json.encode((system_prompt, specs, spec.output_schema))),
     )

@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from loopl_actors.cycle.linked_list import Link, unroll
 from loopl_actors.protocol import events, stream
 from loopl_actors.protocol.content import (
-    CUT_CALL_NOTE,
     Block,
     Message,
     ReasoningBlock,
@@ -18,6 +17,7 @@ from loopl_actors.protocol.content import (
 )
 from loopl_actors.protocol.model import MAX_REPLY_CHARS
 
+CUT_CALL = "\n[My call of {} did not run: the output limit cut me off. I must write less at once.]"
 UNFINISHED = "its stream ended without a MessageStop"
 
 
@@ -72,6 +72,7 @@ def _delta(block: stream.ContentBlockStart, delta: str) -> events.Delta:
 
 
 def assemble(reply: PartialMessage, max_depth: int) -> Message:
+    """The reply as a message. Arguments that are no JSON object stay as the text that came."""
     groups: list[list[Any]] = []
     for part in unroll(reply.parts):
         if isinstance(part, stream.ContentBlockStart):
@@ -101,7 +102,7 @@ def _arguments(text: str, max_depth: int) -> dict[str, Any] | str:
 def without_cut_calls(message: Message) -> Message:
     """A reply that hit the output limit, with each call turned into text that says so."""
     blocks = [
-        TextBlock(CUT_CALL_NOTE.format(block.name)) if isinstance(block, ToolUse) else block
-        for block in message.content
+        TextBlock(CUT_CALL.format(b.name), cut_call=True) if isinstance(b, ToolUse) else b
+        for b in message.content
     ]
     return Message("assistant", blocks)

@@ -14,6 +14,7 @@ from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, records
 from loopl_actors.protocol.answers import Decided, Done, Refused
 from loopl_actors.protocol.commands import Decide, ReplaceMessages, Stop
+from loopl_actors.protocol.config import RunOptions
 from loopl_actors.protocol.content import history_fault
 from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.errors import RefusedError
@@ -35,7 +36,7 @@ def submit(ctx: StepContext, message: Submit) -> None:
     steers = bool(host and message.if_busy == "steer" and _can_steer(spec, host))
     conversation.queue += (QueuedRun(spec, steers=steers),)
     ctx.writes.append(records.AddRun(spec))
-    ctx.emit(events.Accepted(), spec)
+    ctx.emit(events.Accepted(spec.sub_agent), spec)
 
 
 def _refusal(ctx: StepContext, message: Submit) -> AgentResult | None:
@@ -58,9 +59,8 @@ def _refusal(ctx: StepContext, message: Submit) -> AgentResult | None:
 
 def _can_steer(guest: RunSpec, host: RunSpec) -> bool:
     """A prompt may join a run only if both have the same context, and no setting differs."""
-    own = (guest.tools, guest.system_prompt, guest.output_schema, guest.budget)
-    theirs = (host.tools, host.system_prompt, host.output_schema, host.budget)
-    agrees = all(mine in (None, other) for mine, other in zip(own, theirs, strict=True))
+    names = (*RunOptions.__struct_fields__, "output_schema")
+    agrees = all(getattr(guest, name) in (None, getattr(host, name)) for name in names)
     return guest.text is not None and guest.context == host.context and agrees
 
 
@@ -76,7 +76,7 @@ def stop(ctx: StepContext, command: Stop) -> None:
 
 
 def _stop(ctx: StepContext, run_id: str | None, if_suspended: AgentResult) -> None:
-    """End the prompt with this id, or all of them."""
+    """End the prompt with this id, or all of them. Suspended runs get the ending `if_suspended`."""
     conversation = ctx.conversation
     if conversation.run and run_id in (None, conversation.run.spec.run_id):
         _interrupt(ctx, results.CANCELLED)

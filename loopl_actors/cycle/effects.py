@@ -25,7 +25,7 @@ class Commit(msgspec.Struct, frozen=True):
 
 
 class Start(msgspec.Struct, frozen=True):
-    """Work for a run. Its replies carry `job`."""
+    """Start a job for the run `spec`. Its replies carry the id `job`."""
 
     job: str
     spec: RunSpec
@@ -36,7 +36,7 @@ class CallModel(Start, frozen=True):
 
 
 class ReduceContext(Start, frozen=True):
-    """The manager's own requests pass `hooks`, and may generate `tokens_left` tokens in all."""
+    """Call the conversation manager. Its model calls pass `hooks`, and may use `tokens_left`."""
 
     window: Window
     hooks: Mapping[type[HookEvent], tuple[Hook, ...]]
@@ -75,7 +75,7 @@ class StopChild(Start, frozen=True):
 
 
 class StartTimer(Start, frozen=True):
-    """`deadline` is in seconds since the epoch."""
+    """Send a `reply` at `deadline`, in seconds since the epoch."""
 
     deadline: float
     reply: type[Reply]

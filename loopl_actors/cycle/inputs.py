@@ -55,7 +55,7 @@ class ApprovalExpired(Reply, frozen=True):
 
 
 class Reduced(Reply, frozen=True):
-    """`refusal` is the ending that a hook chose for a request of the manager's."""
+    """The conversation manager's window. `refusal` is the ending if a hook refused its request."""
 
     messages: tuple[Message, ...] = ()
     error: BaseException | None = None
@@ -70,7 +70,7 @@ class OutputChecked(Reply, frozen=True):
 
 
 class HooksDone(Reply, Generic[E], frozen=True):
-    """`event` is as the hooks left it. They are `skipped` if a stop came before their turn."""
+    """The `event` as its hooks left it. They were `skipped` if a stop came before they began."""
 
     event: E
     error: BaseException | None = None
@@ -78,7 +78,7 @@ class HooksDone(Reply, Generic[E], frozen=True):
 
 
 class ToolDone(Reply, frozen=True):
-    """`spent` is what a sub-agent used."""
+    """The result of a tool or a sub-agent. `spent` is what a sub-agent used."""
 
     content: str
     failed: bool = False

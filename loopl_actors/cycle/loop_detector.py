@@ -9,6 +9,8 @@ from loopl_actors.protocol.events import LoopWarning
 
 
 class Streak(msgspec.Struct, frozen=True):
+    """How many times in a row the same calls have come."""
+
     signature: bytes = b""
     count: int = 0
 

@@ -23,7 +23,8 @@ def before(ctx: StepContext) -> Start:
 
 
 def on_before(ctx: StepContext, done: HooksDone[hooks.BeforeModelCallEvent]) -> Outcome:
-    ctx.run.request = done.event.applied_to(ctx.run.request)
+    if hooks.BeforeModelCallEvent in ctx.run.config.hooks:
+        ctx.run.request = done.event.applied_to(ctx.run.request)
     return "ending" if ctx.hooks_refused(done, done.event.cancel) or ctx.ending else "done"
 
 
@@ -118,7 +119,8 @@ def _is_empty(response: hooks.ModelStopResponse) -> bool:
 
 def _correct_deltas(ctx: StepContext, kept: Message) -> None:
     """If hooks changed the reply's text, tell those who showed its deltas."""
-    if kept.text != (ctx.run.response.message.text if ctx.run.response else ""):
+    streamed = ctx.run.response.message if ctx.run.response else Message("assistant", ())
+    if kept is not streamed and kept.text != streamed.text:
         ctx.emit(events.Discarded())
         if kept.text:
             ctx.emit(events.Text(kept.text))
@@ -129,7 +131,8 @@ def _keep(ctx: StepContext, message: Message, stop_reason: StopReason) -> None:
     run = ctx.run
     run.finished_cycles, run.tries, run.empty_replies = run.progress.cycles, 0, 0
     run.text, run.stop_reason = message.text, stop_reason
-    known = {*run.config.tools, *(use.name for use in message.tool_uses)}
+    uses = message.tool_uses
+    known = {*run.config.tools, *(use.name for use in uses)}
     run.progress.withheld = tuple(sorted(known - {spec.name for spec in run.request.tools}))
     if ctx.ending:
         run.progress.ending = replace(ctx.ending, text=run.text)
@@ -141,7 +144,7 @@ def _keep(ctx: StepContext, message: Message, stop_reason: StopReason) -> None:
         ctx.end(results.CANCELLED)
     elif stop_reason == "content_filtered":
         ctx.end(results.FILTERED)
-    elif not message.tool_uses:
+    elif not uses:
         ctx.answer(message.text, stop_reason)
     if message.content:
         ctx.append(message)

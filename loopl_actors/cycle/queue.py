@@ -1,7 +1,5 @@
 """The prompts that wait in a conversation, and how each leaves the queue: to run, or to end."""
 
-from copy import copy
-
 from msgspec.structs import replace
 
 from loopl_actors.cycle import results
@@ -22,7 +20,7 @@ def take_next(ctx: StepContext) -> bool:
     if conversation.state is State.SUSPENDED or not conversation.queue:
         return False
     first = conversation.queue[0]
-    spec, progress = first.spec, copy(first.progress)
+    spec, progress = first.spec, replace(first.progress)
     if conversation.dormant and not first.closing:
         ctx.enter(State.SUSPENDED, spec=spec)
     elif progress.ending and not progress.started and progress.ending.reason != "superseded":
@@ -30,7 +28,7 @@ def take_next(ctx: StepContext) -> bool:
     else:
         config, began = config_for(conversation.agent, spec), ctx.now - progress.wall_s
         origin = (conversation.window, conversation.pinned)
-        conversation.run = Run(spec, config, progress, began, origin, progress.cycles)
+        ctx.run = conversation.run = Run(spec, config, progress, began, origin, progress.cycles)
         conversation.queue = conversation.queue[1:]
     return True
 

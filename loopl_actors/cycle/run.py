@@ -57,10 +57,11 @@ def on_opened(ctx: StepContext, done: HooksDone[hooks.BeforeInvocationEvent]) ->
     if not run.progress.started:
         run.spec = _keep_only_what_passed(ctx, messages)
     if not ctx.hooks_refused(done, done.event.cancel):
-        if messages:
+        if messages and not run.progress.started:
             ctx.conversation.pinned = ()
         run.progress.started = True
-        _append_pinned(ctx, run.spec, messages)
+        # Nothing may come between the open calls of a resumed run and their results.
+        _append_pinned(ctx, run.spec, [] if ctx.conversation.calls else messages)
         if not ctx.conversation.window:
             ctx.end(results.NOTHING_TO_CONTINUE)
     return "resumed at a reply" if replied else "done"

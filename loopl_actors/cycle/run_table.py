@@ -142,17 +142,16 @@ PHASES = {
 
 
 def advance(ctx: StepContext) -> bool:
-    """Perform the phase's action, unless it waits for a job. Returns whether the step goes on."""
-    if ctx.run.job:
+    """Go through the phases until one has to wait. Returns whether the step has more to do."""
+    run = ctx.run
+    if run.job:
         return False
-    row = PHASES[ctx.run.phase]
-    result = row.action(ctx)
-    if isinstance(result, Start):
-        ctx.run.job, ctx.run.since = result.job, ctx.now
+    while isinstance(result := (row := PHASES[run.phase]).action(ctx), str):
+        run.phase = row.then[result]
+    if result:
+        run.job, run.since = result.job, ctx.now
         ctx.start(result, row.state)
-    elif result:
-        ctx.run.phase = row.then[result]
-    return bool(result or ctx.inbox or not ctx.conversation.run)
+    return bool(ctx.inbox or not ctx.conversation.run)
 
 
 def send(ctx: StepContext, message: object) -> None:

@@ -18,7 +18,7 @@ def step(
     if isinstance(message, Reply) and not conversation.awaits(message.job):
         return conversation, (Dropped(message, "stale"),)
     ctx = StepContext(conversation, now)
-    ctx.inbox.append(message)
+    _deliver(ctx, message)
     while ctx.inbox or (run_table.advance(ctx) if ctx.conversation.run else queue.take_next(ctx)):
         if ctx.inbox:
             _deliver(ctx, ctx.inbox.popleft())

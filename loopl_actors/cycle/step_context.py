@@ -1,7 +1,6 @@
 """What the handlers of one `step` work on, and the operations that they share."""
 
 from collections import deque
-from copy import copy
 from typing import Any
 
 from msgspec.structs import force_setattr, replace
@@ -23,15 +22,18 @@ from loopl_actors.protocol.stream import StopReason
 class StepContext:
     """A private copy of a conversation, with the writes and effects gathered so far."""
 
+    # The conversation's run, for the handlers that are called only while there is one.
+    run: Run
+
     def __init__(self, conversation: Conversation, now: float) -> None:
         self.conversation = replace(conversation, calls=list(conversation.calls))
         if run := conversation.run:
-            self.conversation.run = replace(run, progress=copy(run.progress))
+            self.run = self.conversation.run = replace(run, progress=replace(run.progress))
         self.config = conversation.agent.config
         self.now = now
         self.writes: list[records.Write] = []
         self.effects: list[Effect] = []
-        # The step's message, and then the replies to hook events that have no hooks.
+        # The replies to hook events that have no hooks, which this same step takes.
         self.inbox: deque[Input] = deque()
 
     def done(self) -> tuple[Conversation, tuple[Effect, ...]]:
@@ -58,18 +60,13 @@ class StepContext:
         return progress
 
     @property
-    def run(self) -> Run:
-        assert self.conversation.run is not None
-        return self.conversation.run
-
-    @property
     def ending(self) -> AgentResult | None:
         """How the run will end, once that is decided. It still runs the hooks that it owes."""
         return self.run.progress.ending
 
     @property
     def suspending(self) -> bool:
-        """Whether the run is on its way to being suspended, which any real ending overrules."""
+        """Whether the run will be suspended instead of ended. Any other ending overrules that."""
         return self.ending is not None and self.ending.suspended
 
     def end(self, ending: AgentResult, cause: BaseException | None = None) -> None:
@@ -100,16 +97,17 @@ class StepContext:
         spec = spec or self.run.spec
         force_setattr(event, "conversation", self.conversation.id)
         force_setattr(event, "run_id", spec.run_id)
-        force_setattr(event, "parent", spec.parent)
+        if spec.lineage:
+            force_setattr(event, "parent", spec.parent)
         self.effects.append(event)
 
     def enter(self, state: State, detail: str = "", spec: RunSpec | None = None) -> None:
         """Tell subscribers of a new state. Only `Idle` leads out of `Cancelling`."""
         conversation = self.conversation
-        unwinding = conversation.state is State.CANCELLING and state is not State.IDLE
-        if not unwinding and (state, detail) != (conversation.state, conversation.detail):
+        changed = state is not conversation.state or detail != conversation.detail
+        if changed and (conversation.state is not State.CANCELLING or state is State.IDLE):
             conversation.state, conversation.detail = state, detail
-            self.emit(events.StateChanged(state.value, detail), spec)
+            self.emit(events.StateChanged(str(state), detail), spec)
 
     def new_job(self) -> str:
         self.conversation.serial += 1
@@ -165,7 +163,7 @@ class StepContext:
 
     def request_tokens(self) -> int:
         size = self.run.config.size + self.conversation.size
-        return tokens.estimate(self.conversation.estimate, size)
+        return tokens.tokens_in(self.conversation.estimate, size)
 
     def window_limit(self) -> int:
         estimate, agent = self.conversation.estimate, self.conversation.agent

@@ -1,4 +1,4 @@
-"""What a call of a sub-agent hands down to it."""
+"""Turns a call of a sub-agent into the run of another conversation."""
 
 from loopl_actors.cycle import budget
 from loopl_actors.cycle.effects import Delegate
@@ -10,6 +10,7 @@ from loopl_actors.protocol.tool import SubAgent, Tool
 
 
 def obstacle(ctx: StepContext, tool: Tool, use: ToolUse) -> str | None:
+    """Why this call cannot start a sub-agent, in words for the model."""
     if len(_path(ctx)) >= (deepest := ctx.config.limits.max_agent_depth):
         return f"agents may nest {deepest} deep. Do this task yourself"
     # After a restart the child finds its tools by name, so a hook cannot bring in another agent.
@@ -26,15 +27,15 @@ def delegate(ctx: StepContext, job: str, tool: Tool, call: Call) -> Delegate:
     asked = (run.config.tools.get(other.use.name) for other in ctx.conversation.calls)
     children = sum(1 for other in asked if other and isinstance(other.handler, SubAgent))
     parent = RunRef(ctx.conversation.id, run.spec.run_id)
-    task = RunSpec(
+    child = RunSpec(
         call.child.run_id,
         call.use.input["task"],
-        budget.share(agent.budget, run.config.budget, run.progress, max(children, 1)),
+        budget=budget.share(agent.budget, run.config.budget, run.progress, max(children, 1)),
         system_prompt=agent.system_prompt,
         context=run.spec.context,
         lineage=Lineage(parent, (*_path(ctx), tool.name), run.config.denied),
     )
-    return Delegate(job, run.spec, call.use, call.child.conversation, task, tool.timeout)
+    return Delegate(job, run.spec, call.use, call.child.conversation, child, tool.timeout)
 
 
 def _path(ctx: StepContext) -> tuple[str, ...]:

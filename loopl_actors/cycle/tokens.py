@@ -21,21 +21,22 @@ def _block_size(block: Block) -> int:
     return len((block.content if isinstance(block, ToolResult) else block.text).encode())
 
 
-def estimate(gauge: TokenEstimate, size: int) -> int:
+def tokens_in(estimate: TokenEstimate, size: int) -> int:
     """The tokens of a request of this size."""
-    return round(max(gauge.tokens + (size - gauge.size) * gauge.rate, size * gauge.rate / 2))
+    rate = estimate.rate
+    return round(max(estimate.tokens + (size - estimate.size) * rate, size * rate / 2))
 
 
-def window_limit(gauge: TokenEstimate, fixed_size: int, context_length: int) -> int:
+def window_limit(estimate: TokenEstimate, fixed_size: int, context_length: int) -> int:
     """The tokens that the window may hold beside the system prompt and the tools."""
-    return max(round((context_length - estimate(gauge, fixed_size)) * FILL), 1)
+    return max(round((context_length - tokens_in(estimate, fixed_size)) * FILL), 1)
 
 
-def calibrate(gauge: TokenEstimate, size: int, tokens: int) -> TokenEstimate:
-    """Anchor on a reported count. The larger the change in size, the more it moves the rate."""
-    grown = size - gauge.size
+def calibrate(estimate: TokenEstimate, size: int, tokens: int) -> TokenEstimate:
+    """Correct the estimate by a reported count. A larger change in size moves the rate more."""
+    grown = size - estimate.size
     if not grown:
-        return TokenEstimate(tokens, size, gauge.rate)
-    seen = min(max((tokens - gauge.tokens) / grown, 0.1), 1.0)
+        return TokenEstimate(tokens, size, estimate.rate)
+    seen = min(max((tokens - estimate.tokens) / grown, 0.1), 1.0)
     trust = abs(grown) / (abs(grown) + 1000)
-    return TokenEstimate(tokens, size, gauge.rate + (seen - gauge.rate) * trust)
+    return TokenEstimate(tokens, size, estimate.rate + (seen - estimate.rate) * trust)

@@ -35,7 +35,8 @@ def on_before(ctx: StepContext, done: HooksDone[hooks.BeforeToolsEvent]) -> Outc
     if done.event.cancel:
         send_all(ctx, Refuse(tool_call.denied(done.event.cancel)))
         return "done"
-    send_all(ctx, Refuse(f"Not run: one reply may make at most {most} calls."), first=most)
+    if len(ctx.conversation.calls) > most:
+        send_all(ctx, Refuse(f"Not run: one reply may make at most {most} calls."), first=most)
     ctx.enter(State.RUNNING_TOOLS)
     # A hook may redact the request, so the model gets nothing that has not passed it.
     if hooks.BeforeModelCallEvent not in ctx.run.config.hooks:

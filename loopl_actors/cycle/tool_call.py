@@ -42,7 +42,7 @@ class CallContext:
         self.record = self.ctx.conversation.calls[self.index] = record
 
     def update(self, **changes: Any) -> None:
-        self.set(replace(self.record, **changes))
+        self.record = self.ctx.conversation.calls[self.index] = replace(self.record, **changes)
 
     def save(self) -> None:
         self.ctx.writes.append(SaveCall(self.index, self.record))
@@ -92,14 +92,14 @@ def on_before(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEven
 
 def _obstacle(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEvent]) -> str | None:
     """Why the call may not run, in words for the model."""
-    ctx, run, use, event = call.ctx, call.ctx.run, call.record.use, done.event
+    ctx, run, use, tool = call.ctx, call.ctx.run, call.record.use, done.event.selected_tool
     if done.error is not None:
         return f"Not run: a hook failed ({type(done.error).__name__})."
     if ctx.ending:
         return not_run(ctx)
-    if event.cancel_tool:
-        return denied(event.cancel_tool)
-    if event.selected_tool is None or _is_withheld(call, event.selected_tool):
+    if done.event.cancel_tool:
+        return denied(done.event.cancel_tool)
+    if tool is None or (run.progress.withheld and _is_withheld(call, tool)):
         offered = ", ".join(name for name in run.config.tools if name not in run.progress.withheld)
         return f"There is no tool named {use.name!r}. The tools are: {offered or 'none'}."
     if _out_of_calls(call):
@@ -135,7 +135,7 @@ def ask(call: CallContext) -> Outcome | Start:
         return _obey(call)
     deadline = ctx.now + ctx.config.approval_timeout
     approval = record.approval or events.ApprovalNeeded(ctx.new_job(), record.use, deadline)
-    ctx.emit(approval := replace(approval))
+    ctx.emit(approval := replace(approval, sub_agent=ctx.run.spec.sub_agent))
     call.update(approval=approval)
     return StartTimer(ctx.new_job(), ctx.run.spec, approval.deadline, inputs.ApprovalExpired)
 

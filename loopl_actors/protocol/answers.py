@@ -21,7 +21,7 @@ class Refused(msgspec.Struct, frozen=True):
 
 
 class Decided(msgspec.Struct, frozen=True):
-    """`expired` covers every approval that is over: timed out, stopped or already decided."""
+    """The answer to `Decide`. An approval is `expired` once timed out, stopped or decided."""
 
     approval_id: str
     status: Literal["applied", "expired", "unknown"]

@@ -2,12 +2,12 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, get_type_hints
 
 import msgspec
 from msgspec.structs import force_setattr
 
-from loopl_actors.protocol.config import Budget, require_positive
+from loopl_actors.protocol.config import RunOptions, require_positive
 from loopl_actors.protocol.content import Message, checked, clean, new_id
 from loopl_actors.protocol.hooks import Hook
 
@@ -51,13 +51,13 @@ def _is_name(name: object) -> bool:
 
 
 IfBusy = Literal["queue", "reject", "replace", "steer"]
+_OPTION_TYPES = get_type_hints(RunOptions)
 
 
-class Prompt(Command, frozen=True):
+class Prompt(Command, RunOptions, frozen=True):
     """Start a run; with no `text`, continue the conversation. Events go to `reply_to`.
 
-    `output` is a type or a JSON Schema for `result.output`. `tools` narrows the tools by name.
-    `context` is JSON for tools and hooks; it is stored, and the model never sees it.
+    `output` is a type or a JSON Schema for `result.output`. `RunOptions` has more keywords.
     """
 
     text: str | None = None
@@ -65,25 +65,14 @@ class Prompt(Command, frozen=True):
     reply_to: Recipient | None = None
     run_id: str = msgspec.field(default_factory=new_id)
     if_busy: IfBusy = "queue"
-    budget: Budget | None = None
     output: Any = None
-    system_prompt: str | None = None
-    tools: Sequence[str] | None = None
-    context: Any = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("text", "system_prompt"):
             if (text := getattr(self, name)) is not None:
                 force_setattr(self, name, clean(text))
-        self._check(
-            conversation=str,
-            run_id=str,
-            if_busy=IfBusy,
-            budget=Budget | None,
-            tools=tuple[str, ...] | None,
-            context=Any,
-        )
+        self._check(conversation=str, run_id=str, if_busy=IfBusy, **_OPTION_TYPES)
 
 
 class Stop(Command, frozen=True):

@@ -40,6 +40,22 @@ class Budget(Settings, frozen=True):
             require_positive(self, "max_tool_calls", whole=True)
 
 
+class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """The keywords of a prompt that are stored with its run. A new one is declared only here.
+
+    `budget` and `system_prompt` replace the supervisor's, and `tools` narrows its tools by name.
+    `context` is JSON for tools and hooks, which the model never sees.
+    """
+
+    budget: Budget | None = None
+    system_prompt: str | None = None
+    tools: Sequence[str] | None = None
+    context: Any = None
+
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in RunOptions.__struct_fields__}
+
+
 class Retry(Settings, frozen=True):
     """Backoff for a throttled or crashed model: the wait doubles, up to `max_delay`."""
 
@@ -85,7 +101,7 @@ class Limits(Settings, frozen=True):
 
 
 class Window(msgspec.Struct, frozen=True):
-    """Messages that have outgrown the `limit`, in tokens, that the context leaves for them.
+    """What a conversation manager is given: `messages` to be cut down to `limit` tokens.
 
     `task` holds the indexes of the latest prompt and its steering, which must be kept.
     `overflowed` is true when the model has refused the window, so that it must shrink.
@@ -111,11 +127,11 @@ class Window(msgspec.Struct, frozen=True):
 
 class ConversationManager(Protocol):
     def reduce_context(self, window: Window) -> Sequence[Message] | Awaitable[Sequence[Message]]:
-        """What the model should see instead. Cut deeply, since each cut costs a prefill."""
+        """What the model should see instead. Cut deeply: after each cut it rereads the rest."""
 
 
 class AgentConfig(Settings, frozen=True, kw_only=True):
-    """`conversation_manager=None` is the sliding window. A timeout of `None` never fires."""
+    """A supervisor's settings. No manager means the sliding window, and no timeout no limit."""
 
     budget: Budget = Budget()
     loop_detector: LoopDetector | None = LoopDetector()

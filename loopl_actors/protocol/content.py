@@ -1,4 +1,4 @@
-"""What a conversation is made of."""
+"""Messages and their blocks, with the functions that clean and check their text."""
 
 import json
 import os
@@ -13,10 +13,6 @@ from msgspec.structs import force_setattr
 MAX_DEPTH = 200
 # Controls other than tab and newline, line separators, direction overrides and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-# What stands in the history for a call that the output limit cut off.
-CUT_CALL_NOTE = (
-    "\n[My call of {} did not run: the output limit cut me off. I must write less at once.]"
-)
 
 
 def new_id() -> str:
@@ -82,15 +78,18 @@ def parse_arguments(text: str, max_depth: int = MAX_DEPTH) -> dict[str, Any]:
     return arguments
 
 
-class TextBlock(msgspec.Struct, frozen=True, tag="text"):
+class TextBlock(msgspec.Struct, frozen=True, tag="text", omit_defaults=True):
+    """`cut_call` marks the note that stands for a call which the output limit cut off."""
+
     text: str
+    cut_call: bool = False
 
     def __post_init__(self) -> None:
         force_setattr(self, "text", clean(self.text))
 
 
 class ReasoningBlock(msgspec.Struct, frozen=True, tag="reasoning", omit_defaults=True):
-    """`signature` is for providers that want their reasoning back under their own seal."""
+    """A model's thinking. Some providers sign it, and want that `signature` sent back."""
 
     text: str
     signature: str = ""
@@ -179,7 +178,7 @@ class ToolSpec(msgspec.Struct, frozen=True):
 def checked(value: Any, kind: Any, name: str) -> Any:
     """A deep copy of a value from user code, as the store would give it back.
 
-    Constructors check nothing, so this stands wherever such a value enters the loop.
+    Raises `ValueError` unless it is of this `kind`. Structs do not check their fields' types.
     """
     try:
         data = msgspec.json.encode(value)

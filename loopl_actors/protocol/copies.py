@@ -1,4 +1,4 @@
-"""Copies for user code, which may change the JSON in a frozen struct without changing a run."""
+"""Copies to hand to user code, so that changing a call's arguments there cannot change a run."""
 
 from typing import Any, TypeVar
 

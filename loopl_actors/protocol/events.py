@@ -25,7 +25,9 @@ class Event(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
 
 class Accepted(Event, frozen=True):
-    """The prompt is in the store."""
+    """The prompt is in the store. If it is a sub-agent's, `sub_agent` is that tool's name."""
+
+    sub_agent: str | None = None
 
 
 class CycleStarted(Event, frozen=True):
@@ -54,7 +56,7 @@ class ToolUseStream(Delta, frozen=True):
 
 
 class Discarded(Event, frozen=True):
-    """What was streamed of the current reply is void."""
+    """The deltas of the current reply are withdrawn, so stop showing them."""
 
 
 class ModelLoading(Event, frozen=True):
@@ -92,6 +94,7 @@ class ApprovalNeeded(Event, frozen=True):
     approval_id: str
     tool_use: ToolUse
     deadline: float
+    sub_agent: str | None = None
 
 
 class Throttle(Event, frozen=True):

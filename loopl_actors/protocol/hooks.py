@@ -14,7 +14,7 @@ from loopl_actors.protocol.tool import Tool
 
 
 class HookEvent(msgspec.Struct, kw_only=True):
-    """`context` is the prompt's."""
+    """What a hook is called with. `context` is that of the prompt that it works for."""
 
     WRITABLE: ClassVar[tuple[str, ...]] = ()
     # After hooks run in reverse, and all of them run even if one raises.

@@ -1,4 +1,4 @@
-"""Where the host and the worker keep what can be made again."""
+"""The cache folder, which the host and the worker share."""
 
 import os
 from pathlib import Path

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from loopl_actors.protocol.config import Budget
+from loopl_actors.protocol.config import RunOptions
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse, new_id
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
 from loopl_actors.protocol.result import AgentResult, Metrics
@@ -16,28 +16,28 @@ from loopl_actors.protocol.stream import Usage
 
 
 class Lineage(msgspec.Struct, frozen=True):
-    """A sub-agent's place: the tool names that lead to it, and those that it may not use."""
+    """Where a sub-agent's run comes from: the tools that led to it, and those it may not use."""
 
     parent: RunRef
     path: tuple[str, ...]
     denied: tuple[str, ...]
 
 
-class RunSpec(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The part of a prompt that outlives its process."""
+class RunSpec(RunOptions, frozen=True, omit_defaults=True):
+    """A prompt as it is stored: all that it takes to run it again after a restart."""
 
     run_id: str
     text: str | None = None
-    budget: Budget | None = None
     output_schema: dict[str, Any] | None = None
-    system_prompt: str | None = None
-    tools: tuple[str, ...] | None = None
-    context: Any = None
     lineage: Lineage | None = None
 
     @property
     def parent(self) -> RunRef | None:
         return self.lineage.parent if self.lineage else None
+
+    @property
+    def sub_agent(self) -> str | None:
+        return self.lineage.path[-1] if self.lineage else None
 
 
 class Progress(msgspec.Struct, omit_defaults=True):
@@ -64,6 +64,10 @@ class Progress(msgspec.Struct, omit_defaults=True):
     model_s: float = 0
     tool_s: float = 0
     wall_s: float = 0
+
+    @property
+    def generated_tokens(self) -> int:
+        return self.output_tokens + self.unreported_tokens
 
     def charge(self, spent: Metrics) -> None:
         """Count what a sub-agent or a conversation manager has used for this run."""
@@ -94,10 +98,10 @@ class Progress(msgspec.Struct, omit_defaults=True):
 
 
 class QueuedRun(msgspec.Struct, frozen=True):
-    """An accepted prompt that has not ended.
+    """An accepted prompt that is not the one under way.
 
-    `steers` is whether it would join the current run. One that is `closing` was suspended, and is
-    taken up only to be ended.
+    `steers` is whether it waits to join the current run. One that is `closing` was stopped while
+    suspended, and is resumed only to run its hooks and stop its sub-agents.
     """
 
     spec: RunSpec
@@ -120,8 +124,9 @@ class Stage(enum.StrEnum):
 
 
 class Call(msgspec.Struct, frozen=True, omit_defaults=True):
-    """One call of the newest reply. `job` is what it waits for.
+    """One tool call of the newest reply. `job` is what it waits for.
 
+    `allowed` is the decision on its `approval`, and `denial` the reason why it may not run.
     `child` is its sub-agent's run, and `spent` what that has used, once it has ended.
     """
 
@@ -137,7 +142,7 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class TokenEstimate(msgspec.Struct, frozen=True):
-    """The last request's reported size, and the tokens that each further byte seems to cost."""
+    """The last request's `tokens` and `size` in bytes, and the tokens that one more byte costs."""
 
     tokens: int = 0
     size: int = 0
@@ -175,7 +180,7 @@ class EndRun(msgspec.Struct, frozen=True):
 
 
 class AddMessage(msgspec.Struct, frozen=True):
-    """Append to the history and the window. It closes the calls of the message before."""
+    """Append to the history and the window, and delete the stored calls of the message before."""
 
     run_id: str
     message: Message

@@ -25,7 +25,7 @@ class Metrics(msgspec.Struct, frozen=True):
 
 
 class AgentResult(msgspec.Struct, frozen=True):
-    """`reason` is for code and `summary` for a person; an answer has neither.
+    """What a run came to. Unless it answered, `reason` says why for code, and `summary` for people.
 
     `text` is that of the last reply, which is partial after a cancel. `run_id` names the run that
     did the work, which for a steering prompt is the one that it joined. A run that is

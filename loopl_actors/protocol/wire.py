@@ -73,13 +73,13 @@ class Prepare(msgspec.Struct, frozen=True, tag=True):
 
 
 class Cancel(msgspec.Struct, frozen=True, tag=True):
-    """Not answered. Events that were already sent may still arrive."""
+    """Stop a request. There is no answer, and events that were already sent may still arrive."""
 
     id: int
 
 
 class Forget(msgspec.Struct, frozen=True, tag=True):
-    """Answered by `Done`, after which the worker writes nothing of the conversation."""
+    """Erase a conversation's state. After the answer, `Done`, nothing of it is written again."""
 
     id: int
     conversation: str
@@ -87,7 +87,7 @@ class Forget(msgspec.Struct, frozen=True, tag=True):
 
 
 class Ping(msgspec.Struct, frozen=True, tag=True):
-    """Answered by `Done`, so no sooner than the model is loaded."""
+    """Answered by `Done` once the model is loaded."""
 
     id: int
 
@@ -97,7 +97,7 @@ class Quit(msgspec.Struct, frozen=True, tag=True):
 
 
 class Ready(msgspec.Struct, frozen=True, tag=True):
-    """`context_length` is less than was asked for if the model was trained on less."""
+    """The model is loaded. `context_length` is at most what it was trained on."""
 
     path: str
     context_length: int

@@ -16,8 +16,8 @@ from loopl_actors.protocol.content import (
 )
 
 # Shares of the limit: where a cut lands, what a clipped turn may fill, and what is kept of
-# older turns even beside a large one. What a cut keeps must be read again: at a half that is one
-# token for each new one, and at 0.35 about half of one.
+# older turns even beside a large one. The model must read again what a cut keeps, so a low
+# target is cheap: 0.35 rereads about half a token for each new one, where 0.5 rereads one.
 TARGET, CLIPPED, OLDER = 0.35, 0.75, 0.15
 MIN_CLIPPED_CHARS = 200
 

@@ -5,20 +5,26 @@ import contextlib
 import itertools
 import math
 from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.cycle import assembler
 from loopl_actors.log import log
-from loopl_actors.models.adapter import read_reply
 from loopl_actors.protocol.config import Window, require_positive
-from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolUse, clean, clip
+from loopl_actors.protocol.content import (
+    MAX_DEPTH,
+    Message,
+    TextBlock,
+    ToolResult,
+    ToolUse,
+    clean,
+    clip,
+)
 from loopl_actors.protocol.errors import ContextWindowOverflowError
-from loopl_actors.protocol.events import Text
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.stream import ContentBlockDelta, MessageStop, StreamEvent
+from loopl_actors.window.reading import read_whole
 from loopl_actors.window.sliding import SlidingWindowConversationManager, turns_of
 
 INSTRUCTIONS = (
@@ -83,7 +89,11 @@ class SummarizingConversationManager:
 
         async def write(piece: Sequence[Message], most: int) -> str:
             writer = window.guard(_TranscriptModel(model, self.instructions, size, most))
-            return await _text_of(writer, ModelRequest(name, tuple(piece), SYSTEM_PROMPT), most)
+            reply = await read_whole(writer, ModelRequest(name, tuple(piece), SYSTEM_PROMPT))
+            ended = reply.stop_reason in ("end_turn", "stop_sequence", "max_tokens")
+            if not ((text := _text_of(reply)).strip() and ended):
+                raise ValueError("the model wrote no summary")
+            return text[:most].strip()
 
         try:
             # The loop fails a run whose manager outlasts `window.timeout`.
@@ -123,12 +133,12 @@ class _TranscriptModel(Model):
     async def stream(self, request: ModelRequest) -> AsyncIterator[StreamEvent]:
         transcript = clip(_transcript(request.messages, self._size), self._size)
         text = f"<conversation>\n{transcript}\n</conversation>\n\n{self._instructions}"
-        reply = _Reply(self._longest)
-        await read_reply(self._model, replace(request, messages=(_said(text),)), reply.take)
-        yield ContentBlockDelta(clean(reply.text))
-        if stop_reason := "max_tokens" if reply.full else reply.draft.stop_reason:
-            yield MessageStop(stop_reason)
-        yield reply.draft.metadata
+        request = replace(request, messages=(_said(text),))
+        reply = await read_whole(self._model, request, self._longest)
+        yield ContentBlockDelta(_text_of(reply))
+        if reply.stop_reason:
+            yield MessageStop(reply.stop_reason)
+        yield reply.metadata
 
 
 def _said(text: str) -> Message:
@@ -195,25 +205,5 @@ def _forget(model: Model, name: str) -> None:
         model.forget(name, None)
 
 
-async def _text_of(model: Model, request: ModelRequest, longest: int) -> str:
-    await read_reply(model, request, (reply := _Reply(math.inf)).take)
-    ended = reply.draft.stop_reason in ("end_turn", "stop_sequence", "max_tokens")
-    if not (reply.text.strip() and ended):
-        raise ValueError("the model wrote no summary")
-    return reply.text[:longest].strip()
-
-
-class _Reply:
-    def __init__(self, longest: float) -> None:
-        self.draft, self.text, self._longest = assembler.PartialMessage(), "", longest
-
-    @property
-    def full(self) -> bool:
-        return len(self.text) >= self._longest
-
-    def take(self, event: Any) -> bool:
-        """Whether more is wanted."""
-        self.draft, delta = assembler.fold(self.draft, event)
-        if isinstance(delta, Text):
-            self.text += delta.delta
-        return not self.full
+def _text_of(reply: assembler.PartialMessage) -> str:
+    return assembler.assemble(reply, MAX_DEPTH).text

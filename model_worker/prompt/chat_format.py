@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from loopl_actors.protocol.content import CUT_CALL_NOTE, Message, TextBlock, ToolResult, ToolSpec
+from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolSpec
 from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.schema import Schema
@@ -124,7 +124,8 @@ class ChatFormat:
         replies = list(takewhile(lambda m: m.role == "assistant", reversed(messages)))[::-1]
         joined = Message("assistant", [block for reply in replies for block in reply.content])
         written = joined.text.strip() or reasoning_of(joined).strip()
-        calling = joined.tool_uses or CUT_CALL_NOTE.partition("{}")[2] in joined.text
+        cut = any(isinstance(block, TextBlock) and block.cut_call for block in joined.content)
+        calling = joined.tool_uses or cut
         if not written or calling or request.output_schema is not None:
             return messages, None
         return messages[: -len(replies)], joined

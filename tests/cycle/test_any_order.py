@@ -196,7 +196,8 @@ class AnyOrder(RuleBasedStateMachine):
         run_id = f"r{next(self.ids)}"
         text = self.texts[run_id] = None if kind == "continue" else f"task {run_id}"
         self.senders[run_id], schema = sender, {} if kind == "typed" else None
-        self.send(inputs.Submit(RunSpec(run_id, text, budget, schema, context=sender), if_busy))
+        spec = RunSpec(run_id, text, schema, budget=budget, context=sender)
+        self.send(inputs.Submit(spec, if_busy))
 
     @precondition(lambda self: self.texts)
     @rule(data=st.data())

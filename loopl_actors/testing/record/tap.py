@@ -110,21 +110,19 @@ class Recorder:
             "text": task.text,
             "run_id": name if name == task.run_id else None,
             "if_busy": None if prompt.if_busy == "queue" else prompt.if_busy,
+            **task.options(),
             "budget": task.budget and without_none(msgspec.to_builtins(task.budget)),
             "output": task.output_schema,
-            "system_prompt": task.system_prompt,
-            "tools": task.tools,
-            "context": task.context,
         }
 
     def tell(self, event: events.Event) -> None:
         """Events start the entry of a turn or a call, since one that is stopped may have no job."""
         name = event.conversation
         self.trace.add_message(event, 0)
-        if event.parent and name not in self._roots:
+        if isinstance(event, events.Accepted) and event.parent and event.sub_agent:
             parent = event.parent.conversation
             self._roots[name] = self._roots.get(parent, parent)
-            self._scopes[name] = self._tool(parent, name.partition("/")[0])["agent"]["tools"]
+            self._scopes[name] = self._tool(parent, event.sub_agent)["agent"]["tools"]
         match event:
             case events.StateChanged("CallingModel"):
                 self.turns.append({"conversation": self.trace.name(name), "takes": UNTIL_STOPPED})

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from loopl_actors.cycle.assembler import without_cut_calls
 from loopl_actors.protocol.content import (
-    CUT_CALL_NOTE,
     Message,
     ReasoningBlock,
     TextBlock,
@@ -273,9 +273,9 @@ def test_reasoning_that_was_cut_off_is_continued_in_place():
 
 
 def test_after_a_call_that_was_cut_off_the_model_gets_a_new_turn():
-    note = CUT_CALL_NOTE.format("echo")
-    prompt = family("qwen2.5").prompt(TASK, Message("assistant", note), tools=TOOLS)
-    assert note in prompt
+    cut = without_cut_calls(Message("assistant", [ToolUse("echo", '{"te')]))
+    prompt = family("qwen2.5").prompt(TASK, cut, tools=TOOLS)
+    assert cut.text in prompt
     assert prompt.endswith("user\nContinue.<|im_end|>\n<|im_start|>assistant\n")
 
 
