@@ -4,12 +4,12 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 import pykka
 from msgspec.structs import replace
 
-from loopl_actors.actors.messages import Leave, UseLoop, refuse_deadlock
+from loopl_actors.actors.messages import CommandInbox, Leave, UseLoop
 from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.hooks import register
 from loopl_actors.mailbox import Mailbox
@@ -40,6 +40,8 @@ def _signature_of(
 
 
 class Hooks:
+    """An agent's `hooks`."""
+
     def __init__(self, send: Callable[[Command], None]) -> None:
         self._send = send
 
@@ -57,7 +59,7 @@ class Agent:
     that is refused raises `RefusedError`, or `StoreError` if the store is the cause.
     """
 
-    _supervisor_type = Supervisor
+    _start_supervisor: Callable[..., pykka.ActorRef[Any]] = staticmethod(Supervisor.start)
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class Agent:
         loop: asyncio.AbstractEventLoop | None = None,
         clock: Clock | None = None,
     ) -> None:
-        self.supervisor: pykka.ActorRef[Supervisor] = self._supervisor_type.start(
+        self.supervisor: pykka.ActorRef[Supervisor] = self._start_supervisor(
             model,
             tools=tools,
             system_prompt=system_prompt,
@@ -81,6 +83,7 @@ class Agent:
             loop=loop,
             clock=clock,
         )
+        self._inbox = cast(CommandInbox, self.supervisor.actor_inbox)
         self.hooks = Hooks(self._send)
         self._loop = loop
 
@@ -126,7 +129,7 @@ class Agent:
     @contextlib.contextmanager
     def _running(self, prompt: Prompt, streaming: bool) -> Iterator["_Run"]:
         run = _Run(Mailbox(streaming, also=prompt.reply_to))
-        refuse_deadlock(self.supervisor.actor_inbox, prompt)
+        self._inbox.refuse_deadlock(prompt)
         try:
             self._send(replace(prompt, reply_to=run.mailbox))
             yield run
@@ -214,7 +217,7 @@ class Agent:
 
     def shutdown(self, drain: float = 0) -> None:
         """Wait up to `drain` seconds for the runs, suspend the rest, and release everything."""
-        refuse_deadlock(self.supervisor.actor_inbox, command := commands.Shutdown(drain))
+        self._inbox.refuse_deadlock(command := commands.Shutdown(drain))
         with contextlib.suppress(RefusedError):
             self._send(command)
         join(self.supervisor)
@@ -246,7 +249,7 @@ class Agent:
     def _request(self, kind: Callable[..., Command], *arguments: Any, **keywords: Any) -> Mailbox:
         mailbox = Mailbox(streaming=False)
         command = kind(*arguments, reply_to=mailbox, **keywords)
-        refuse_deadlock(self.supervisor.actor_inbox, command)
+        self._inbox.refuse_deadlock(command)
         self._send(command)
         return mailbox
 
@@ -259,6 +262,8 @@ class Agent:
 
 
 class _Run:
+    """The caller's side of a run: where its events arrive, and the one that ended it."""
+
     def __init__(self, mailbox: Mailbox) -> None:
         self.mailbox = mailbox
         self.ended: Terminal | None = None

@@ -1,44 +1,44 @@
-"""Structured logs, sent to the standard library's `loopl_actors` logger."""
+"""Structured logs, sent as logfmt lines to the standard library's `loopl_actors` logger."""
 
+import contextlib
+import functools
 import logging
-from dataclasses import dataclass
-from functools import partialmethod
+from collections.abc import MutableMapping
 from typing import Any
 
 logger = logging.getLogger("loopl_actors")
 logger.addHandler(logging.NullHandler())
 
 
-@dataclass
-class _Line:
-    """Logfmt, once a handler asks for it: importing structlog would add half to our start-up."""
+@functools.cache
+def _wrapped() -> Any:
+    """Made for the first line that is logged, since importing structlog would slow our start."""
+    import structlog
 
-    fields: dict[str, Any]
+    logfmt = structlog.processors.LogfmtRenderer(key_order=["event"])
 
-    def __str__(self) -> str:
-        from structlog.processors import LogfmtRenderer
+    def render(_: object, method: str, fields: MutableMapping[str, Any]) -> Any:
+        # As a tuple, or `logging` would ask a user's exception whether it is true, which can raise.
+        error = fields.pop("exc_info", None)
+        exc_info = None if error is None else (type(error), error, error.__traceback__)
+        return (logfmt(logger, method, fields),), {"exc_info": exc_info}
 
-        return LogfmtRenderer()(logger, "", self.fields)
-
-
-def _traceback(exc_info: BaseException | bool) -> Any:
-    """The standard library would ask an exception whether it is true, which can raise."""
-    if isinstance(exc_info, BaseException):
-        return type(exc_info), exc_info, exc_info.__traceback__
-    return exc_info or None
+    return structlog.wrap_logger(logger, [render], structlog.BoundLogger, dict).bind()
 
 
-class _Log:
-    def _write(
-        self, level: int, event: str, /, exc_info: BaseException | bool = False, **fields: Any
-    ) -> None:
-        logger.log(level, _Line({"event": event, **fields}), exc_info=_traceback(exc_info))
+class _LazyLogger:
+    """Each method takes an event's name and its fields, and `exc_info` for an exception."""
 
-    debug = partialmethod(_write, logging.DEBUG)
-    info = partialmethod(_write, logging.INFO)
-    warning = partialmethod(_write, logging.WARNING)
-    error = partialmethod(_write, logging.ERROR)
-    exception = partialmethod(_write, logging.ERROR, exc_info=True)
+    def _write(self, level: int, event: str, /, **fields: Any) -> None:
+        if logger.isEnabledFor(level):
+            # A host that is out of files or memory cannot import, and must still carry on.
+            with contextlib.suppress(ImportError, OSError, MemoryError):
+                getattr(_wrapped(), logging.getLevelName(level).lower())(event, **fields)
+
+    debug = functools.partialmethod(_write, logging.DEBUG)
+    info = functools.partialmethod(_write, logging.INFO)
+    warning = functools.partialmethod(_write, logging.WARNING)
+    error = functools.partialmethod(_write, logging.ERROR)
 
 
-log = _Log()
+log = _LazyLogger()

@@ -1,5 +1,4 @@
-"""The shell around the pure cycle: the supervisor and its four children.
+"""The shell around the pure cycle: the supervisor, its conversations and its four children.
 
-No actor runs user code or waits for another. Work under way lives in `Job`s and `Runner`s, which
-outlast a child, so a child that is restarted repeats nothing and loses nothing.
+`messages` lists what goes between them. No actor runs user code or waits for another.
 """

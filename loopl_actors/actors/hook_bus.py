@@ -1,19 +1,22 @@
-"""The actor that starts hooks and the other user code that steers a run."""
+"""The actor that owns the hooks, and starts them and the other user code that steers a run."""
 
 import functools
 import inspect
 import math
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from loopl_actors.actors.messages import ParseOutput
 from loopl_actors.actors.tool_pool import BadArgumentsError, arguments_for
 from loopl_actors.cycle.effects import RunHooks
 from loopl_actors.cycle.inputs import HooksDone, OutputChecked
+from loopl_actors.hooks import register
 from loopl_actors.log import log
+from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import Message, ToolUse, checked, history_fault, new_call_id
 from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.hooks import (
@@ -28,17 +31,12 @@ from loopl_actors.protocol.hooks import (
 )
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.tool import Tool
-from loopl_actors.runtime.child import Starter
-from loopl_actors.runtime.executor import Runner, TimedOutError, Work
-from loopl_actors.runtime.job import Job
+from loopl_actors.runtime.children import Child, ChildDied
+from loopl_actors.runtime.clock import Clock
+from loopl_actors.runtime.executor import Invocation, TimedOutError, UserCodeExecutor
+from loopl_actors.runtime.job import Job, KeyedLock
+from loopl_actors.runtime.threads import LoopThread
 from loopl_actors.tools.arguments.coercion import coerce
-from loopl_actors.tools.arguments.type_adapter import TypeAdapter
-
-
-class ParseOutput(NamedTuple):
-    job: str
-    shape: TypeAdapter
-    text: str
 
 
 class HookTimes:
@@ -64,63 +62,93 @@ class HookTimes:
 
 
 class TimedHooks(RunHooks, frozen=True):
+    """A `RunHooks`, with what its run's hooks have cost so far."""
+
     times: HookTimes
 
 
-class HookBus(Starter):
-    """The hooks of one conversation run one at a time."""
+HookMessage = TimedHooks | ParseOutput
 
-    def begin(self, job: Job) -> None:
-        if isinstance(order := job.order, ParseOutput):
-            Work(
-                self._runner,
-                job,
-                lambda: [order.shape.parse(order.text)],
-                lambda value, error: job.finish(
-                    OutputChecked(order.job, value and value[0], error)
-                ),
-                self._runner.timeout,
-            ).start()
+
+class HookRegistry:
+    """What the HookBus owns: the hooks, a lock for each conversation, and their threads.
+
+    `by_event` is replaced and never changed, so a run keeps the hooks that it started with.
+    """
+
+    def __init__(
+        self, hooks: Iterable[Any], config: AgentConfig, clock: Clock, loop: LoopThread
+    ) -> None:
+        self.by_event, self.locks = register({}, hooks), KeyedLock()
+        limits, timeout = config.limits, config.hook_timeout
+        self.executor = UserCodeExecutor("loopl-hook", limits, clock, loop, timeout)
+
+    def add(self, hook: Hook) -> None:
+        self.by_event = register(self.by_event, [hook])
+
+
+class HookBus(Child[HookMessage]):
+    """Replies with `HooksDone` or `OutputChecked`. One conversation's hooks run one at a time."""
+
+    def __init__(self, report: Callable[[ChildDied], None], hooks: HookRegistry) -> None:
+        super().__init__(report)
+        self._executor, self._locks = hooks.executor, hooks.locks
+
+    def perform(self, job: Job[HookMessage]) -> None:
+        executor, message = self._executor, job.message
+        if isinstance(message, TimedHooks):
+            chain = HookChain(executor, job, message, job.finish)
+            self._locks.acquire_until_over(job.owner.conversation, job, chain.start)
             return
-        chain = HookChain(self._runner, job, order, job.finish)
-        self._runner.lanes.borrow(job.owner.conversation, job, chain.start)
+
+        # The output travels in a list, so that one that can be awaited is not.
+        def parsed(output: list[Any] | None, error: BaseException | None) -> None:
+            job.finish(OutputChecked(message.job, output and output[0], error))
+
+        executor.submit(
+            Invocation(job, lambda: [message.output.parse(message.text)], parsed, executor.timeout)
+        )
 
 
 class HookChain:
     """The hooks of one event, called in turn on a copy of it."""
 
     def __init__(
-        self, runner: Runner, job: Job, order: TimedHooks, done: Callable[[HooksDone[Any]], None]
+        self,
+        executor: UserCodeExecutor,
+        job: Job[object],
+        message: TimedHooks,
+        done: Callable[[HooksDone[Any]], None],
     ) -> None:
-        self._runner, self._job, self._order, self._done = runner, job, order, done
-        self._event = _copy(order.event)
+        self._executor, self._job, self._message, self._done = executor, job, message, done
+        self._event = _copy(message.event)
         self._error: BaseException | None = None
-        self._hooks = self._in_order()
+        self._hooks = self._in_turn()
 
     def start(self) -> None:
-        order = self._order
-        if order.times.stopping and isinstance(order.event, BeforeToolCallEvent):
-            self._done(HooksDone(order.job, order.event, skipped=True))
+        message = self._message
+        if message.times.stopping and isinstance(message.event, BeforeToolCallEvent):
+            self._done(HooksDone(message.job, message.event, skipped=True))
         else:
             self._next()
 
-    def _in_order(self) -> Iterator[Hook]:
+    def _in_turn(self) -> Iterator[Hook]:
         event = self._event
         if not isinstance(event, BeforeToolCallEvent):
-            yield from self._order.hooks[:: -1 if event.UNWINDS else 1]
+            yield from self._message.hooks[:: -1 if event.UNWINDS else 1]
             return
-        if self._order.hooks and (tool := event.selected_tool):
+        if self._message.hooks and (tool := event.selected_tool):
             # A guard must judge what the tool will get, and not another spelling of it.
             if isinstance(given := event.tool_use.input, dict):
                 given = coerce(given, tool.spec.input_schema, defaults=not tool.bind)
             event.tool_use = msgspec.structs.replace(event.tool_use, input=given)
-        for hook in self._order.hooks:
+        for hook in self._message.hooks:
             name, tool = event.tool_use.name, event.selected_tool
             yield hook
             if not isinstance(event.tool_use, ToolUse):
                 return
             if event.tool_use.name != name and event.selected_tool is tool:
-                event.selected_tool = self._order.tools.get(event.tool_use.name)
+                event.selected_tool = self._message.tools.get(event.tool_use.name)
         tool = event.selected_tool
         callable_at_all = not event.cancel_tool and isinstance(event.tool_use.input, dict)
         if (
@@ -131,9 +159,9 @@ class HookChain:
             yield _test_approval
 
     def _next(self) -> None:
-        runner, event = self._runner, self._event
+        executor, event = self._executor, self._event
         for hook in self._hooks if event.UNWINDS or self._error is None else ():
-            if self._order.times.allows(hook, event, runner.timeout):
+            if self._message.times.allows(hook, event, executor.timeout):
                 self._call(hook)
                 return
             self._fail(TimedOutError("it was not called, since it has been timing out"))
@@ -142,18 +170,19 @@ class HookChain:
         self._finish()
 
     def _call(self, hook: Hook) -> None:
-        runner, event, began = self._runner, self._event, self._runner.clock.now()
+        executor, event, began = self._executor, self._event, self._executor.clock.now()
 
         def returned(value: Any, error: BaseException | None) -> None:
-            self._job.scope = work.scope  # The context variables that a hook sets are handed on.
+            self._job.scope = invocation.scope  # The variables that a hook sets are handed on.
             timed_out = isinstance(error, TimedOutError)
-            self._order.times.note(hook, event, runner.clock.now() - began, timed_out)
+            self._message.times.note(hook, event, executor.clock.now() - began, timed_out)
             if error is not None:
                 self._fail(error)
             self._next()
 
         call, is_async = functools.partial(hook, event), inspect.iscoroutinefunction(hook)
-        (work := Work(runner, self._job, call, returned, runner.timeout, is_async)).start()
+        invocation = Invocation(self._job, call, returned, executor.timeout, is_async)
+        executor.submit(invocation)
 
     def _fail(self, error: BaseException) -> None:
         log.warning("hook_failed", hook=type(self._event).__name__, error=type(error).__name__)
@@ -161,19 +190,21 @@ class HookChain:
             self._error = error
 
     def _finish(self) -> None:
-        event = self._order.event
+        event = self._message.event
         # What one hook took out of a prompt stays out, even if the next one fails.
         if self._error is None or isinstance(event, BeforeInvocationEvent):
             try:
                 event = _changed(event, self._event)
             except Exception as invalid:
                 self._fail(invalid)
-        self._done(HooksDone(self._order.job, event, self._error))
+        self._done(HooksDone(self._message.job, event, self._error))
 
 
 def _test_approval(event: BeforeToolCallEvent) -> Awaitable[None] | None:
-    """Nobody is asked about bad arguments. A test sees them as the tool will, so that no other
-    spelling gets past it."""
+    """Run a tool's `needs_approval` test, on the arguments as the tool would get them.
+
+    Bad arguments cancel the call instead, so that nobody is asked about them.
+    """
     tool = event.selected_tool
     assert tool is not None
     try:

@@ -1,19 +1,21 @@
-"""Commands on their way from a sender's thread to a conversation."""
+"""The messages of the shell, and the inbox that makes them from a user's commands.
+
+The supervisor takes `protocol.commands` and those below. The StoreActor takes `protocol.queries`.
+The other children take `ModelMessage`, `RunTool` and `HookMessage`, and reply with `cycle.inputs`.
+"""
 
 import asyncio
 import contextvars
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-import msgspec
 import pykka
 from msgspec.structs import replace
-from pykka._envelope import Envelope
 
-from loopl_actors.cycle import results
-from loopl_actors.protocol.commands import Command, IfBusy, Prompt, Recipient, Stop
-from loopl_actors.protocol.config import Limits
+from loopl_actors.cycle import effects, results
+from loopl_actors.protocol.commands import Command, IfBusy, Prompt, Recipient, Resume, Stop
 from loopl_actors.protocol.errors import RefusedError, describe
 from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.result import AgentResult
@@ -21,6 +23,31 @@ from loopl_actors.runtime.actor import Inbox
 from loopl_actors.runtime.job import within
 from loopl_actors.runtime.subscribers import Waiter
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
+
+
+@dataclass
+class StartOrAttach:
+    """Start a run, or follow the one that has this id. With a `refusal`, never start one.
+
+    `scope` has the sender's context variables. `purpose` says whether it stands for a user's
+    prompt, for picking up a run that may be stored, or for stopping a sub-agent.
+    """
+
+    conversation: str
+    spec: RunSpec
+    listener: Recipient | None
+    scope: contextvars.Context
+    if_busy: IfBusy = "queue"
+    output: TypeAdapter | None = None
+    refusal: AgentResult | None = None
+    purpose: Literal["prompt", "resume", "stop"] = "prompt"
+
+
+class Envelope(NamedTuple):
+    """A `Resume`, with its sender's context variables for the runs that it picks up."""
+
+    command: Resume
+    scope: contextvars.Context
 
 
 class UseLoop(Command, frozen=True):
@@ -35,61 +62,96 @@ class Leave(Stop, frozen=True):
     listener: Recipient | None = None
 
 
-class Abandon(Command, frozen=True):
+class SuspendChild(Command, frozen=True):
     """A sub-agent's parent has failed. The child stays suspended, to be resumed with it."""
 
+    conversation: str
     cause: BaseException
 
 
-@dataclass
-class Sent:
-    """A command, with the context variables of its sender and the shape of its output."""
+@dataclass(eq=False)
+class Lookup:
+    """Keeps the place of a `Decide` or `Resume` while the store says which conversation it is for.
 
-    command: Command
-    scope: contextvars.Context
-    output: TypeAdapter | BaseException | None
-
-    @classmethod
-    def here(cls, command: Command) -> "Sent":
-        return cls(command, contextvars.copy_context(), _output(command))
-
-
-@dataclass
-class Admit:
-    """Start a run, or follow the one that has this id. With a `refusal`, never start one.
-
-    `purpose` says whether it stands for a prompt, for `Resume`, or for a parent's stop.
+    Lookups are numbered as they come. `then` is what the supervisor does once this one is `done`.
     """
 
-    spec: RunSpec
-    listener: Recipient | None
-    scope: contextvars.Context
-    if_busy: IfBusy = "queue"
-    shape: TypeAdapter | None = None
-    refusal: AgentResult | None = None
-    purpose: Literal["prompt", "resume", "stop"] = "prompt"
-    # What the store knows of the id, once it has been asked.
-    looked_up: bool = field(default=False, init=False)
-    result: AgentResult | None = field(default=None, init=False)
+    number: int
+    done: bool = False
+    then: list[Callable[[], None]] = field(default_factory=list)
 
 
-def admission(prompt: Prompt, sent: Sent, limits: Limits) -> Admit:
-    """A prompt as an order, with the refusal if it can be refused at sight."""
-    shape, refusal = sent.output, None
-    if isinstance(shape, BaseException):
-        refusal = results.refused("bad_output", f"its output is no JSON type ({describe(shape)})")
-        shape = None
-    schema = shape.schema if shape else None
-    task = RunSpec(prompt.run_id, prompt.text, schema, **prompt.options())
-    size = len(task.text or "") + len(task.system_prompt or "")
-    size += 0 if task.context is None else len(msgspec.json.encode(task.context))
-    if size > limits.max_prompt_chars:
-        why = (
-            f"it has {size} characters, and max_prompt_chars is {limits.max_prompt_chars}; "
-            "shorten it or raise that limit"
-        )
-        refusal = results.refused("too_large", why)
-    return Admit(task, prompt.reply_to, sent.scope, prompt.if_busy, shape, refusal)
+class ForgetInModel(NamedTuple):
+    """Have the models erase what they keep of these conversations. The reply is None."""
+
+    conversations: tuple[str, ...]
+    store: str | None
+
+
+class ParseOutput(NamedTuple):
+    """Convert an answer to its prompt's output type, which may run the type's validators."""
+
+    job: str
+    output: TypeAdapter
+    text: str
+
+
+ModelMessage = effects.CallModel | effects.ReduceContext | effects.Prepare | ForgetInModel
+
+
+class CommandInbox(Inbox):
+    """The supervisor's inbox. It does, in the sender's thread, what cannot be done in another."""
+
+    def accept(self, message: object, future: pykka.Future[Any] | None) -> None:
+        if isinstance(message, Command):
+            if self.forked:
+                raise RefusedError(
+                    "this agent was started before fork(), so its threads are in the parent "
+                    "process; start it after the fork, as in gunicorn's post_fork hook"
+                )
+            if future and getattr(message, "reply_to", True) is None:
+                self.refuse_deadlock(message)
+                message, future = replace(message, reply_to=_Asker(future)), None
+            if isinstance(message, Prompt):
+                message = _start_or_attach(message)
+            elif isinstance(message, Resume):
+                message = Envelope(message, contextvars.copy_context())
+        elif future and type(message).__module__ != "pykka.messages":
+            raise TypeError(
+                f"{type(message).__name__} is no command; send one such as Prompt(text)"
+            )
+        super().accept(message, future)
+
+    def refuse_deadlock(self, command: Command) -> None:
+        """Raise if the caller is about to wait for something that is waiting for the caller."""
+        if threading.current_thread() is self.thread:
+            raise RefusedError(
+                "a recipient's tell runs in the supervisor's thread, so it cannot wait for the "
+                f"supervisor; use supervisor.tell({type(command).__name__}(...)) instead"
+            )
+        if isinstance(command, Prompt) and any(
+            job.owner == (self, command.conversation) and not job.over for job in within.get()
+        ):
+            raise RefusedError(
+                f"a tool or hook of the conversation {command.conversation!r} cannot wait for a "
+                "prompt to it, which would wait for that same tool or hook; use another "
+                "conversation, or send it with supervisor.tell"
+            )
+
+
+def _start_or_attach(prompt: Prompt) -> StartOrAttach:
+    """Split a prompt into what is stored and what is not. Describing a type may run its code."""
+    output = refusal = None
+    try:
+        output = None if prompt.output is None else TypeAdapter(prompt.output)
+    except (Exception, SystemExit, asyncio.CancelledError) as error:
+        refusal = results.refused("bad_output", f"its output is no JSON type ({describe(error)})")
+    schema = output.schema if output else None
+    spec = RunSpec(prompt.run_id, prompt.text, schema, **prompt.options())
+    scope = contextvars.copy_context()
+    return StartOrAttach(
+        prompt.conversation, spec, prompt.reply_to, scope, prompt.if_busy, output, refusal
+    )
 
 
 class _Asker(Waiter):
@@ -102,50 +164,3 @@ class _Asker(Waiter):
         if self._future:
             future, self._future = self._future, None
             future.set(message)
-
-
-class CommandInbox(Inbox):
-    def put(self, envelope: Envelope[Any], /) -> None:
-        command, future = envelope.message, envelope.reply_to
-        if isinstance(command, Command):
-            if self.forked:
-                raise RefusedError(
-                    "this agent was started before fork(), so its threads are in the parent "
-                    "process; start it after the fork, as in gunicorn's post_fork hook"
-                )
-            if future and getattr(command, "reply_to", True) is None:
-                refuse_deadlock(self, command)
-                command, future = replace(command, reply_to=_Asker(future)), None
-            envelope = Envelope(Sent.here(command), future)
-        elif future and type(command).__module__ != "pykka.messages":
-            raise TypeError(
-                f"{type(command).__name__} is no command; send one such as Prompt(text)"
-            )
-        super().put(envelope)
-
-
-def _output(command: Command) -> TypeAdapter | BaseException | None:
-    """Made in the sender's thread, since describing a type may run its code."""
-    if not isinstance(command, Prompt) or command.output is None:
-        return None
-    try:
-        return TypeAdapter(command.output)
-    except (Exception, SystemExit, asyncio.CancelledError) as error:
-        return error
-
-
-def refuse_deadlock(supervisor: Any, command: Command) -> None:
-    """Raise if the caller is about to wait for something that is waiting for the caller."""
-    if threading.current_thread() is supervisor.thread:
-        raise RefusedError(
-            "a recipient's tell runs in the supervisor's thread, so it cannot wait for the "
-            f"supervisor; use supervisor.tell({type(command).__name__}(...)) instead"
-        )
-    if isinstance(command, Prompt) and any(
-        job.owner == (supervisor, command.conversation) and not job.over for job in within.get()
-    ):
-        raise RefusedError(
-            f"a tool or hook of the conversation {command.conversation!r} cannot wait for a prompt "
-            "to it, which would wait for that same tool or hook; use another conversation, or "
-            "send it with supervisor.tell"
-        )

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.queries import Erase, Query, Scrub, StoreMessage
 from loopl_actors.protocol.records import Batch
-from loopl_actors.runtime.child import Child, ChildDied
-from loopl_actors.runtime.job import Broken, Job
-from loopl_actors.runtime.threads import Threads
+from loopl_actors.runtime.children import Child, ChildDied
+from loopl_actors.runtime.job import Job, JobFailed
+from loopl_actors.runtime.threads import DaemonThreadPool
 from loopl_actors.storage.interface import Store, StoreLockedError
 
 # The most jobs to take before the commits among them are synced.
@@ -18,7 +18,7 @@ GROUP = 256
 T = TypeVar("T")
 
 
-class StoreActor(Child):
+class StoreActor(Child[StoreMessage]):
     """Commits, reads and erases for every conversation. Its messages are in `protocol.queries`.
 
     Commits wait until the inbox is empty and then share one sync. The reply to one is None once it
@@ -26,15 +26,19 @@ class StoreActor(Child):
     restart the new actor is sent them again, and takes them on a fresh connection.
     """
 
-    def __init__(self, report: Callable[[ChildDied], None], store: Store, readers: Threads) -> None:
+    idempotent = True
+
+    def __init__(
+        self, report: Callable[[ChildDied], None], store: Store, readers: DaemonThreadPool
+    ) -> None:
         super().__init__(report)
         self._store, self._readers = store, readers
-        self._commits: list[Job] = []
+        self._commits: list[Job[Any]] = []
         self._taken = 0
-        self._steps: dict[Job, Iterator[None]] = {}
+        self._steps: dict[Job[object], Iterator[None]] = {}
 
-    def perform(self, job: Job) -> None:
-        message: StoreMessage = job.order
+    def perform(self, job: Job[StoreMessage]) -> None:
+        message = job.message
         self._taken += 1
         match message:
             case _ if job.over:
@@ -45,7 +49,6 @@ class StoreActor(Child):
                 job.finish(_attempt(partial(self._store.read, message)))
             case _:
                 self._commit_waiting()
-                job.busy((StoreActor, job), True)
                 if isinstance(message, Query):
                     self._read_slowly(job, message)
                 else:
@@ -55,21 +58,21 @@ class StoreActor(Child):
     def ignore(self, message: object) -> None:
         self._commit_if_due()
 
-    def _read_slowly(self, job: Job, query: Query[object]) -> None:
+    def _read_slowly(self, job: Job[object], query: Query[object]) -> None:
         """Hand a query to a reader thread. A store in memory has no second connection for it."""
         store = self._store
 
         def read(no_thread: Exception | None = None) -> None:
-            self._finish(job, _attempt(partial(store.read_concurrently, query), Exception))
+            job.finish(_attempt(partial(store.read_concurrently, query), Exception))
 
         if not store.location:
-            self._finish(job, _attempt(partial(store.read, query)))
+            job.finish(_attempt(partial(store.read, query)))
         elif failure := _attempt(store.verify):
-            self._finish(job, failure)
+            job.finish(failure)
         else:
             self._readers.submit(read, refuse=read)
 
-    def _take_step(self, job: Job, message: Erase | Scrub) -> None:
+    def _take_step(self, job: Job[object], message: Erase | Scrub) -> None:
         """Erase or scrub a little, then go to the back of the inbox so that others get a turn."""
         store = self._store
         steps = self._steps.pop(job, None) or (
@@ -80,11 +83,7 @@ class StoreActor(Child):
             self._steps[job] = steps
             self.actor_inbox.post(job)
         else:
-            self._finish(job, None if outcome == "done" else outcome)
-
-    def _finish(self, job: Job, reply: object) -> None:
-        job.finish(reply)
-        job.busy((StoreActor, job), False)
+            job.finish(None if outcome == "done" else outcome)
 
     def _commit_if_due(self) -> None:
         # A store in memory has no sync to share.
@@ -98,17 +97,17 @@ class StoreActor(Child):
         if commits:
             self._commit(commits)
 
-    def _commit(self, jobs: list[Job]) -> None:
+    def _commit(self, jobs: list[Job[Any]]) -> None:
         try:
-            results = self._store.commit([job.order for job in jobs])
+            results = self._store.commit([job.message for job in jobs])
         except StoreError as error:
             # One conversation's fault must not fail the others. A lock would only be met again.
             retry_each = len(jobs) > 1 and not isinstance(error, StoreLockedError)
             for job in jobs:
-                self._commit([job]) if retry_each else job.finish(Broken(error))
+                self._commit([job]) if retry_each else job.finish(JobFailed(error))
         else:
             for job, result in zip(jobs, results, strict=True):
-                job.finish(Broken(self._conflict(job.order)) if result == "conflict" else None)
+                job.finish(JobFailed(self._conflict(job.message)) if result == "conflict" else None)
 
     def _conflict(self, batch: Batch) -> StoreError:
         return StoreError(
@@ -127,9 +126,9 @@ class StoreActor(Child):
         super().on_failure(exception_type, exception_value, traceback)
 
 
-def _attempt(operation: Callable[[], T], expected: type[Exception] = StoreError) -> T | Broken:
+def _attempt(operation: Callable[[], T], expected: type[Exception] = StoreError) -> T | JobFailed:
     """What the operation returns, or its failure as a reply."""
     try:
         return operation()
     except expected as error:
-        return Broken(error)
+        return JobFailed(error)

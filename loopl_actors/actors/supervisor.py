@@ -1,49 +1,64 @@
-"""The actor that users talk to."""
+"""The actor that users talk to. It routes their commands, and supervises the four children."""
 
 import asyncio
 import contextlib
 import contextvars
+import itertools
 import math
 import os
 import queue
 import time
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import msgspec
 from msgspec.structs import replace
 
-from loopl_actors.actors.conversation.runner import Desk, Order, reject
-from loopl_actors.actors.hub import Hub
-from loopl_actors.actors.messages import Admit, CommandInbox, Sent, UseLoop, admission
-from loopl_actors.actors.model.actor import ModelActor
+from loopl_actors.actors.conversation.jobs import RunJobs
+from loopl_actors.actors.conversation.live_runs import LiveRuns
+from loopl_actors.actors.conversation.runner import ConversationRunner, Pending
+from loopl_actors.actors.hook_bus import HookBus, HookRegistry
+from loopl_actors.actors.messages import (
+    CommandInbox,
+    Envelope,
+    ForgetInModel,
+    Lookup,
+    StartOrAttach,
+    UseLoop,
+)
+from loopl_actors.actors.model.actor import ModelActor, ModelRegistry
 from loopl_actors.actors.store import StoreActor
-from loopl_actors.cycle import results
+from loopl_actors.actors.tool_pool import ToolPool, ToolRegistry
+from loopl_actors.cycle import effects, results
 from loopl_actors.cycle.agent_spec import AgentSpec
-from loopl_actors.hooks import register
 from loopl_actors.log import log
 from loopl_actors.protocol import answers, commands, queries
 from loopl_actors.protocol.commands import Command
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import clean
-from loopl_actors.protocol.errors import EventLoopError, RefusedError
+from loopl_actors.protocol.errors import EventLoopError, RefusedError, describe
 from loopl_actors.protocol.events import RunRef
 from loopl_actors.protocol.hooks import BeforeModelCallEvent
 from loopl_actors.protocol.model import Model, ModelRequest
-from loopl_actors.protocol.records import RunSpec
+from loopl_actors.protocol.records import Batch, RunSpec
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.actor import Actor
-from loopl_actors.runtime.child import ChildDied
-from loopl_actors.runtime.children import CLOSE_TIMEOUT_S, Crew
+from loopl_actors.runtime.children import CLOSE_TIMEOUT_S, ChildDied, ChildSupervisor
 from loopl_actors.runtime.clock import Clock, SystemClock
 from loopl_actors.runtime.eraser import Eraser
-from loopl_actors.runtime.job import Broken, Job
-from loopl_actors.runtime.subscribers import answer, refuse
+from loopl_actors.runtime.job import Job, JobFailed
+from loopl_actors.runtime.subscribers import Subscribers, answer, refuse
+from loopl_actors.runtime.threads import DaemonThreadPool, LoopThread
 from loopl_actors.storage import open_store
-from loopl_actors.tools.decorator import by_name
 
 SHUTTING_DOWN = "the supervisor is shutting down; send it to a new one"
+# How many slow reads of a store file go on at once.
+READERS = 2
+
+Reply = TypeVar("Reply")
+Runs = Iterable[answers.RunInfo]
 
 
 class Supervisor(Actor):
@@ -53,8 +68,6 @@ class Supervisor(Actor):
     hooks run on `loop`, or else on a loop of our own. `start` raises `StoreError` for a store
     that cannot be written, and `TypeError` or `ValueError` for a bad tool or hook.
     """
-
-    _create_actor_inbox = staticmethod(CommandInbox)
 
     def __init__(
         self,
@@ -69,262 +82,281 @@ class Supervisor(Actor):
         clock: Clock | None = None,
     ) -> None:
         super().__init__()
-        if isinstance(model, type) or not hasattr(model, "stream"):
-            raise TypeError(f"{model!r} is not a model; pass one such as LocalModel(...)")
         if not isinstance(config, AgentConfig):
             raise TypeError(f"config must be an AgentConfig, not {type(config).__name__}")
-        setup = AgentSpec(config, clean(system_prompt), by_name(tools), register({}, hooks))
-        with contextlib.ExitStack() as undo:
-            opened = undo.enter_context(contextlib.closing(open_store(store)))
-            unfinished = opened.read(queries.FindUnfinished())
-            dormant = {RunRef(run.conversation, run.run_id) for run in unfinished}
-            self._orphans = opened.read(queries.FindOrphans())
-            clock = SystemClock() if clock is None else clock
-            undo.callback(clock.close)
-            getattr(model, "open", lambda: None)()
-            crew = Crew(model, opened, config, clock, loop, self.actor_inbox.post)
-            undo.callback(crew.close)
-            crew.start()
-            undo.pop_all()
-        setup = replace(setup, store=opened.location)
-        scope = contextvars.copy_context()
-        self._hub = Hub(setup, clock, crew, self.actor_inbox, self._route, model, scope, dormant)
-        self._desks: dict[str, Desk] = {}
-        self._eraser = Eraser(
-            partial(self._hub.job, StoreActor),
-            self._forget_in_model,
-            lambda name: self._at_desk(name, lambda: None),
-        )
-        # Commands wait here, in order, while the store says which conversations one is for.
-        self._held: deque[Sent] = deque()
-        self._looking_up: Command | None = None
+        with contextlib.ExitStack() as resources:
+            self._clock = SystemClock() if clock is None else clock
+            resources.callback(self._clock.close)
+            self._loop = LoopThread("loopl-tool-loop", config.limits.threads)
+            self._loop.host_loop = loop
+            self._tools = ToolRegistry(tools, config, self._clock, self._loop)
+            self._hooks = HookRegistry(hooks, config, self._clock, self._loop)
+            self._models = ModelRegistry(model, config, self._clock, self._hooks.executor)
+            self._spec = AgentSpec(config, clean(system_prompt))
+            self._start_children(store, resources)
+            self._resources = resources.pop_all()
+        self._scope, self._subscribers = contextvars.copy_context(), Subscribers()
+        self._runners: dict[str, ConversationRunner] = {}
+        # The latest lookup under way for each approval, or for "" if it is a `Resume`'s.
+        self._lookups: dict[str, Lookup] = {}
+        self._lookup_numbers = itertools.count()
+        ask_store = partial(self._children.request, StoreActor)
+        self._eraser = Eraser(ask_store, self._forget_in_model, self._advance)
+        self._store_error: str | None = None
         self._shutdowns: list[commands.Shutdown] = []
         self._drain_ends = math.inf
         self._crash: BaseException | None = None
 
-    def _start_actor_loop(self) -> None:
-        try:
-            super()._start_actor_loop()
-        except RuntimeError:
-            self._hub.crew.close()
-            raise
+    def _start_children(
+        self, location: str | os.PathLike[str] | None, resources: contextlib.ExitStack
+    ) -> None:
+        """Open what each child owns, and start the child. `resources` closes them in reverse."""
+        readers = DaemonThreadPool("loopl-reader", READERS)
+        pools = self._hooks.executor.threads, self._tools.executor.threads
+        for resource in (self._models, *pools, self._loop):
+            resources.callback(resource.close)
+        store = resources.enter_context(contextlib.closing(open_store(location)))
+        resources.callback(readers.close)
+        self._spec = replace(self._spec, store=store.location)
+        unfinished = store.read(queries.FindUnfinished())
+        self._dormant = {RunRef(run.conversation, run.run_id) for run in unfinished}
+        self._orphans = store.read(queries.FindOrphans())
+        self._models.open()
+        max_restarts = self._spec.config.limits.max_restarts
+        self._children = ChildSupervisor(self.actor_inbox, self._clock, max_restarts)
+        resources.callback(self._children.close)
+        self._children.start(StoreActor, store, readers)
+        self._children.start(ModelActor, self._models)
+        self._children.start(ToolPool, self._tools)
+        self._children.start(HookBus, self._hooks)
+
+    def new_inbox(self) -> CommandInbox:
+        return CommandInbox()
 
     def on_start(self) -> None:
-        setup = self._hub.setup
         # A hook may redact the request, so the model gets nothing that has not passed it.
-        if BeforeModelCallEvent not in setup.hooks:
-            specs = tuple(tool.spec for tool in setup.tools.values())
-            self._hub.prepare(ModelRequest("", (), setup.system_prompt, specs))
+        if self._models.default.takes_hints and BeforeModelCallEvent not in self._hooks.by_event:
+            specs = tuple(tool.spec for tool in self._tools.by_name.values())
+            hint = effects.Prepare(ModelRequest("", (), self._spec.system_prompt, specs))
+            self._children.request(ModelActor, hint, lambda reply: None)
         # In a store of format 1, a parent could end before its sub-agent was stopped.
         for name in self._orphans:
             self._route(name, commands.Stop(name))
 
-    def on_receive(self, message: Any) -> None:
-        if isinstance(message, Job):
-            self._on_job(message)
-        elif isinstance(message, ChildDied):
-            self._on_death(message)
-        elif isinstance(message, Sent):
-            self._on_sent(message)
-        else:
-            log.warning("not_a_command", message=type(message).__name__)
-        while self._held and not self._looking_up:
-            sent = self._held.popleft()
-            try:
-                self._on_command(sent)
-            except BaseException as error:
-                if isinstance(prompt := sent.command, commands.Prompt):
-                    order = Admit(RunSpec(prompt.run_id), prompt.reply_to, sent.scope)
-                    reject(self._hub, prompt.conversation, order, results.broken(error), error)
-                else:
-                    refuse(sent.command, error)
+    def on_receive(self, message: object) -> None:
+        match message:
+            case Job():
+                self._on_job(message)
+            case StartOrAttach():
+                self._on_prompt(message)
+            case Envelope(command, scope):
+                self._on_resume(command, scope)
+            case Command():
+                try:
+                    self._on_command(message)
+                except BaseException as error:
+                    refuse(message, error)
+            case ChildDied():
+                try:
+                    self._children.restart(message)
+                except (EventLoopError, RuntimeError) as beyond_repair:
+                    self._crash = beyond_repair
+                    self._stop_soon()
+            case _:
+                log.warning("not_a_command", message=type(message).__name__)
         if self._shutdowns and self._drained():
             self._stop_soon()
 
-    def _on_sent(self, sent: Sent) -> None:
-        command = sent.command
-        if isinstance(command, commands.GetStatus):
-            answer(command, self._status())
-            return
-        if type(command) is commands.Stop and (desk := self._desks.get(command.conversation)):
-            held = [self._looking_up, *(s.command for s in self._held)] if self._looking_up else []
-            self._at_desk(desk.name, lambda: desk.stop_early(command, held))
-        self._held.append(sent)
+    def _on_job(self, job: Job[object]) -> None:
+        name = job.owner.conversation
+        from_store = name and self._children.in_flight.get(job) is StoreActor
+        for reply in self._children.collect(job):
+            if from_store and isinstance(reply, JobFailed):
+                self._store_error = describe(reply.error)
+            elif isinstance(job.message, Batch):
+                self._store_error = None
+            job.on_reply(reply)
+        self._advance(name)
 
-    def _drained(self) -> bool:
-        """Whether waiting longer would finish nothing, as when runs wait only for approvals."""
-        if self._looking_up or self._eraser.unanswered:
-            return False
-        return not self._desks or (
-            self.actor_inbox.empty()
-            and not any(
-                desk.orders or desk.session.can_progress(self._drain_ends)
-                for desk in self._desks.values()
-            )
-        )
+    def _on_prompt(self, prompt: StartOrAttach) -> None:
+        spec, limit = prompt.spec, self._spec.config.limits.max_prompt_chars
+        size = len(spec.text or "") + len(spec.system_prompt or "")
+        size += 0 if spec.context is None else len(msgspec.json.encode(spec.context))
+        if not self._accepting:
+            prompt.refusal = results.refused("shutdown", SHUTTING_DOWN)
+        elif size > limit:
+            why = f"it has {size} characters, and max_prompt_chars is {limit}"
+            prompt.refusal = results.refused("too_large", f"{why}; shorten it or raise that limit")
+        self._route(prompt.conversation, prompt)
 
-    def _on_job(self, job: Job) -> None:
-        replies, over = job.take()
-        if over:
-            self._hub.crew.owed.pop(job, None)
-
-        def apply() -> None:
-            for reply in replies:
-                job.on_reply(reply)
-
-        self._at_desk(job.owner.conversation, apply)
-
-    def _route(self, name: str, order: Order) -> None:
-        if name not in self._desks:
-            self._desks[name] = Desk(name, self._hub)
-            self._desks[name].orders += self._eraser.holding(name)
-        self._at_desk(name, lambda: self._desks[name].orders.append(order))
-
-    def _at_desk(self, name: str, action: Callable[[], None]) -> None:
-        """Act for a conversation, which leaves memory once it is quiet."""
-        desk = self._desks.get(name)
-        if desk is None:
-            action()
-            return
-        desk.work(action)
-        if desk.quiet:
-            self._desks.pop(name, None)
-
-    def _on_death(self, death: ChildDied) -> None:
-        try:
-            self._hub.crew.replace(death)
-        except (EventLoopError, RuntimeError) as beyond_repair:
-            self._crash = beyond_repair
-            self._stop_soon()
-
-    def _on_command(self, sent: Sent) -> None:
-        hub, command, scope = self._hub, sent.command, sent.scope
+    def _on_command(self, command: Command) -> None:
+        now = self._clock.now()
         match command:
-            case commands.Prompt():
-                order = admission(command, sent, hub.setup.config.limits)
-                if self._shutdowns or hub.closing:
-                    order.refusal = results.refused("shutdown", SHUTTING_DOWN)
-                self._route(command.conversation, order)
-            case commands.Shutdown(drain):
-                self._shutdowns.append(command)
-                self._drain_ends = min(self._drain_ends, hub.clock.now() + drain)
-                if not hub.closing:
-                    timer = hub.job(None, None, lambda _: self._stop_soon())
-                    hub.clock.call_later(drain, lambda: timer.finish(None))
-            case commands.Subscribe():
-                hub.audience.subscribe(command)
-            case commands.Unsubscribe(recipient):
-                hub.audience.unsubscribe(recipient)
-            case UseLoop(loop):
-                hub.crew.loop = loop
-            case commands.AddHook(hook):
-                hub.setup = replace(hub.setup, hooks=register(hub.setup.hooks, [hook]))
-            case commands.Resume() | commands.Forget() if self._shutdowns or hub.closing:
-                raise RefusedError(SHUTTING_DOWN)
-            case commands.Resume(name):
-                then = partial(self._resume, command, scope=scope)
-                self._look_up(command, queries.FindUnfinished(name), then)
             case commands.Decide(approval_id):
                 decide = partial(self._decide, command)
-                self._look_up(command, queries.LocateApproval(approval_id), decide)
-            case commands.Forget():
-                erasure = self._eraser.begin(command, self._desks.__contains__)
-                for name in list(erasure.awaited):
-                    self._route(name, erasure)
+                self._look_up(command, approval_id, queries.LocateApproval(approval_id), decide)
+            case commands.GetStatus():
+                answer(command, self._status())
             case commands.GetApprovals():
-                now = hub.clock.now()
                 self._query(command, queries.FindApprovals(now), answers.Approvals)
             case commands.ListConversations(idle_for):
-                since = hub.clock.now() - idle_for if idle_for else math.inf
+                since = now - idle_for if idle_for else math.inf
                 self._query(command, queries.FindConversations(since), answers.Conversations)
             case commands.GetRuns(None, _, run_id, limit):
-                self._query(command, queries.FindRuns(None, run_id, limit), self._runs)
+                self._query(command, queries.FindRuns(None, run_id, limit), self._with_live_state)
+            case commands.Forget():
+                if not self._accepting:
+                    raise RefusedError(SHUTTING_DOWN)
+                erasure = self._eraser.begin(command, self._runners.__contains__)
+                for name in list(erasure.awaited):
+                    self._route(name, erasure)
+            case commands.Subscribe():
+                self._subscribers.subscribe(command)
+            case commands.Unsubscribe(recipient):
+                self._subscribers.unsubscribe(recipient)
+            case commands.AddHook(hook):
+                self._hooks.add(hook)
+            case UseLoop(loop):
+                self._loop.host_loop = loop
+            case commands.Shutdown(drain):
+                self._shutdowns.append(command)
+                self._drain_ends = min(self._drain_ends, now + drain)
+                self._after_lookups(partial(self._children.call_later, drain, self._stop_soon))
             case _:
                 self._route(command.conversation, command)  # type: ignore[attr-defined]
 
-    def _forget_in_model(self, names: tuple[str, ...], then: Callable[[Any], None]) -> None:
-        location = self._hub.setup.store
+    # Conversations
 
-        def forget(model: Any) -> None:
-            for name in names if hasattr(model, "forget") else ():
-                model.forget(name, location)
+    def _route(self, name: str, command: Pending, found_by: Lookup | None = None) -> None:
+        """Put a command in a conversation's line, behind any lookup that may be meant for it."""
+        runner = self._runners.get(name) or self._new_runner(name)
+        if self._lookups and not found_by and runner.may_be_meant(self._lookups):
+            runner.enqueue(next(reversed(self._lookups.values())))
+            self._after_lookups(partial(self._advance, name))
+        runner.enqueue(command, found_by)
+        self._advance(name)
 
-        self._hub.job(ModelActor, forget, then)
+    def _new_runner(self, name: str) -> ConversationRunner:
+        runs = LiveRuns(name, self._subscribers, self._dormant, self._scope)
+        jobs = RunJobs(name, self._children, self._models.default.takes_hints)
+        spec = partial(_current_spec, self._spec, self._models, self._tools, self._hooks)
+        runner = self._runners[name] = ConversationRunner(name, spec, self._children, runs, jobs)
+        runner.pending += self._eraser.holding(name)
+        return runner
 
-    def _query(self, command: Command, read: queries.Query[Any], then: Any) -> None:
-        """Answer a command with what `then` makes of a read."""
+    def _advance(self, name: str) -> None:
+        """Let a conversation go on. It leaves memory once the store has all that there is of it."""
+        if runner := self._runners.get(name):
+            outgoing = runner.advance()
+            if runner.evictable:
+                del self._runners[name]
+            for command in outgoing:
+                self._route(command.conversation, command)
 
-        def replied(reply: Any) -> None:
-            if isinstance(reply, Broken):
+    def _with_live_state(self, runs: Runs) -> answers.Runs:
+        found = ((run, self._runners.get(run.conversation)) for run in runs)
+        return answers.Runs(tuple(at.with_live_state(run) if at else run for run, at in found))
+
+    def _status(self) -> answers.Status:
+        states = [runner.state for runner in self._runners.values() if runner.state]
+        registries = self._models, self._tools, self._hooks
+        return answers.Status(
+            accepting=self._accepting,
+            running=sum(state.run is not None for state in states),
+            queued=sum(len(state.queue) for state in states),
+            states=dict(Counter(state.state.value for state in states)),
+            restarts=dict(self._children.restarts),
+            abandoned_threads=sum(len(each.executor.abandoned) for each in registries),
+            store_error=self._store_error,
+            dormant=len(self._dormant),
+        )
+
+    # Commands that ask the store first
+
+    def _query(
+        self, command: Command, query: queries.Query[Reply], then: Callable[[Reply], object]
+    ) -> None:
+        """Answer a command with what `then` makes of a query's reply."""
+
+        def replied(reply: Reply | JobFailed) -> None:
+            if isinstance(reply, JobFailed):
                 refuse(command, reply.error)
             else:
                 answer(command, then(reply))
 
-        self._ask_store(read, replied)
+        self._after_lookups(partial(self._children.request, StoreActor, query, replied))
 
     def _look_up(
-        self, command: Command, read: queries.Query[Any], then: Callable[[Any], None]
+        self,
+        command: Command,
+        key: str,
+        query: queries.Query[Reply],
+        then: Callable[[Reply, Lookup], None],
     ) -> None:
-        """Find the conversations that a command is for, before any later command is taken."""
+        """Ask the store which conversations a command is for. It answers lookups in order."""
+        self._lookups.pop(key, None)
+        lookup = self._lookups[key] = Lookup(next(self._lookup_numbers))
 
-        def replied(reply: Any) -> None:
-            self._looking_up = None
-            if isinstance(reply, Broken):
+        def replied(reply: Reply | JobFailed) -> None:
+            if isinstance(reply, JobFailed):
                 refuse(command, reply.error)
             else:
-                then(reply)
+                then(reply, lookup)
+            lookup.done = True
+            if self._lookups.get(key) is lookup:
+                del self._lookups[key]
+            for action in lookup.then:
+                action()
 
-        self._looking_up = command
-        self._ask_store(read, replied)
+        self._children.request(StoreActor, query, replied)
 
-    def _ask_store(self, order: Any, replied: Callable[[Any], None]) -> None:
-        for save in list(self._hub.unsaved.values()):
-            save()
-        self._hub.job(StoreActor, order, replied)
+    def _after_lookups(self, action: Callable[[], Any]) -> None:
+        """Act once every earlier `Decide` and `Resume` has reached its conversation."""
+        if self._lookups:
+            next(reversed(self._lookups.values())).then.append(action)
+        else:
+            action()
 
-    def _runs(self, runs: Iterable[answers.RunInfo]) -> answers.Runs:
-        return answers.Runs(
-            tuple(
-                desk.as_it_stands(run) if (desk := self._desks.get(run.conversation)) else run
-                for run in runs
-            )
-        )
-
-    def _resume(
-        self, command: commands.Resume, runs: Iterable[answers.RunInfo], scope: contextvars.Context
-    ) -> None:
-        suspended = tuple(run for run in self._runs(runs).runs if run.state == "suspended")
-        answer(command, answers.Runs(suspended))
-        gone = results.refused("refused", "its conversation was forgotten before it was resumed")
-        for run in suspended:
-            order = Admit(
-                RunSpec(run.run_id), command.reply_to, scope, refusal=gone, purpose="resume"
-            )
-            self._route(run.conversation, order)
-
-    def _decide(self, command: commands.Decide, name: str | None) -> None:
+    def _decide(self, command: commands.Decide, name: str | None, lookup: Lookup) -> None:
         if name is None:
             answer(command, answers.Decided(command.approval_id, "unknown"))
         else:
-            self._route(name, command)
+            self._route(name, command, lookup)
 
-    def _status(self) -> answers.Status:
-        hub = self._hub
-        states = [desk.session.state for desk in self._desks.values() if desk.session.state]
-        return answers.Status(
-            accepting=not (self._shutdowns or hub.closing),
-            running=sum(state.run is not None for state in states),
-            queued=sum(len(state.queue) for state in states),
-            states=dict(Counter(state.state.value for state in states)),
-            restarts=dict(hub.crew.restarts),
-            abandoned_threads=hub.crew.abandoned_threads,
-            store_error=hub.store_error,
-            dormant=len(hub.dormant),
-        )
+    def _on_resume(self, command: commands.Resume, scope: contextvars.Context) -> None:
+        def pick_up(unfinished: Runs, lookup: Lookup) -> None:
+            runs = [r for r in self._with_live_state(unfinished).runs if r.state == "suspended"]
+            answer(command, answers.Runs(tuple(runs)))
+            why = "its conversation was forgotten before it was resumed"
+            for run in runs:
+                wake = StartOrAttach(run.conversation, RunSpec(run.run_id), command.reply_to, scope)
+                wake.refusal, wake.purpose = results.refused("refused", why), "resume"
+                self._route(run.conversation, wake, lookup)
+
+        if self._accepting:
+            self._look_up(command, "", queries.FindUnfinished(command.conversation), pick_up)
+        else:
+            refuse(command, RefusedError(SHUTTING_DOWN))
+
+    def _forget_in_model(self, names: tuple[str, ...], then: Callable[[Any], None]) -> None:
+        self._children.request(ModelActor, ForgetInModel(names, self._spec.store), then)
+
+    # Stopping
+
+    @property
+    def _accepting(self) -> bool:
+        return not (self._shutdowns or self._children.closing)
+
+    def _drained(self) -> bool:
+        """Whether waiting longer would finish nothing, as when runs wait only for approvals."""
+        if self._lookups or self._eraser.unanswered:
+            return False
+        busy = (runner.can_progress(self._drain_ends) for runner in self._runners.values())
+        return not self._runners or (self.actor_inbox.empty() and not any(busy))
 
     def _stop_soon(self) -> None:
-        if not self._hub.closing:
-            self._hub.closing = True
+        if not self._children.closing:
+            self._children.closing = True
             self.stop()
 
     def on_failure(self, exception_type: Any, exception_value: Any, traceback: Any) -> None:
@@ -333,47 +365,55 @@ class Supervisor(Actor):
 
     def on_stop(self) -> None:
         """Let the store finish, end every run, and only then answer those who asked us to stop."""
-        hub, inbox = self._hub, self.actor_inbox
-        hub.closing = True
+        inbox, in_flight = self.actor_inbox, self._children.in_flight
+        self._children.closing = True
         inbox.close()
-        deadline, others = time.monotonic() + CLOSE_TIMEOUT_S, []
-        try:
-            while not inbox.empty() or (hub.crew.storing and self._crash is None):
-                envelope = inbox.get(max(deadline - time.monotonic(), 0))
-                if envelope.reply_to:
-                    others.append(envelope.reply_to)
-                if isinstance(envelope.message, Job | ChildDied | Sent):
-                    self._guarded(partial(self.on_receive, envelope.message))
-        except queue.Empty:
-            pass
-        self._guarded(self._end_runs)
-        self._guarded(hub.crew.close)
+        deadline, askers = time.monotonic() + CLOSE_TIMEOUT_S, []
+        with contextlib.suppress(queue.Empty):
+            while not inbox.empty() or (self._crash is None and StoreActor in in_flight.values()):
+                letter = inbox.get(max(deadline - time.monotonic(), 0))
+                askers += [letter.reply_to] if letter.reply_to else []
+                if isinstance(letter.message, Job | ChildDied | StartOrAttach | Envelope | Command):
+                    _log_failure(partial(self.on_receive, letter.message))
+        _log_failure(self._end_runs)
+        _log_failure(self._resources.close)
         for command in self._shutdowns:
             answer(command, answers.Done(command))
-        for future in others:
+        for future in askers:
             future.set(None)
 
-    def _guarded(self, part: Callable[[], None]) -> None:
-        """One part of stopping. Its failure must not leave those who wait for the rest waiting."""
-        try:
-            part()
-        except BaseException:
-            log.exception("shutdown_step_failed")
+    def on_exit(self) -> None:
+        self._resources.close()
 
     def _end_runs(self) -> None:
-        hub, ending = self._hub, results.suspended(durable=self._hub.setup.store is not None)
+        ending = results.suspended(durable=self._spec.store is not None)
         error: BaseException = RefusedError(SHUTTING_DOWN)
         if self._crash is not None:
             error = self._crash
-            log.error("supervisor_failed", exc_info=self._crash)
-            ending = results.failed("internal_error", "The supervisor stopped", self._crash)
-        # After a crash, the store may never answer what the held commands wait for.
-        while job := next((job for job in hub.crew.owed if not job.owner.conversation), None):
-            job.finish(Broken(error))
-            self.on_receive(job)
-        for desk in list(self._desks.values()):
-            self._guarded(partial(desk.session.drop, ending, self._crash))
-            while desk.orders:
-                desk.turn_down(desk.orders.popleft(), error)
-        self._desks.clear()
+            log.error("supervisor_failed", exc_info=error)
+            ending = results.failed("internal_error", "The supervisor stopped", error)
+        # After a crash, the store may never answer the supervisor's own jobs.
+        in_flight = self._children.in_flight
+        while job := next((job for job in in_flight if not job.owner.conversation), None):
+            job.finish(JobFailed(error))
+            self._on_job(job)
+        for runner in self._runners.values():
+            _log_failure(partial(runner.close, ending, self._crash, error))
+        self._runners.clear()
         self._eraser.close(error)
+
+
+def _current_spec(
+    spec: AgentSpec, models: ModelRegistry, tools: ToolRegistry, hooks: HookRegistry
+) -> AgentSpec:
+    """The agent as the children have it now, for the cycle's next step."""
+    length = models.default.context_length
+    return replace(spec, tools=tools.by_name, hooks=hooks.by_event, context_length=length)
+
+
+def _log_failure(part: Callable[[], None]) -> None:
+    """Do one part of stopping, whose failure must not keep the others from being done."""
+    try:
+        part()
+    except BaseException as error:
+        log.error("shutdown_step_failed", exc_info=error)

@@ -1,8 +1,9 @@
-"""The actor that starts tools."""
+"""The actor that owns the tools and their locks, and starts their calls."""
 
 import inspect
 import threading
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,30 +11,34 @@ import msgspec
 
 from loopl_actors.cycle.effects import RunTool
 from loopl_actors.cycle.inputs import ToolDone
+from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import ToolResult, clean, clip
 from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.errors import LooplError, describe
 from loopl_actors.protocol.tool import Tool, ToolContext
-from loopl_actors.runtime.child import Starter
-from loopl_actors.runtime.executor import TimedOutError, Work
-from loopl_actors.runtime.job import Job
+from loopl_actors.runtime.children import Child, ChildDied
+from loopl_actors.runtime.clock import Clock
+from loopl_actors.runtime.executor import Invocation, TimedOutError, UserCodeExecutor
+from loopl_actors.runtime.job import Job, KeyedLock
+from loopl_actors.runtime.threads import LoopThread
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
+from loopl_actors.tools.decorator import by_name
 from loopl_actors.tools.redaction import masked
 from loopl_actors.tools.results import to_text
 
-_shapes: WeakKeyDictionary[Tool, TypeAdapter] = WeakKeyDictionary()
+_adapters: WeakKeyDictionary[Tool, TypeAdapter] = WeakKeyDictionary()
 
 
 class BadArgumentsError(LooplError):
-    pass
+    """A model's arguments do not fit the tool's schema."""
 
 
 def arguments_for(tool: Tool, given: Any) -> dict[str, Any]:
     """The keywords for a tool's handler. This may run a user's validators."""
     try:
-        if not tool.bind and tool not in _shapes:
-            _shapes[tool] = TypeAdapter(tool.spec.input_schema)
-        return (tool.bind or _shapes[tool].convert)(detached(given))
+        if not tool.bind and tool not in _adapters:
+            _adapters[tool] = TypeAdapter(tool.spec.input_schema)
+        return (tool.bind or _adapters[tool].convert)(detached(given))
     except ValueError as error:
         schema = clip(msgspec.json.encode(tool.spec.input_schema).decode(), 2000)
         raise BadArgumentsError(
@@ -41,75 +46,98 @@ def arguments_for(tool: Tool, given: Any) -> dict[str, Any]:
         ) from error
 
 
-class ToolPool(Starter):
-    def begin(self, job: Job) -> None:
-        order: RunTool = job.order
-        tool, cancelled = order.tool, threading.Event()
-        work = Work(
-            self._runner,
+class ToolRegistry:
+    """What the ToolPool owns: the tools, their locks, and the threads that they run on.
+
+    `by_name` is replaced and never changed, so a run keeps the tools that it started with.
+    """
+
+    def __init__(
+        self,
+        tools: Iterable[Tool | Callable[..., Any]],
+        config: AgentConfig,
+        clock: Clock,
+        loop: LoopThread,
+    ) -> None:
+        self.by_name, self.locks = by_name(tools), KeyedLock()
+        limits, timeout = config.limits, config.tool_timeout
+        self.executor = UserCodeExecutor("loopl-tool", limits, clock, loop, timeout)
+
+
+class ToolPool(Child[RunTool]):
+    """Replies to a `RunTool` with `ToolDone`, whether the tool returns, raises or times out."""
+
+    def __init__(self, report: Callable[[ChildDied], None], tools: ToolRegistry) -> None:
+        super().__init__(report)
+        self._executor, self._locks = tools.executor, tools.locks
+
+    def perform(self, job: Job[RunTool]) -> None:
+        call, tool, cancelled = job.message, job.message.tool, threading.Event()
+        invocation = Invocation(
             job,
-            lambda: _call(order, job.owner.conversation, cancelled),
-            lambda done, error: job.finish(done if error is None else _failure(order, error)),
-            timeout=tool.timeout or self._runner.timeout,
+            lambda: _call(call, job.owner.conversation, cancelled),
+            lambda done, error: job.finish(done if error is None else _failure(call, error)),
+            timeout=tool.timeout or self._executor.timeout,
             is_async=tool.is_async,
             cancelled=cancelled,
         )
+        start = partial(self._executor.submit, invocation)
         if tool.exclusive:
-            work.gone = lambda: self._runner.lanes.leave(tool.name)
-            self._runner.lanes.enter(tool.name, job, work.start)
-            self._watch_lock(job, work.timeout)
+            invocation.exited = partial(self._locks.release, tool.name)
+            self._locks.acquire(tool.name, job, start)
+            self._watch_lock(job, invocation.timeout)
         elif tool.is_async:
-            work.start()
+            start()
         else:
             # One reply gets half of the threads at most, so that it cannot starve the others.
-            seat = f"{order.index % max(self._runner.size // 2, 1)} {job.owner.conversation}"
-            self._runner.lanes.borrow(seat, job, work.start)
+            slot = call.index % max(self._executor.limits.threads // 2, 1)
+            self._locks.acquire_until_over(f"{slot} {job.owner.conversation}", job, start)
 
-    def _watch_lock(self, job: Job, timeout: float | None) -> None:
+    def _watch_lock(self, job: Job[RunTool], timeout: float | None) -> None:
         """A call waits its turn for any time, but for an abandoned call only its own timeout."""
-        order: RunTool = job.order
-        holder = self._runner.lanes.holder(order.tool.name)
+        name, holders = job.message.tool.name, self._locks.holders
+        holder = holders.get(name)
         if timeout is None or job.over or holder is job:
             return
 
         def look() -> None:
-            if holder and holder.over and self._runner.lanes.holder(order.tool.name) is holder:
+            if holder and holder.over and holders.get(name) is holder:
                 why = "Not run: an abandoned call of this tool is still running."
-                job.finish(ToolDone(order.job, why, failed=True))
+                job.finish(ToolDone(job.message.job, why, failed=True))
             self._watch_lock(job, timeout)
 
-        job.when_over(self._runner.clock.call_later(timeout, look))
+        job.when_over(self._executor.clock.call_later(timeout, look))
 
 
-def _call(order: RunTool, conversation: str, cancelled: threading.Event) -> Any:
-    tool = order.tool
-    keywords = arguments_for(tool, order.use.input)
+def _call(call: RunTool, conversation: str, cancelled: threading.Event) -> Any:
+    tool = call.tool
+    keywords = arguments_for(tool, call.use.input)
     if tool.context_parameter:
-        context = detached(order.spec.context)
+        context = detached(call.spec.context)
         keywords[tool.context_parameter] = ToolContext(
-            conversation, order.spec.run_id, order.use.id, context, cancelled
+            conversation, call.spec.run_id, call.use.id, context, cancelled
         )
     value = tool.handler(**keywords)  # type: ignore[operator]
-    return _awaited(order, value) if inspect.isawaitable(value) else _result(order, value)
+    return _awaited(call, value) if inspect.isawaitable(value) else _result(call, value)
 
 
-async def _awaited(order: RunTool, value: Awaitable[Any]) -> ToolDone:
-    return _result(order, await value)
+async def _awaited(call: RunTool, value: Awaitable[Any]) -> ToolDone:
+    return _result(call, await value)
 
 
-def _result(order: RunTool, value: Any) -> ToolDone:
+def _result(call: RunTool, value: Any) -> ToolDone:
     if isinstance(value, ToolResult):
-        return ToolDone(order.job, value.content, failed=value.status == "error")
+        return ToolDone(call.job, value.content, failed=value.status == "error")
     try:
-        return ToolDone(order.job, str(clean(to_text(value))))
+        return ToolDone(call.job, str(clean(to_text(value))))
     except (TypeError, ValueError, RecursionError) as error:
         why = f"The tool ran, but what it returned cannot be shown as JSON ({describe(error)})."
-        return ToolDone(order.job, why, failed=True, error=error)
+        return ToolDone(call.job, why, failed=True, error=error)
 
 
-def _failure(order: RunTool, error: BaseException) -> ToolDone:
+def _failure(call: RunTool, error: BaseException) -> ToolDone:
     why = masked(describe(error))
     if isinstance(error, TimedOutError):
-        fate = "was cancelled" if order.tool.is_async else "may still be running"
+        fate = "was cancelled" if call.tool.is_async else "may still be running"
         why = f"No result: {why}, and {fate}."
-    return ToolDone(order.job, why, failed=True, error=error)
+    return ToolDone(call.job, why, failed=True, error=error)

@@ -1,11 +1,11 @@
-"""Reading a model's stream, sync or async, and closing it however that ends."""
+"""Using any object that has `stream` as a model, and reading its stream, sync or async."""
 
 import asyncio
 import contextlib
 import inspect
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from typing import Any
+from typing import Any, Literal
 
 from loopl_actors.protocol.model import Model, ModelRequest
 
@@ -57,3 +57,25 @@ async def read_reply(model: Model, request: ModelRequest, take: Callable[[Any], 
             await reading
     finally:
         over.set()
+
+
+class ModelAdapter:
+    """Any object that has `stream`, with the defaults of `Model` for whatever else it lacks."""
+
+    def __init__(self, model: Model) -> None:
+        if isinstance(model, type) or not hasattr(model, "stream"):
+            raise TypeError(f"{model!r} is not a model; pass one such as LocalModel(...)")
+        self.model = model
+        self.is_async = inspect.isasyncgenfunction(model.stream)
+        self.takes_hints = getattr(type(model), "prepare", Model.prepare) is not Model.prepare
+        # A test double promises this, so that its calls keep the ids that a script gives them.
+        self.unique_call_ids: bool = getattr(model, "unique_call_ids", False)
+
+    @property
+    def context_length(self) -> int:
+        """Read afresh, since a model may learn only as it loads that its context is shorter."""
+        return getattr(self.model, "context_length", Model.context_length)
+
+    def call(self, method: Literal["open", "prepare", "forget", "close"], *args: object) -> Any:
+        """Call one of the optional methods, if the model has it."""
+        return getattr(self.model, method, lambda *args: None)(*args)

@@ -1,1 +1,4 @@
-"""What the actors stand on: jobs, threads, locks, the clock, restarts and subscribers."""
+"""What the actors stand on: jobs, threads, locks, the clock, restarts and subscribers.
+
+Nothing here knows of a particular actor, or of the cycle.
+"""

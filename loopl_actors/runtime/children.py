@@ -1,150 +1,169 @@
-"""The supervisor's children: starting them, sending them jobs, and replacing those that die."""
+"""Child actors and their supervision: sending them jobs, and restarting those that die.
 
-import asyncio
+What a child owns is made once and given to each of its incarnations, so the work that one has
+started goes on after it dies.
+"""
+
 import contextlib
-import threading
+import contextvars
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import pykka
 
-from loopl_actors.actors.hook_bus import HookBus
-from loopl_actors.actors.model.actor import ModelActor
-from loopl_actors.actors.store import StoreActor
-from loopl_actors.actors.tool_pool import ToolPool
 from loopl_actors.log import log
-from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.errors import EventLoopError, describe
-from loopl_actors.protocol.model import Model
-from loopl_actors.runtime.actor import join
-from loopl_actors.runtime.child import Child, ChildDied
+from loopl_actors.runtime.actor import Actor, Inbox, join
 from loopl_actors.runtime.clock import Clock
-from loopl_actors.runtime.executor import Runner
-from loopl_actors.runtime.job import Job
-from loopl_actors.runtime.threads import LoopThread, Threads
-from loopl_actors.storage.interface import Store
+from loopl_actors.runtime.job import Job, JobFailed, Owner
 
 # More than `max_restarts` deaths of one child within this time are a crash loop.
 CRASH_LOOP_S = 10
-# How long closing waits for a child's last job, or for the model to let go.
+# How long closing waits for a child's last job, or for a model to let go.
 CLOSE_TIMEOUT_S = 30
-# How many long reads of a store file go on at once.
-READERS = 2
+
+Message = TypeVar("Message")
 
 
-class Crew:
-    """Used from the supervisor's thread alone."""
+class ChildDied(NamedTuple):
+    child: "Child[Any]"
+    cause: BaseException | None
 
-    def __init__(
+
+class Child(Actor, Generic[Message]):
+    """Performs jobs of one type of message, and reports its own death, since pykka would not.
+
+    A job that is sent again after a restart is performed again only if the child is `idempotent`.
+    """
+
+    idempotent = False
+
+    def __init__(self, report: Callable[[ChildDied], None]) -> None:
+        super().__init__()
+        self._report = report
+
+    def perform(self, job: Job[Message]) -> None:
+        """Do the job or start it, without running user code."""
+        raise NotImplementedError
+
+    def ignore(self, message: object) -> None:
+        """Take a message that is no job, as when the host broadcasts to every actor."""
+        log.debug("not_a_job", child=type(self).__name__, message=type(message).__name__)
+
+    def on_receive(self, message: object) -> None:
+        if not isinstance(message, Job):
+            self.ignore(message)
+        elif self.idempotent or message.claim():
+            try:
+                self.perform(message)
+            except BaseException as error:
+                message.finish(JobFailed(error))
+                # Left as it is, a BaseException would make pykka stop every actor in the process.
+                raise RuntimeError(f"{type(self).__name__} failed on a job") from error
+
+    def on_stop(self) -> None:
+        self._report(ChildDied(self, None))
+
+    def on_failure(self, exception_type: Any, exception_value: Any, traceback: Any) -> None:
+        self._report(ChildDied(self, exception_value))
+
+
+class ChildSupervisor:
+    """One supervisor's children, and the jobs that they have `in_flight`. For its thread alone.
+
+    Replies and deaths go to `inbox`. Once it is `closing`, callers start no more user code.
+    """
+
+    def __init__(self, inbox: Inbox, clock: Clock, max_restarts: int) -> None:
+        self._inbox, self.clock, self._max_restarts = inbox, clock, max_restarts
+        self._owned: dict[type[Child[Any]], tuple[object, ...]] = {}
+        self._deaths: defaultdict[type[Child[Any]], deque[float]] = defaultdict(deque)
+        self.refs: dict[type[Child[Any]], pykka.ActorRef[Any]] = {}
+        self.restarts: dict[str, int] = {}
+        self.in_flight: dict[Job[object], type[Child[Any]]] = {}
+        self.closing = False
+
+    def start(self, child: type[Child[Any]], *owned: object) -> None:
+        self._owned[child] = owned
+        self.refs[child] = child.start(self._inbox.post, *owned)
+        self.restarts.setdefault(child.__name__, 0)
+
+    def new_job(
         self,
-        model: Model,
-        store: Store,
-        config: AgentConfig,
-        clock: Clock,
-        loop: asyncio.AbstractEventLoop | None,
-        report: Callable[[ChildDied], None],
+        message: Message,
+        on_reply: Callable[[Any], None],
+        conversation: str = "",
+        scope: contextvars.Context | None = None,
+    ) -> Job[Message]:
+        """A job to `send`, or to finish by other means. `on_reply` runs in the supervisor."""
+        return Job(message, self._inbox.post, on_reply, Owner(self._inbox, conversation), scope)
+
+    def request(
+        self,
+        child: type[Child[Message]],
+        message: Message,
+        on_reply: Callable[[Any], None],
+        conversation: str = "",
     ) -> None:
-        limits = config.limits
-        self._model, self._store, self._clock, self._report = model, store, clock, report
-        self._max_restarts = limits.max_restarts
-        # Models have a loop of their own, so that a tool that blocks its loop stalls no stream.
-        self._loops = [LoopThread(f"loopl-{n}-loop", limits.threads) for n in ("model", "tool")]
-        self.loop = loop
-        self._runners = models, tools, hooks = [
-            Runner("loopl-model", limits, clock, self._loops[0].get, config.tool_timeout),
-            Runner("loopl-tool", limits, clock, self._user_loop, config.tool_timeout),
-            Runner("loopl-hook", limits, clock, self._user_loop, config.hook_timeout),
-        ]
-        self._readers = Threads("loopl-reader", READERS)
-        self._arguments: dict[type[Child], tuple[Any, ...]] = {
-            StoreActor: (store, self._readers),
-            ModelActor: (models, hooks, model, config),
-            ToolPool: (tools,),
-            HookBus: (hooks,),
-        }
-        self.refs: dict[type[Child], pykka.ActorRef[Any]] = {}
-        self._deaths: defaultdict[type[Child], deque[float]] = defaultdict(deque)
-        self.restarts = {kind.__name__: 0 for kind in self._arguments}
-        self.owed: dict[Job, type[Child]] = {}
+        self.send(child, self.new_job(message, on_reply, conversation))
 
-    def start(self) -> None:
-        for kind, arguments in self._arguments.items():
-            self.refs[kind] = kind.start(self._report, *arguments)
+    def call_later(
+        self, delay: float, callback: Callable[[], None], conversation: str = ""
+    ) -> Callable[[], None]:
+        """As `Clock.call_later`, but the callback runs in the supervisor."""
+        job = self.new_job(None, lambda _: callback(), conversation)
+        return self.clock.call_later(delay, lambda: job.finish(None))
 
-    def _user_loop(self) -> asyncio.AbstractEventLoop:
-        return self.loop or self._loops[1].get()
+    def send(self, child: type[Child[Message]], job: Job[Message]) -> None:
+        self.in_flight[job] = child
+        self.tell(child, job)
 
-    @property
-    def abandoned_threads(self) -> int:
-        return sum(len(runner.abandoned) for runner in self._runners)
-
-    @property
-    def storing(self) -> bool:
-        return StoreActor in self.owed.values()
-
-    def send(self, kind: type[Child], job: Job) -> None:
-        self.owed[job] = kind
-        self._clock.track(job)
-        self._tell(kind, job)
-
-    def _tell(self, kind: type[Child], job: Job) -> None:
+    def tell(self, child: type[Child[Any]], job: Job[object]) -> None:
         # If the child is dead, word of that is on its way, and the job is sent again then.
         with contextlib.suppress(pykka.ActorDeadError):
-            self.refs[kind].tell(job)
+            self.refs[child].tell(job)
 
-    def replace(self, death: ChildDied) -> None:
-        """Restart a child and send it what it owed. Raises `EventLoopError` for a crash loop."""
-        kind, now = type(death.child), time.monotonic()
-        if self.refs[kind] is not death.child.actor_ref:
+    def collect(self, job: Job[object]) -> list[object]:
+        """The replies of a job that has come back."""
+        replies, over = job.take()
+        if over:
+            self.in_flight.pop(job, None)
+        return replies
+
+    def cancel(self, job: Job[object]) -> None:
+        job.cancel()
+        self.in_flight.pop(job, None)
+
+    def restart(self, death: ChildDied) -> None:
+        """Replace a child and send it the jobs in flight. Raises for a crash loop."""
+        child, now = type(death.child), time.monotonic()
+        if self.refs[child] is not death.child.actor_ref:
             return
         cause = "it was stopped" if death.cause is None else describe(death.cause)
         write = log.info if death.cause is None else log.error
-        write("child_died", child=kind.__name__, cause=cause)
-        deaths = self._deaths[kind]
+        write("child_died", child=child.__name__, cause=cause)
+        deaths = self._deaths[child]
         deaths.append(now)
         while deaths[0] < now - CRASH_LOOP_S:
             deaths.popleft()
         if len(deaths) > self._max_restarts:
             raise EventLoopError(
-                f"{kind.__name__} died {len(deaths)} times in {CRASH_LOOP_S} s ({cause}); "
+                f"{child.__name__} died {len(deaths)} times in {CRASH_LOOP_S} s ({cause}); "
                 "fix that cause and start a new supervisor"
             ) from death.cause
-        self.restarts[kind.__name__] += 1
-        self.refs[kind] = kind.start(self._report, *self._arguments[kind])
-        for job, owing in self.owed.items():
-            if owing is kind:
-                self._tell(kind, job)
+        self.restarts[child.__name__] += 1
+        self.start(child, *self._owned[child])
+        for job in [job for job, receiver in self.in_flight.items() if receiver is child]:
+            self.tell(child, job)
 
     def close(self) -> None:
-        for job in list(self.owed):
+        """Cancel every job, and stop the clock and the children."""
+        for job in list(self.in_flight):
             job.cancel()
-        self._clock.close()
+        self.clock.close()
         for ref in self.refs.values():
             ref.stop(block=False)
         for ref in self.refs.values():
             join(ref, CLOSE_TIMEOUT_S)
-        for loop in self._loops:
-            loop.close()
-        for runner in self._runners:
-            runner.threads.close()
-        self._readers.close()
-        try:
-            self._store.close()
-        except Exception as error:
-            log.error("store_close_failed", error=type(error).__name__)
-        if hasattr(self._model, "close"):
-            closer = threading.Thread(target=self._close_model, name="loopl-model", daemon=True)
-            try:
-                closer.start()
-            except RuntimeError:
-                self._close_model()
-            else:
-                closer.join(CLOSE_TIMEOUT_S)
-
-    def _close_model(self) -> None:
-        try:
-            self._model.close()
-        except BaseException as error:
-            log.error("model_close_failed", error=type(error).__name__)

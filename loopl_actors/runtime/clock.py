@@ -1,20 +1,15 @@
-"""Time, as the actors see it."""
-
-from __future__ import annotations
+"""Time and timers, as the actors see them."""
 
 import heapq
 import itertools
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from loopl_actors.log import log
 
-if TYPE_CHECKING:
-    from loopl_actors.runtime.job import Job
-
-# How soon a deadline is noticed to have passed in sleep, or by a change of the system's time.
+# How often the timers are looked at, so that a deadline that passed in sleep is soon noticed.
 RECHECK_S = 1
 
 
@@ -28,23 +23,51 @@ class Clock(Protocol):
     def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
         """As `call_later`, at a time of `now`, which goes on while the machine sleeps."""
 
-    def track(self, job: Job) -> None:
-        """A job is about to go to a child. A test's clock may replace its `notify` and `busy`."""
-
     def close(self) -> None:
         """The supervisor has ended, and has called off its timers."""
 
 
+class TimerQueue:
+    """Callbacks by time, then by rank, then in the order that they came. Guarded by `lock`."""
+
+    def __init__(self, lock: threading.Condition) -> None:
+        self._lock = lock
+        self._heap: list[tuple[float, int, int]] = []
+        self._numbers = itertools.count()
+        self.callbacks: dict[int, Callable[[], None]] = {}
+
+    def add(self, due: float, callback: Callable[[], None], rank: int = 0) -> Callable[[], None]:
+        """Returns a function that calls the timer off, from any thread."""
+        self.callbacks[number := next(self._numbers)] = callback
+        heapq.heappush(self._heap, (due, rank, number))
+
+        def call_off() -> None:
+            with self._lock:
+                self.callbacks.pop(number, None)
+                if len(self._heap) > 2 * len(self.callbacks) + 1000:
+                    self._heap = sorted(each for each in self._heap if each[2] in self.callbacks)
+
+        return call_off
+
+    def first(self) -> float | None:
+        """When the next timer is due, if there is one."""
+        while self._heap and self._heap[0][2] not in self.callbacks:
+            heapq.heappop(self._heap)
+        return self._heap[0][0] if self._heap else None
+
+    def pop(self, until: float) -> Callable[[], None] | None:
+        """Take out the next timer, if it is due by then."""
+        if (first := self.first()) is None or first > until:
+            return None
+        return self.callbacks.pop(heapq.heappop(self._heap)[2])
+
+
 class SystemClock:
-    """All timers share one thread."""
+    """Real time. All timers share one thread, and delays ignore changes to the system's time."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        # Heaps of (time, number), by the monotonic clock and by the system's.
-        self._delays: list[tuple[float, int]] = []
-        self._deadlines: list[tuple[float, int]] = []
-        self._callbacks: dict[int, Callable[[], None]] = {}
-        self._numbers = itertools.count()
+        self._delays, self._deadlines = TimerQueue(self._changed), TimerQueue(self._changed)
         self._closed = False
         self._thread = threading.Thread(target=self._run, name="loopl-timers", daemon=True)
         self._thread.start()
@@ -53,31 +76,15 @@ class SystemClock:
         return time.time()
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> Callable[[], None]:
-        return self._add(self._delays, time.monotonic() + delay, callback)
+        with self._changed:
+            if delay < RECHECK_S:
+                self._changed.notify()
+            return self._delays.add(time.monotonic() + delay, callback)
 
     def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
-        return self._add(self._deadlines, time, callback)
-
-    def _add(
-        self, heap: list[tuple[float, int]], due: float, callback: Callable[[], None]
-    ) -> Callable[[], None]:
         with self._changed:
-            number = next(self._numbers)
-            self._callbacks[number] = callback
-            heapq.heappush(heap, (due, number))
-            if heap[0][1] == number:
-                self._changed.notify()
-
-        def call_off() -> None:
-            with self._changed:
-                self._callbacks.pop(number, None)
-                if len(heap) > 2 * len(self._callbacks) + 1000:
-                    heap[:] = sorted(each for each in heap if each[1] in self._callbacks)
-
-        return call_off
-
-    def track(self, job: Job) -> None:
-        pass
+            self._changed.notify()
+            return self._deadlines.add(time, callback)
 
     def close(self) -> None:
         with self._changed:
@@ -89,17 +96,17 @@ class SystemClock:
         while callback := self._next():
             try:
                 callback()
-            except Exception:
-                log.exception("timer_failed")
+            except Exception as error:
+                log.error("timer_failed", exc_info=error)
 
     def _next(self) -> Callable[[], None] | None:
         with self._changed:
             while not self._closed:
-                clocks = ((self._delays, time.monotonic()), (self._deadlines, self.now()))
-                waits = [(heap[0][0] - now, heap) for heap, now in clocks if heap]
-                wait, heap = min(waits, key=lambda each: each[0], default=(3600, []))
-                if wait > 0:
-                    self._changed.wait(min(wait, RECHECK_S if self._deadlines else 3600))
-                elif callback := self._callbacks.pop(heapq.heappop(heap)[1], None):
-                    return callback
+                waits: list[float] = [RECHECK_S]
+                for timers, now in (self._delays, time.monotonic()), (self._deadlines, self.now()):
+                    if callback := timers.pop(now):
+                        return callback
+                    if (first := timers.first()) is not None:
+                        waits.append(first - now)
+                self._changed.wait(min(waits))
         return None

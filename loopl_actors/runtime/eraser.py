@@ -14,7 +14,7 @@ from loopl_actors.protocol.answers import Done
 from loopl_actors.protocol.commands import Forget
 from loopl_actors.protocol.errors import BusyError
 from loopl_actors.protocol.queries import Erase, FindErasable, Scrub, StoreMessage
-from loopl_actors.runtime.job import Broken
+from loopl_actors.runtime.job import JobFailed
 from loopl_actors.runtime.subscribers import answer, refuse
 
 MOST_NAMES_SHOWN = 20
@@ -57,7 +57,7 @@ class Eraser:
     def __init__(
         self,
         ask_store: Callable[[StoreMessage, Callable[[Any], None]], object],
-        forget_in_model: Callable[[tuple[str, ...], Callable[[Broken | None], None]], object],
+        forget_in_model: Callable[[tuple[str, ...], Callable[[JobFailed | None], None]], object],
         proceed: Callable[[str], None],
     ) -> None:
         self._ask_store, self._forget_in_model, self._proceed = ask_store, forget_in_model, proceed
@@ -95,9 +95,9 @@ class Eraser:
             batch, self._deleted, self._scrubbing = self._deleted, [], True
             self._ask_store(Scrub(), partial(self._scrubbed, batch))
 
-    def _erase_in_model(self, batch: list[Erasure], names: tuple[str, ...] | Broken) -> None:
+    def _erase_in_model(self, batch: list[Erasure], names: tuple[str, ...] | JobFailed) -> None:
         """The model goes first: if it fails, the store still knows which sub-agents there were."""
-        if isinstance(names, Broken):
+        if isinstance(names, JobFailed):
             self._end_deletion(batch, names)
             return
         erasable = set(names)
@@ -107,13 +107,15 @@ class Eraser:
             self._release(erasure, busy)
         self._forget_in_model(names, partial(self._erase_in_store, batch, Erase(names)))
 
-    def _erase_in_store(self, batch: list[Erasure], erase: Erase, failure: Broken | None) -> None:
+    def _erase_in_store(
+        self, batch: list[Erasure], erase: Erase, failure: JobFailed | None
+    ) -> None:
         if failure:
             self._end_deletion(batch, failure)
         else:
             self._ask_store(erase, partial(self._end_deletion, batch))
 
-    def _end_deletion(self, batch: list[Erasure], failure: Broken | None) -> None:
+    def _end_deletion(self, batch: list[Erasure], failure: JobFailed | None) -> None:
         self._deleting = False
         for erasure in batch:
             erased = bool(erasure.holds)
@@ -132,7 +134,7 @@ class Eraser:
         for name in names & erasure.blocked:
             self._proceed(name)
 
-    def _scrubbed(self, batch: list[Erasure], failure: Broken | None) -> None:
+    def _scrubbed(self, batch: list[Erasure], failure: JobFailed | None) -> None:
         self._scrubbing = False
         self._answer(batch, failure.error if failure else None)
         self._advance()

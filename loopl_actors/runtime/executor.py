@@ -1,4 +1,4 @@
-"""Runs user code for jobs: sync or async, with a timeout, and whatever it does."""
+"""Runs user code for jobs: sync or async, with a timeout, and whatever that code does."""
 
 import asyncio
 import contextlib
@@ -12,38 +12,38 @@ from typing import Any
 from loopl_actors.protocol.config import Limits
 from loopl_actors.protocol.errors import LooplError
 from loopl_actors.runtime.clock import Clock
-from loopl_actors.runtime.job import Broken, Job
-from loopl_actors.runtime.keyed_lock import Lanes
-from loopl_actors.runtime.threads import Threads
+from loopl_actors.runtime.job import Job, JobFailed
+from loopl_actors.runtime.threads import DaemonThreadPool, LoopThread
 
 
 class TimedOutError(LooplError, TimeoutError):
     pass
 
 
-class Runner:
-    """One pool of threads, the loop that async code goes to, and the usual timeout."""
+class UserCodeExecutor:
+    """A pool of threads for sync code, an event loop for async code, and their usual `timeout`.
+
+    A thread cannot be stopped, so sync code that is no longer wanted is `abandoned` until it ends.
+    """
 
     def __init__(
-        self,
-        name: str,
-        limits: Limits,
-        clock: Clock,
-        loop: Callable[[], asyncio.AbstractEventLoop],
-        timeout: float | None,
+        self, name: str, limits: Limits, clock: Clock, loop: LoopThread, timeout: float | None
     ) -> None:
-        self.timeout, self.lanes = timeout, Lanes()
-        self.size, self.threads = limits.threads, Threads(name, limits.threads)
-        self.clock, self.loop, self.max_abandoned = clock, loop, limits.max_abandoned_threads
-        self.abandoned: set[Work] = set()
+        self.limits, self.clock, self.loop, self.timeout = limits, clock, loop, timeout
+        self.threads = DaemonThreadPool(name, limits.threads)
+        self.abandoned: set[Invocation] = set()
+
+    def submit(self, invocation: "Invocation") -> None:
+        invocation._start(self)
 
     def check_abandoned(self, conversation: str) -> None:
-        """For the others, one conversation counts for half the limit at most."""
-        if len(self.abandoned) < self.max_abandoned:
+        """Raise if too many calls hang. Another conversation's count for half the limit at most."""
+        limit = self.limits.max_abandoned_threads
+        if len(self.abandoned) < limit:
             return
-        hung = Counter(work.job.owner.conversation for work in self.abandoned.copy())
-        own, half = hung.pop(conversation, 0), max(self.max_abandoned // 2, 1)
-        if own + sum(min(count, half) for count in hung.values()) >= self.max_abandoned:
+        hung = Counter(each.job.owner.conversation for each in self.abandoned.copy())
+        own, half = hung.pop(conversation, 0), max(limit // 2, 1)
+        if own + sum(min(count, half) for count in hung.values()) >= limit:
             raise LooplError(
                 f"Not run: {own + hung.total()} earlier calls hang and hold their threads; "
                 "fix what they wait for, or raise max_abandoned_threads"
@@ -55,63 +55,60 @@ def _nothing() -> None:
 
 
 @dataclass(eq=False)
-class Work:
-    """One call of user code.
+class Invocation:
+    """One call of user code, which is cancelled when its job is over or its timeout passes.
 
-    `done` gets its value or its error, once, unless the job is over first. `gone` is called when
-    the code has really returned, or will never start. The timeout runs from its start.
+    `done` gets its value or its error, once, unless the job is over first. `exited` is called when
+    the code has really returned, or will never start. `scope` has the context variables as the
+    code left them.
     """
 
-    runner: Runner
-    job: Job
+    job: Job[object]
     function: Callable[[], Any]
     done: Callable[[Any, BaseException | None], None]
     timeout: float | None = None
     is_async: bool = False
-    gone: Callable[[], None] = _nothing
+    exited: Callable[[], None] = _nothing
     cancelled: threading.Event = field(default_factory=threading.Event)
 
-    def __post_init__(self) -> None:
-        self.scope = self.job.scope.copy()
+    def _start(self, executor: UserCodeExecutor) -> None:
+        self._executor, self.scope = executor, self.job.scope.copy()
         self._lock = threading.Lock()
         self._settled = self._on_thread = False
         self._call_off: Callable[[], None] = _nothing
         self._task: asyncio.Task[None] | None = None
-
-    def start(self) -> None:
-        self.job.busy(self, True)
         self.job.when_over(self._give_up)
         if self.is_async:
-            self._arm()
+            self._start_timer()
             self._to_loop(self.function)
         else:
-            self.runner.threads.submit(self._run_on_thread, self._refuse)
+            executor.threads.submit(self._run_on_thread, self._refuse)
 
     def _refuse(self, error: Exception) -> None:
         # Not from here, where the caller may hold a lock or be one of a long chain of refusals.
-        self.runner.clock.call_later(0, lambda: self._return(None, error))
+        self._executor.clock.call_later(0, lambda: self._return(None, error))
 
-    def _arm(self) -> None:
+    def _start_timer(self) -> None:
         with self._lock:
             if self.timeout is not None and not self._settled:
-                self._call_off = self.runner.clock.call_later(self.timeout, self._time_out)
+                self._call_off = self._executor.clock.call_later(self.timeout, self._time_out)
 
     def _run_on_thread(self) -> None:
-        runner, value, error = self.runner, None, None
+        executor, value, error = self._executor, None, None
         with self._lock:
             self._on_thread = not self._settled
         if self._on_thread:
-            self._arm()
+            self._start_timer()
             try:
-                runner.check_abandoned(self.job.owner.conversation)
+                executor.check_abandoned(self.job.owner.conversation)
                 value = self.scope.run(self.function)
             except BaseException as raised:
                 error = raised
         with self._lock:
             self._on_thread = False
-            if self in runner.abandoned:
-                runner.abandoned.remove(self)
-                runner.threads.excuse(-1)
+            if self in executor.abandoned:
+                executor.abandoned.remove(self)
+                executor.threads.mark_blocked(-1)
         if inspect.isawaitable(value):
             self._to_loop(lambda: value)
         else:
@@ -119,7 +116,7 @@ class Work:
 
     def _to_loop(self, function: Callable[[], Awaitable[Any]]) -> None:
         try:
-            self.runner.loop().call_soon_threadsafe(self._create_task, function)
+            self._executor.loop.get().call_soon_threadsafe(self._create_task, function)
         except (RuntimeError, OSError, LooplError) as no_loop:
             self._refuse(no_loop)
 
@@ -137,12 +134,10 @@ class Work:
         self._task.add_done_callback(lambda task: self._return(*outcome))
 
     def _return(self, value: Any, error: BaseException | None) -> None:
-        settles = self._settle()
         self._task = None
-        self.gone()
-        if settles:
+        if self._settle():
             self._report(value, error)
-        self.job.busy(self, False)
+        self.exited()
 
     def _time_out(self) -> None:
         if self._give_up():
@@ -152,9 +147,10 @@ class Work:
         try:
             self.done(value, error)
         except BaseException as fault:
-            self.job.finish(Broken(fault))
+            self.job.finish(JobFailed(fault))
 
     def _settle(self) -> bool:
+        """True for the first of the return, the timeout and the job's end."""
         with self._lock:
             first, self._settled = not self._settled, True
         self._call_off()
@@ -167,8 +163,8 @@ class Work:
         self.cancelled.set()
         with self._lock:
             if self._on_thread:
-                self.runner.abandoned.add(self)
-                self.runner.threads.excuse(1)
+                self._executor.abandoned.add(self)
+                self._executor.threads.mark_blocked(1)
         if task := self._task:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 task.get_loop().call_soon_threadsafe(task.cancel)

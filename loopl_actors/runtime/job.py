@@ -1,64 +1,66 @@
-"""One piece of work that the supervisor waits for."""
+"""Jobs: the requests that the supervisor has under way, and a lock by which they take turns."""
 
 from __future__ import annotations
 
 import contextvars
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from loopl_actors.cycle.inputs import Streamed
 from loopl_actors.log import log
 
 # A model that streams faster than the supervisor reads must wait, or it would bury a Stop.
 BACKLOG = 64
 
+Message = TypeVar("Message", covariant=True)
+
 # The jobs on whose behalf the current code runs, outermost first.
-within: contextvars.ContextVar[tuple[Job, ...]] = contextvars.ContextVar("within", default=())
+within: contextvars.ContextVar[tuple[Job[Any], ...]] = contextvars.ContextVar("within", default=())
 
 
 class Owner(NamedTuple):
-    """The supervisor, by its inbox, and the conversation that a job is for."""
+    """The supervisor, by its inbox, and the conversation that a job is for, if any."""
 
     supervisor: object
     conversation: str
 
 
-class Broken(NamedTuple):
+class JobFailed(NamedTuple):
     """The reply to a job that failed in our own code or in the store."""
 
     error: BaseException
 
 
-def _unwatched(worker: object, busy: bool) -> None:
-    pass
+class PartialReply(NamedTuple):
+    """What a job has streamed since the supervisor last looked."""
+
+    events: list[Any]
 
 
-class Job:
-    """Carries an order to a child and replies back. Every method is safe from any thread.
+class Job(Generic[Message]):
+    """Carries a message to a child and the replies back. Every method is safe from any thread.
 
-    It is over once it is finished or cancelled, and whatever is posted after that is dropped.
+    `notify` puts the job in the supervisor's inbox, and the supervisor passes its replies to
+    `on_reply`. A job is `over` once it is finished or cancelled, and later replies are dropped.
     """
 
     def __init__(
         self,
-        order: Any,
-        notify: Callable[[Job], None],
+        message: Message,
+        notify: Callable[[Job[object]], None],
         on_reply: Callable[[Any], None],
         owner: Owner,
         scope: contextvars.Context | None = None,
     ) -> None:
-        self.order, self.notify, self.on_reply, self.owner = order, notify, on_reply, owner
+        self.message, self.notify, self.on_reply, self.owner = message, notify, on_reply, owner
         self.over: bool = False
-        # Told when something starts or stops working on the job, for a test's clock to wait on.
-        self.busy: Callable[[object, bool], None] = _unwatched
         # The context variables of whoever sent the prompt, for the user code that this job runs.
         self.scope = scope.copy() if scope else contextvars.Context()
         outer = (job for job in self.scope.get(within, ()) if not job.over)
         self.scope.run(within.set, (*outer, self))
         self._claimed = False
-        self._streamed: list[Any] = []
-        self._replies: list[Any] = []
+        self._streamed: list[object] = []
+        self._replies: list[object] = []
         self._when_over: list[Callable[[], None]] = []
         self._room: threading.Event | None = None
         self._lock = threading.Lock()
@@ -69,8 +71,8 @@ class Job:
             first, self._claimed = not (self._claimed or self.over), True
             return first
 
-    def stream(self, event: Any) -> None:
-        """Pass on an event of a model. Those that the supervisor finds waiting take one step."""
+    def stream(self, event: object) -> None:
+        """Add to the next `PartialReply`."""
         with self._lock:
             if self.over:
                 return
@@ -79,7 +81,7 @@ class Job:
         if wake:
             self.notify(self)
 
-    def finish(self, reply: Any) -> None:
+    def finish(self, reply: object) -> None:
         with self._lock:
             if self.over:
                 return
@@ -88,18 +90,19 @@ class Job:
         if wake:
             self.notify(self)
 
-    def take(self) -> tuple[list[Any], bool]:
+    def take(self) -> tuple[list[object], bool]:
         """The replies so far, and whether they are the last."""
         with self._lock:
             streamed, replies, over = self._streamed, self._replies, self.over
             self._clear()
-        return [Streamed(self.order.job, streamed), *replies] if streamed else replies, over
+        return [PartialReply(streamed), *replies] if streamed else replies, over
 
     @property
     def backlogged(self) -> bool:
         return len(self._streamed) >= BACKLOG
 
     def wait_for_room(self) -> None:
+        """Block while the job is `backlogged`."""
         with self._lock:
             room = self._room = threading.Event() if self.backlogged else None
         if room:
@@ -111,17 +114,18 @@ class Job:
             self._clear()
         self._end()
 
-    def _clear(self) -> None:
-        self._streamed, self._replies = [], []
-        if self._room:
-            self._room.set()
-
     def when_over(self, callback: Callable[[], None]) -> None:
+        """Call back in the thread that ends the job, or now if it has ended."""
         with self._lock:
             if not self.over:
                 self._when_over.append(callback)
                 return
         callback()
+
+    def _clear(self) -> None:
+        self._streamed, self._replies = [], []
+        if self._room:
+            self._room.set()
 
     def _end(self) -> None:
         with self._lock:
@@ -129,7 +133,50 @@ class Job:
         for callback in callbacks:
             try:
                 callback()
-            except Exception:
-                log.exception("job_callback_failed")
+            except Exception as error:
+                log.error("job_callback_failed", exc_info=error)
         # The scope refers to this job, and a cycle would keep both until the next collection.
         self.scope = contextvars.Context()
+
+
+class KeyedLock:
+    """A lock for each key, which jobs get in the order that they ask. Waiting holds no thread."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[str, dict[Job[object], Callable[[], None]]] = {}
+        self.holders: dict[str, Job[object]] = {}
+        self._lock = threading.Lock()
+
+    def acquire(self, key: str, job: Job[object], start: Callable[[], None]) -> None:
+        """Call `start` when the job has the lock. Whatever it starts must `release` it."""
+        with self._lock:
+            free = self.holders.setdefault(key, job) is job
+            if not free:
+                self._waiting.setdefault(key, {})[job] = start
+        if free:
+            start()
+        else:
+            job.when_over(lambda: self._withdraw(key, job))
+
+    def acquire_until_over(self, key: str, job: Job[object], start: Callable[[], None]) -> None:
+        """As `acquire`, but the lock is released when the job is over, even if its code runs on."""
+
+        def begin() -> None:
+            job.when_over(lambda: self.release(key))
+            start()
+
+        self.acquire(key, job, begin)
+
+    def release(self, key: str) -> None:
+        with self._lock:
+            if not (waiting := self._waiting.get(key)):
+                self._waiting.pop(key, None)
+                del self.holders[key]
+                return
+            self.holders[key] = job = next(iter(waiting))
+            start = waiting.pop(job)
+        start()
+
+    def _withdraw(self, key: str, job: Job[object]) -> None:
+        with self._lock:
+            self._waiting.get(key, {}).pop(job, None)

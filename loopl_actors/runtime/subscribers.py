@@ -21,7 +21,7 @@ class Waiter:
 
 
 def deliver(recipient: Recipient | None, message: Any) -> bool:
-    """Each recipient gets a copy of its own. False if it is dead."""
+    """Send a recipient its own copy of a message. False if the recipient is dead."""
     skips = isinstance(recipient, Waiter) and not recipient.follows_events
     if skips and isinstance(message, events.Event) and not isinstance(message, events.Terminal):
         return True
@@ -30,8 +30,8 @@ def deliver(recipient: Recipient | None, message: Any) -> bool:
             recipient.tell(detached(message))
     except pykka.ActorDeadError:
         return False
-    except BaseException:
-        log.exception("recipient_failed", message=type(message).__name__)
+    except BaseException as error:
+        log.error("recipient_failed", message=type(message).__name__, exc_info=error)
     return True
 
 
@@ -40,6 +40,7 @@ def answer(command: Command, message: Any) -> None:
 
 
 def refuse(command: Command, error: BaseException) -> None:
+    """Tell a command's sender that it was not carried out, and why."""
     log.warning("refused", command=type(command).__name__, error=type(error).__name__)
     if not isinstance(error, LooplError):
         cause, error = error, RefusedError(describe(error))
@@ -47,8 +48,8 @@ def refuse(command: Command, error: BaseException) -> None:
     answer(command, Refused(command, error))
 
 
-class Audience:
-    """The subscribers, by the conversation that they follow."""
+class Subscribers:
+    """Those who have sent `Subscribe`, by the conversation that they follow."""
 
     def __init__(self) -> None:
         self._subscribers: dict[str | None, dict[int, Subscribe]] = {}

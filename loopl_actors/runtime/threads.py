@@ -1,4 +1,4 @@
-"""Threads and an event loop for user code. Unlike the standard pools, they never delay exit."""
+"""A thread pool and an event loop for user code, neither of which delays the exit."""
 
 import asyncio
 import contextlib
@@ -20,14 +20,14 @@ NO_THREAD = "Not run: no thread could be started; raise the limit on processes o
 _local = threading.local()
 
 
-class Threads:
-    """Up to `size` threads at work, started on demand. An excused thread does not count."""
+class DaemonThreadPool:
+    """Up to `size` threads at work, started on demand. A thread that is blocked does not count."""
 
     def __init__(self, name: str, size: int) -> None:
         self._name, self._size = name, size
         self._queue: deque[tuple[Callable[[], None], Callable[[Exception], None]]] = deque()
         self._threads: dict[threading.Thread, bool] = {}  # Whether each is busy.
-        self._free = self._excused = 0
+        self._free = self._blocked = 0
         self._closed = False
         self._changed = threading.Condition()
 
@@ -35,21 +35,22 @@ class Threads:
         """`refuse` is called instead if no thread can be started and none is about to be free."""
         with self._changed:
             self._queue.append((function, refuse))
-            refusals = self._staff()
+            refusals = self._grow()
         for refusal in refusals:
             refusal()
 
-    def excuse(self, change: int) -> None:
+    def mark_blocked(self, change: int) -> None:
         """Note that one more, or one fewer, of the threads is stuck on something."""
         with self._changed:
-            self._excused += change
-            refusals = self._staff()
+            self._blocked += change
+            refusals = self._grow()
         for refusal in refusals:
             refusal()
 
-    def _staff(self) -> list[Callable[[], None]]:
+    def _grow(self) -> list[Callable[[], None]]:
+        """Wake or start a thread for the queue. Returns the refusals to make outside the lock."""
         self._changed.notify()
-        working = len(self._threads) - self._excused
+        working = len(self._threads) - self._blocked
         if len(self._queue) <= self._free or working >= self._size or self._closed:
             return []
         try:
@@ -69,8 +70,8 @@ class Threads:
         while function := self._next():
             try:
                 function()
-            except BaseException:
-                log.exception("pool_task_failed")
+            except BaseException as error:
+                log.error("pool_task_failed", exc_info=error)
             del function
 
     def _next(self) -> Callable[[], None] | None:
@@ -78,7 +79,7 @@ class Threads:
         with self._changed:
             self._free += self._threads[me]
             self._threads[me] = False
-            while not self._closed and len(self._threads) - self._excused <= self._size:
+            while not self._closed and len(self._threads) - self._blocked <= self._size:
                 if self._queue:
                     self._threads[me] = True
                     self._free -= 1
@@ -102,15 +103,15 @@ class Threads:
 
 @contextlib.contextmanager
 def blocking() -> Iterator[None]:
-    """Around a wait for another run, which may need a thread of the pool that this one is in."""
-    pool: Threads | None = getattr(_local, "pool", None)
+    """Mark this thread as blocked while it waits for another run, which may need its pool."""
+    pool: DaemonThreadPool | None = getattr(_local, "pool", None)
     if pool:
-        pool.excuse(1)
+        pool.mark_blocked(1)
     try:
         yield
     finally:
         if pool:
-            pool.excuse(-1)
+            pool.mark_blocked(-1)
 
 
 def on_loop_thread(loop: asyncio.AbstractEventLoop | None) -> bool:
@@ -124,7 +125,7 @@ def on_loop_thread(loop: asyncio.AbstractEventLoop | None) -> bool:
 class _Executor(ThreadPoolExecutor):
     """Serves `asyncio.to_thread`, which insists on this base class."""
 
-    def __init__(self, threads: Threads) -> None:
+    def __init__(self, threads: DaemonThreadPool) -> None:
         super().__init__()
         self._pool = threads
 
@@ -147,20 +148,26 @@ class _Executor(ThreadPoolExecutor):
 
 
 class LoopThread:
-    """An event loop in a thread of its own, started on first use."""
+    """An event loop in a thread of its own, started on first use, unless the host lends its own.
+
+    `size` threads serve its `asyncio.to_thread`. Closing it cancels the tasks that are left.
+    """
 
     def __init__(self, name: str, size: int) -> None:
+        self.host_loop: asyncio.AbstractEventLoop | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
         self._name = name
-        self._helpers = Threads(name, size)
+        self._helpers = DaemonThreadPool(name, size)
         self._closed = False
         self._stopped = threading.Event()
         self._lock = threading.Lock()
 
     def get(self) -> asyncio.AbstractEventLoop:
+        if self.host_loop:
+            return self.host_loop
         with self._lock:
             if self._closed:
-                raise RuntimeError("the supervisor has shut down")
+                raise RuntimeError("the event loop has been closed")
             if self._loop is None:
                 self._loop = self._start()
             return self._loop

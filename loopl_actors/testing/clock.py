@@ -1,39 +1,14 @@
 """Time that passes only when a test says so."""
 
 import asyncio
-import heapq
 import itertools
 import threading
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
+from loopl_actors.runtime.clock import TimerQueue
 from loopl_actors.runtime.job import Job, within
 from loopl_actors.runtime.threads import blocking
-
-
-class Agenda:
-    """Callbacks by time, then by rank, then in the order that they were added."""
-
-    def __init__(self) -> None:
-        self._due: list[tuple[float, int, int]] = []
-        self._numbers = itertools.count()
-        self.callbacks: dict[int, Callable[[], None]] = {}
-
-    def add(self, time: float, rank: int, callback: Callable[[], None]) -> int:
-        self.callbacks[number := next(self._numbers)] = callback
-        # Rounded, so that 0.1 and 0.2 seconds end at the same moment as 0.3.
-        heapq.heappush(self._due, (round(time, 6), rank, number))
-        return number
-
-    def first(self) -> float | None:
-        while self._due and self._due[0][2] not in self.callbacks:
-            heapq.heappop(self._due)
-        return self._due[0][0] if self._due else None
-
-    def pop(self, until: float) -> Callable[[], None] | None:
-        if (first := self.first()) is None or first > until:
-            return None
-        return self.callbacks.pop(heapq.heappop(self._due)[2])
 
 
 class VirtualClock:
@@ -41,28 +16,23 @@ class VirtualClock:
 
     def __init__(self, start: float = 0) -> None:
         self._now = start
-        self._timers = Agenda()
         self.changed = threading.Condition()
+        self._timers = TimerQueue(self.changed)
 
     def now(self) -> float:
         return self._now
 
+    def _after(self, seconds: float) -> float:
+        """Rounded, so that 0.1 and 0.2 seconds end at the same moment as 0.3."""
+        return round(self._now + seconds, 6)
+
     def call_later(self, delay: float, callback: Callable[[], None]) -> Callable[[], None]:
         with self.changed:
-            number = self._timers.add(self._now + max(delay, 0), 0, callback)
             self.changed.notify_all()
-
-        def call_off() -> None:
-            with self.changed:
-                self._timers.callbacks.pop(number, None)
-
-        return call_off
+            return self._timers.add(self._after(max(delay, 0)), callback)
 
     def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
         return self.call_later(time - self._now, callback)
-
-    def track(self, job: Job) -> None:
-        pass
 
     def close(self) -> None:
         pass
@@ -76,7 +46,7 @@ class VirtualClock:
 
     def advance(self, seconds: float) -> None:
         """Fire, in order, the timers that are set by now and fall within `seconds`."""
-        end = round(self._now + seconds, 6)
+        end = self._after(seconds)
         while True:
             with self.changed:
                 first, callback = self._timers.first(), self._timers.pop(end)
@@ -87,7 +57,7 @@ class VirtualClock:
             callback()
 
 
-class Director(VirtualClock):
+class DeterministicScheduler(VirtualClock):
     """Lets a supervisor's threads move one thing at a time, always in the same order.
 
     Every reply is held, and scripted code waits here to start and to let time pass. The driver
@@ -96,24 +66,32 @@ class Director(VirtualClock):
 
     def __init__(self) -> None:
         super().__init__()
-        self._starting, self._replies, self._sleeping = Agenda(), Agenda(), Agenda()
-        self._ranks: WeakKeyDictionary[Job, int] = WeakKeyDictionary()
+        self._clear()
+        self._ranks: WeakKeyDictionary[Job[object], int] = WeakKeyDictionary()
         self._numbers = itertools.count()
         self._working: set[object] = set()
         self._askers = 0
 
-    def track(self, job: Job) -> None:
+    def _clear(self) -> None:
+        queues = (TimerQueue(self.changed) for _ in range(4))
+        self._timers, self._starting, self._replies, self._sleeping = queues
+
+    def hold_replies(self, job: Job[object]) -> None:
+        """Keep a job's replies for their turn. A job that is `busy` is so until it replies."""
+        if job in self._ranks:
+            return
         rank = self._ranks[job] = next(self._numbers)
         notify = job.notify
 
-        def hold(job: Job) -> None:
+        def hold(job: Job[object]) -> None:
             with self.changed:
-                self._replies.add(0, rank, lambda: notify(job))
+                self._replies.add(0, lambda: notify(job), rank)
+                self.busy(job, False)
 
-        job.notify, job.busy = hold, self.busy
-        self.busy(job, True)
+        job.notify = hold
 
     def busy(self, worker: object, busy: bool) -> None:
+        """Note that something has begun, or has ended, work that the driver must wait for."""
         with self.changed:
             (self._working.add if busy else self._working.discard)(worker)
             self._wake_driver()
@@ -141,15 +119,16 @@ class Director(VirtualClock):
             return self.changed.wait_for(self._at_rest, timeout)
 
     def start_one(self) -> bool:
+        """Let the next scripted model, tool or hook begin. False if none waits to."""
         return self._release(self._starting)
 
     def release_one(self) -> bool:
-        """A timeout wins over a tool that ends at the same moment."""
+        """Let the next timer, reply or sleeper go. So a timeout wins over a tool that ties."""
         return any(map(self._release, (self._timers, self._replies, self._sleeping)))
 
-    def _release(self, agenda: Agenda) -> bool:
+    def _release(self, queue: TimerQueue) -> bool:
         with self.changed:
-            callback = agenda.pop(self._now)
+            callback = queue.pop(self._now)
         if callback:
             callback()
         return callback is not None
@@ -163,24 +142,19 @@ class Director(VirtualClock):
             return soonest is not None
 
     def _wait(self, seconds: float | None, wake: Callable[[], None]) -> Callable[[], None]:
-        agenda, job = self._starting if seconds is None else self._sleeping, within.get()[-1]
+        queue, job = self._starting if seconds is None else self._sleeping, within.get()[-1]
         with self.changed:
-            number = agenda.add(self._now + (seconds or 0), self._ranks[job], wake)
+            withdraw = queue.add(self._after(seconds or 0), wake, self._ranks[job])
             self._wake_driver()
-
-        def withdraw() -> None:
-            with self.changed:
-                agenda.callbacks.pop(number, None)
-
         return withdraw
 
     def pause(self, seconds: float | None = None) -> None:
         """In a job's thread: wait for some time or, with `None`, for the turn to start."""
-        woken, closings = threading.Event(), self._sleeping
+        woken, before_closing = threading.Event(), self._sleeping
         with blocking():
             self._wait(seconds, woken.set)
             woken.wait()
-        if self._sleeping is not closings:
+        if self._sleeping is not before_closing:
             raise asyncio.CancelledError
 
     async def pause_async(self, seconds: float | None = None) -> None:
@@ -199,10 +173,10 @@ class Director(VirtualClock):
             withdraw()
 
     def close(self) -> None:
-        """Free the threads of abandoned tools and hooks, which go no further."""
+        """Forget the cancelled jobs, and free the threads of abandoned tools and hooks."""
         with self.changed:
             waiting = [*self._starting.callbacks.values(), *self._sleeping.callbacks.values()]
-            self._starting, self._replies, self._sleeping = Agenda(), Agenda(), Agenda()
-            self._timers = Agenda()
+            self._working = {each for each in self._working if not isinstance(each, Job)}
+            self._clear()
         for wake in waiting:
             wake()

@@ -1,4 +1,4 @@
-"""With no file, a run's writes wait. Nobody who reads or resumes can tell."""
+"""A store in memory is read, and recovers from faults, as one in a file does."""
 
 import gc
 import itertools
@@ -12,12 +12,11 @@ from loopl_actors import (
     GetMessages,
     Prompt,
     Stop,
-    StoreError,
     ToolUse,
     events,
     tool,
 )
-from loopl_actors.actors.session import Session
+from loopl_actors.actors.conversation.runner import ConversationRunner
 from loopl_actors.cycle import step as core
 from loopl_actors.cycle.inputs import ToolDone
 from loopl_actors.storage.sqlite.store import SQLiteStore
@@ -54,7 +53,7 @@ def test_a_fault_of_ours_loses_no_message_and_repeats_no_call(monkeypatch):
             raise KeyError("a bug")
         return core.step(conversation, message, now)
 
-    monkeypatch.setattr("loopl_actors.actors.session.step", step)
+    monkeypatch.setattr("loopl_actors.actors.conversation.runner.step", step)
     script = [ToolUse("act", {"n": 1}), ToolUse("act", {"n": 2}), "Done."]
     with Agent(ScriptedModel(script), tools=[act]) as agent:
         with pytest.raises(EventLoopError):
@@ -87,31 +86,6 @@ def test_a_failed_commit_loses_no_message_and_repeats_no_call(monkeypatch):
     assert ran == [0, 1]
 
 
-def test_while_commits_fail_reads_are_refused_and_nothing_is_lost(monkeypatch):
-    ran, commit = [], SQLiteStore.commit
-
-    def fail(*arguments):
-        raise StoreError("no memory")
-
-    def act(n: int) -> None:
-        ran.append(n)
-        monkeypatch.setattr(SQLiteStore, "commit", fail)
-
-    def script(request):
-        return "Done." if results(request.messages) else ToolUse("act", {"n": 0})
-
-    with Agent(ScriptedModel(script), tools=[act]) as agent:
-        with pytest.raises(EventLoopError, match="no memory"):
-            agent("Go")
-        with pytest.raises(StoreError, match="no memory"):
-            agent.history()
-        assert [result.reason for result in agent.resume()] == ["store_error"]
-        monkeypatch.setattr(SQLiteStore, "commit", commit)
-        assert [result.text for result in agent.resume()] == ["Done."]
-        assert len(agent.history()) == 4
-    assert ran == [0]
-
-
 def test_a_conversation_leaves_memory_without_a_collection():
     gc.collect()
     gc.disable()
@@ -119,10 +93,10 @@ def test_a_conversation_leaves_memory_without_a_collection():
         with Agent(ScriptedModel(lambda request: "Hi.")) as agent:
             for number in range(50):
                 agent("Go", conversation=f"gone-{number}")
-            sessions = [each for each in gc.get_objects() if type(each) is Session]
+            runners = [each for each in gc.get_objects() if type(each) is ConversationRunner]
     finally:
         gc.enable()
-    assert sum(session.name.startswith("gone-") for session in sessions) < 3
+    assert sum(runner.name.startswith("gone-") for runner in runners) < 3
 
 
 def test_a_run_that_outpaces_the_store_starves_no_read_and_no_stop(monkeypatch):

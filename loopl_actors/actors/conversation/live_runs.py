@@ -1,25 +1,30 @@
-"""A prompt that is owed its terminal event: who listens to it, and what of it cannot be stored."""
+"""The runs that are owed a terminal event: who listens to each, and what of it cannot be stored."""
 
 import contextvars
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from loopl_actors.actors.hook_bus import HookTimes
+from loopl_actors.actors.messages import StartOrAttach
+from loopl_actors.cycle import effects
+from loopl_actors.cycle.state import State
 from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Recipient
 from loopl_actors.protocol.records import RunSpec
-from loopl_actors.runtime.subscribers import deliver
+from loopl_actors.protocol.result import AgentResult
+from loopl_actors.runtime.subscribers import Subscribers, deliver
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 
 
 @dataclass
-class Route:
-    """A suspended prompt that another sender has woken has no `scope` of its own."""
+class LiveRun:
+    """A queued or running prompt. One that another sender has woken has no `scope` of its own."""
 
     spec: RunSpec
     scope: contextvars.Context | None = None
-    shape: TypeAdapter | None = None
-    listeners: list[Recipient] = field(default_factory=list)
+    output: TypeAdapter | None = None
     accepted: bool = False
+    listeners: list[Recipient] = field(default_factory=list)
     # The listener whose prompt started the run, and the ids of those that have left.
     starter: Recipient | None = None
     gone: set[int] = field(default_factory=set)
@@ -28,6 +33,27 @@ class Route:
     hook_times: HookTimes = field(default_factory=HookTimes)
     # For each call of the batch, the context variables as its Before hooks left them.
     call_scopes: dict[str, contextvars.Context] = field(default_factory=dict)
+
+    def attach(self, command: StartOrAttach) -> None:
+        """Add a sender to the run, and tell it what it has missed and still needs."""
+        same = (command.spec.text, command.spec.context) == (self.spec.text, self.spec.context)
+        if self.scope is None and (same or command.purpose != "prompt"):
+            self.scope = command.scope
+        self.output = self.output or command.output
+        if (listener := command.listener) is None:
+            return
+        is_new = not any(each is listener for each in self.listeners)
+        self.listeners.append(listener)
+        if self.accepted:
+            run_id = self.spec.run_id
+            deliver(listener, events.Accepted(conversation=command.conversation, run_id=run_id))
+        for approval in self.asking.values() if is_new else ():
+            deliver(listener, approval)
+
+    def leave(self, listener: Recipient | None) -> bool:
+        """Whether it started the run and was the last to listen. It is still sent the events."""
+        self.gone.add(id(listener))
+        return self.starter is listener and all(id(each) in self.gone for each in self.listeners)
 
     def note(self, event: events.Event) -> None:
         """Keep what a listener that comes later has to know."""
@@ -38,21 +64,89 @@ class Route:
         elif self.asking and isinstance(event, events.ToolStarted | events.ToolFinished):
             self.asking.pop(event.tool_use.id, None)
 
-    def attach(self, listener: Recipient, conversation: str) -> None:
-        is_new = not any(each is listener for each in self.listeners)
-        self.listeners.append(listener)
-        if self.accepted:
-            deliver(listener, events.Accepted(conversation=conversation, run_id=self.spec.run_id))
-        for approval in self.asking.values() if is_new else ():
-            deliver(listener, approval)
-
     def forward(self, event: events.Event) -> None:
         """Pass on a sub-agent's event."""
         self.note(event)
         for listener in {id(each): each for each in self.listeners}.values():
             deliver(listener, event)
 
-    def leave(self, listener: Recipient | None) -> bool:
-        """Whether it started the run and was the last to listen. It is still sent the events."""
-        self.gone.add(id(listener))
-        return self.starter is listener and all(id(each) in self.gone for each in self.listeners)
+
+class LiveRuns:
+    """One conversation's live runs, `by_id`. It sends their events, and drops each at its end.
+
+    It keeps its conversation's part of `dormant`, the supervisor's set of suspended runs. `scope`
+    has the context variables of the supervisor's start.
+    """
+
+    def __init__(
+        self,
+        conversation: str,
+        subscribers: Subscribers,
+        dormant: set[events.RunRef],
+        scope: contextvars.Context,
+    ) -> None:
+        self._conversation, self._subscribers = conversation, subscribers
+        self._dormant, self._scope = dormant, scope
+        self.by_id: dict[str, LiveRun] = {}
+        # The runs that have been suspended, and so may end without ever being live again.
+        self.restored: set[str] = set()
+        # The prompts that have ended during the current run, which may still owe them a hook.
+        self._ended: dict[str, LiveRun] = {}
+
+    def __iter__(self) -> Iterator[LiveRun]:
+        return iter(list(self.by_id.values()))
+
+    def add(self, command: StartOrAttach) -> None:
+        run = self.by_id[command.spec.run_id] = LiveRun(command.spec, starter=command.listener)
+        run.attach(command)
+
+    def revive(self, spec: RunSpec) -> None:
+        """Make a suspended run live, since it is about to go on or to end."""
+        self.by_id.setdefault(spec.run_id, LiveRun(spec, accepted=True))
+        self._dormant.discard(events.RunRef(self._conversation, spec.run_id))
+
+    def scope_for(self, effect: effects.Start) -> contextvars.Context:
+        """The context variables of the prompt that some work is for, and never another sender's."""
+        run_id = (effect.event if isinstance(effect, effects.RunHooks) else effect.spec).run_id
+        run = self.by_id.get(run_id) or self._ended.get(run_id)
+        scope = run.scope if run else None
+        if run and isinstance(effect, effects.RunTool | effects.Delegate):
+            scope = run.call_scopes.get(effect.use.id, scope)
+        return self._scope if scope is None else scope
+
+    def publish(self, event: events.Event) -> None:
+        """Send an event to its run's listeners and to the subscribers."""
+        if run := self.by_id.get(event.run_id):
+            run.note(event)
+        if isinstance(event, events.Terminal):
+            self._note_end(event, run)
+        elif isinstance(event, events.StateChanged) and event.state == State.IDLE:
+            self._ended.clear()
+        self._subscribers.publish(event, run.listeners if run else ())
+
+    def _note_end(self, event: events.Terminal, run: LiveRun | None) -> None:
+        ref = events.RunRef(self._conversation, event.run_id)
+        if run:
+            self._ended[event.run_id] = self.by_id.pop(event.run_id)
+        if event.result.final:
+            self._dormant.discard(ref)
+        elif run and run.accepted:
+            self.restored.add(event.run_id)
+            if not event.parent:
+                self._dormant.add(ref)
+
+    def terminal(
+        self, spec: RunSpec, result: AgentResult, cause: BaseException | None = None
+    ) -> events.Terminal:
+        ref = events.RunRef(self._conversation, spec.run_id)
+        return events.terminal(result, ref, spec.parent, cause)
+
+    def reject(
+        self, command: StartOrAttach, result: AgentResult, cause: BaseException | None = None
+    ) -> None:
+        """End a prompt that never became a run."""
+        event, listener = self.terminal(command.spec, result, cause), command.listener
+        if command.purpose == "stop":
+            deliver(listener, event)  # Nobody else has heard of a sub-agent that never began.
+        else:
+            self._subscribers.publish(event, [] if listener is None else [listener])

@@ -1,261 +1,374 @@
-"""The commands for one conversation, carried out in the order that they came."""
+"""Runs one conversation's commands in order, and performs each step's effects once committed.
 
+A runner exists only while it has something to do. Whenever it cannot go on, because a commit or
+our own code failed, it ends its runs and forgets its state. The store then has what a crash would
+have left, and the next command loads that.
+"""
+
+import os
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Container, Generator, Iterator
+from functools import partial
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.conversation.live_runs import Route
-from loopl_actors.actors.hook_bus import HookBus, ParseOutput
-from loopl_actors.actors.hub import Hub
-from loopl_actors.actors.messages import Abandon, Admit, Leave
-from loopl_actors.actors.session import Session
+from loopl_actors.actors.conversation.jobs import ChildSuspended, RunJobs, SubAgentCommand
+from loopl_actors.actors.conversation.live_runs import LiveRuns
+from loopl_actors.actors.hook_bus import HookBus
+from loopl_actors.actors.messages import Leave, Lookup, ParseOutput, StartOrAttach, SuspendChild
 from loopl_actors.actors.store import StoreActor
-from loopl_actors.cycle import results
-from loopl_actors.cycle.inputs import OutputChecked, Submit, Wake
+from loopl_actors.cycle import effects, inputs, results
+from loopl_actors.cycle.agent_spec import AgentSpec
+from loopl_actors.cycle.linked_list import unroll
+from loopl_actors.cycle.state import Conversation, State, restore
+from loopl_actors.cycle.step import step
+from loopl_actors.log import log
 from loopl_actors.protocol import answers, events, queries
 from loopl_actors.protocol.commands import (
     Command,
     Decide,
-    Forget,
     GetMessages,
     GetRuns,
-    Prompt,
     ReplaceMessages,
     Stop,
 )
+from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.output import json_in
+from loopl_actors.protocol.records import Batch
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.runtime.children import Child, ChildSupervisor
 from loopl_actors.runtime.eraser import Erasure
-from loopl_actors.runtime.job import Broken
+from loopl_actors.runtime.job import JobFailed, PartialReply
 from loopl_actors.runtime.subscribers import answer, deliver, refuse
 
-Order = Admit | Command | Erasure
+Message = TypeVar("Message")
+# What can stand in a conversation's line. The last two hold back the commands behind them.
+Pending = StartOrAttach | Command | Lookup | Erasure
 
 
-class Desk:
-    """An order stays first in line while it waits for the store."""
+class _RequestFailedError(Exception):
+    """A child could not answer for the first command in line. The runs are not affected."""
 
-    def __init__(self, name: str, hub: Hub) -> None:
-        self.name, self.hub = name, hub
-        self.session = Session(name, hub)
-        self.orders: deque[Order] = deque()
-        self._waiting = False
+
+class ConversationRunner:
+    """The supervisor gives it commands and replies, and calls `advance` after each."""
+
+    def __init__(
+        self,
+        name: str,
+        agent_spec: Callable[[], AgentSpec],
+        children: ChildSupervisor,
+        runs: LiveRuns,
+        jobs: RunJobs,
+    ) -> None:
+        self.name, self._agent_spec, self._children = name, agent_spec, children
+        self._runs, self._jobs = runs, jobs
+        self.state: Conversation | None = None
+        # The commands in line, and the first one's progress: it yields whenever it has to wait.
+        self.pending: deque[Pending] = deque()
+        self._current: Iterator[None] | None = None
+        # The effects that wait for a commit, and the commits that wait for the one under way.
+        self._held: deque[effects.Effect] = deque()
+        self._committing = False
+        self._revision, self._changed_at = 0, 0.0
+        self._suspended_child: ChildSuspended | None = None
+
+    # What the supervisor asks
 
     @property
-    def quiet(self) -> bool:
+    def evictable(self) -> bool:
         """Whether all that there is to know of the conversation is in the store."""
-        outbox = self.session.outbox
-        return not (self.orders or self.session.routes or outbox.committing or outbox.unsaved)
+        return not (self.pending or self._runs.by_id or self._committing)
 
-    def work(self, action: Callable[[], None]) -> None:
-        """Act, then carry out the orders that can be. A fault of ours fails this conversation."""
-        self._guard(action)
-        while self.orders and not self._waiting:
-            order = self.orders[0]
-            try:
-                if not self._try(order):
-                    break
-            except BaseException as error:
-                self.session.fail(error)
-                if self.orders and self.orders[0] is order:
-                    self.turn_down(self.orders.popleft(), error)
-                elif isinstance(order, Command):
-                    refuse(order, error)
-        self._guard(self.session.follow_suspended_child)
+    def can_progress(self, until: float) -> bool:
+        """Whether anything could happen here by then without a decision."""
+        return bool(self.pending) or self._committing or self._jobs.can_progress(until)
 
-    def _guard(self, action: Callable[[], None]) -> None:
-        try:
-            action()
-        except BaseException as error:
-            self.session.fail(error)
+    def may_be_meant(self, approval_ids: Container[str]) -> bool:
+        """Whether a `Resume`, or a decision on one of these approvals, could change anything."""
+        if not self.state or self.state.dormant:
+            return True
+        return any(c.approval and c.approval.approval_id in approval_ids for c in self.state.calls)
 
-    def stop_early(self, stop: Stop, held: Iterable[Command]) -> None:
-        """Cut a run short now, though the `Stop` has yet to wait its turn behind other commands.
-
-        Not if one of those would be answered otherwise for it.
-        """
-        state, ahead = self.session.state, [*self.orders, *held]
-        if not (ahead and state and state.run) or state.dormant:
-            return
-        asked = {call.approval.approval_id for call in state.calls if call.approval}
-        if not any(_depends_on_run(order, self.name, asked) for order in ahead):
-            self.session.step(stop)
-
-    def _try(self, order: Order) -> bool:
-        """Take the first order one step further. False if it must wait."""
-        session = self.session
-        reads = isinstance(order, GetMessages | GetRuns | Erasure)
-        # A run that was suspended has no route to show that its end is still being committed.
-        restored = isinstance(order, Admit) and order.spec.run_id in session.restored
-        unsettled = not session.state or session.state.dormant
-        if session.outbox.committing and (reads or restored or unsettled):
-            return False
-        if isinstance(order, Erasure):
-            return self._make_way(order)
-        if isinstance(order, GetMessages | GetRuns):
-            self._query(order)
-        elif isinstance(order, Leave):
-            self.orders.popleft()
-            session.leave(order.run_id or "", order.listener)
-        elif not session.state:
-            self._load(order)
-        elif isinstance(order, Stop | Decide | ReplaceMessages):
-            self.orders.popleft()
-            session.step(order)
-        elif isinstance(order, Abandon):
-            self.orders.popleft()
-            session.fail(order.cause)
-        else:
-            assert isinstance(order, Admit)
-            if order.result:
-                self._repeat(order, order.result)
-            elif order.looked_up or order.spec.run_id in session.routes:
-                self.orders.popleft()
-                self._admit(order)
-            else:
-                self._load(order)
-        return True
-
-    def _wait(self, child: Any, order: Any, then: Callable[[Any], None]) -> None:
-        def replied(reply: Any) -> None:
-            self._waiting = False
-            if isinstance(reply, Broken):
-                self.turn_down(self.orders.popleft(), reply.error)
-            else:
-                then(reply)
-
-        self._waiting = True
-        if child is StoreActor:
-            self.session.outbox.read(order, replied)
-        else:
-            self.hub.job(child, order, replied, self.name)
-
-    def _load(self, order: Order) -> None:
-        run_id = order.spec.run_id if isinstance(order, Admit) else None
-
-        def then(reply: Any) -> None:
-            if reply[0]:
-                self.session.load(reply[0])
-            if isinstance(order, Admit):
-                order.looked_up, order.result = True, reply[1]
-
-        self._wait(StoreActor, queries.Load(self.name, run_id, self.session.state is None), then)
-
-    def _admit(self, order: Admit) -> None:
-        session, task = self.session, order.spec
-        assert session.state is not None
-        stored = session.state.queue if session.state.dormant else ()
-        suspended = [t.spec for t in stored if t.spec.run_id == task.run_id and not t.closing]
-        for each in suspended:
-            session.revive(each)
-        if route := session.routes.get(task.run_id):
-            same = (task.text, task.context) == (route.spec.text, route.spec.context)
-            if route.scope is None and (same or order.purpose != "prompt"):
-                route.scope = order.scope
-            route.shape = route.shape or order.shape
-            if order.listener is not None:
-                route.attach(order.listener, self.name)
-            if order.purpose == "stop":
-                session.step(Stop(self.name, task.run_id))
-            elif suspended:
-                session.step(Wake())
-        elif order.refusal:
-            reject(self.hub, self.name, order, order.refusal)
-        else:
-            listeners = [] if order.listener is None else [order.listener]
-            route = Route(task, order.scope, order.shape, listeners, starter=order.listener)
-            session.routes[task.run_id] = route
-            session.step(Submit(task, order.if_busy))
-
-    def _repeat(self, order: Admit, result: AgentResult) -> None:
-        """Give a prompt that has run before its result, with the output as its type again."""
-        run = events.RunRef(self.name, order.spec.run_id)
-
-        def send(result: AgentResult, cause: BaseException | None = None) -> None:
-            self.orders.popleft()
-            self._tell(order, events.Accepted())
-            deliver(order.listener, events.terminal(result, run, order.spec.parent, cause))
-
-        def parsed(reply: OutputChecked) -> None:
-            if reply.error is not None:
-                what = "The stored answer does not fit the output type"
-                send(results.failed("invalid_output", what, reply.error), reply.error)
-            else:
-                send(replace(result, output=reply.output))
-
-        if order.shape is None or result.output is None or self.hub.closing:
-            send(result)
-        else:
-            self._wait(HookBus, ParseOutput("", order.shape, json_in(result.text)), parsed)
-
-    def _tell(self, order: Admit, event: events.Event) -> None:
-        deliver(order.listener, replace(event, conversation=self.name, run_id=order.spec.run_id))
-
-    def _query(self, command: GetMessages | GetRuns) -> None:
-        name = self.name
-
-        def done(reply: Any) -> None:
-            self.orders.popleft()
-            answer(command, reply)
-
-        if isinstance(command, GetMessages):
-            read = queries.ReadHistory(name) if command.history else queries.ReadWindow(name)
-            self._wait(StoreActor, read, lambda messages: done(answers.Messages(name, messages)))
-        else:
-            self._wait(
-                StoreActor,
-                queries.FindRuns(name, command.run_id, command.limit),
-                lambda runs: done(answers.Runs(tuple(map(self.as_it_stands, runs)))),
-            )
-
-    def _make_way(self, erasure: Erasure) -> bool:
-        """Leave the conversation to the eraser until it lets go, unless it is running."""
-        session = self.session
-        if self.name in erasure.holds:
-            erasure.reach(self.name, busy=bool(session.routes or session.outbox.unsaved))
-        if self.name in erasure.holds:
-            session.state = None
-            return False
-        self.orders.popleft()
-        return True
-
-    def as_it_stands(self, run: answers.RunInfo) -> answers.RunInfo:
-        state = self.session.state
-        if run.result or run.run_id not in self.session.routes or not state:
+    def with_live_state(self, run: answers.RunInfo) -> answers.RunInfo:
+        """The store takes every unfinished run for suspended, which a live one is not."""
+        if run.result or run.run_id not in self._runs.by_id or not self.state:
             return run
-        queued = any(t.spec.run_id == run.run_id and not t.progress.host for t in state.queue)
+        queue = self.state.queue
+        queued = any(each.spec.run_id == run.run_id and not each.progress.host for each in queue)
         return replace(run, state="queued" if queued else "running")
 
-    def turn_down(self, order: Order, error: BaseException) -> None:
-        if isinstance(order, Erasure):
-            order.reach(self.name, busy=True)
-        elif isinstance(order, Command):
-            refuse(order, error)
+    # Commands
+
+    def enqueue(self, command: Pending, found_by: Lookup | None = None) -> None:
+        """Put a command at the end of the line, or in the place that its lookup has kept."""
+        if type(command) is Stop:
+            self._guard(self._stop_early, command)
+        for place, each in enumerate(self.pending) if found_by else ():
+            if found_by and isinstance(each, Lookup) and each.number >= found_by.number:
+                self.pending.insert(place, command)
+                return
+        self.pending.append(command)
+
+    def advance(self) -> list[SubAgentCommand]:
+        """Carry out commands until one has to wait. Returns those for other conversations."""
+        while self.pending:
+            command = self.pending[0]
+            if isinstance(command, Lookup) and not command.done:
+                break
+            self._current = self._current or self._carry_out(command)
+            try:
+                if next(self._current, True) is None:
+                    break
+            except _RequestFailedError as failed:
+                self._reject(command, failed.args[0])
+            except BaseException as error:
+                self._fail(error)
+                self._reject(command, error)
+            self.pending.popleft()
+            self._current = None
+        if self._suspended_child:
+            self._guard(self._follow_suspended_child, self._suspended_child)
+        outgoing, self._jobs.outgoing = self._jobs.outgoing, []
+        return outgoing
+
+    def _carry_out(self, command: Pending) -> Iterator[None]:
+        while self._committing and isinstance(command, GetMessages | GetRuns | Erasure):
+            yield
+        name = self.name
+        match command:
+            case StartOrAttach():
+                if result := (yield from self._load(command.spec.run_id)):
+                    yield from self._repeat(command, result)
+                else:
+                    self._guard(self._start_or_attach, command)
+            case Leave(_, run_id, listener):
+                run, state = self._runs.by_id.get(run_id or ""), self.state
+                if run and state and run.leave(listener) and not state.is_steered(run.spec.run_id):
+                    self._step(Stop(name, run_id))
+            case Stop() | Decide() | ReplaceMessages():
+                yield from self._load()
+                self._step(command)
+            case SuspendChild(_, cause):
+                yield from self._load()
+                self._fail(cause)
+            case GetMessages():
+                read = queries.ReadHistory(name) if command.history else queries.ReadWindow(name)
+                answer(command, answers.Messages(name, (yield from self._ask(StoreActor, read))))
+            case GetRuns(run_id=run_id, limit=limit):
+                runs = yield from self._ask(StoreActor, queries.FindRuns(name, run_id, limit))
+                answer(command, answers.Runs(tuple(map(self.with_live_state, runs))))
+            case Erasure() if name in command.holds:
+                command.reach(name, busy=bool(self._runs.by_id))
+                while name in command.holds:
+                    self.state = None
+                    yield
+
+    def _ask(self, child: type[Child[Message]], message: Message) -> Generator[None, None, Any]:
+        """Send a child a message, and wait for its reply."""
+        replies: list[object] = []
+        self._children.request(child, message, replies.append, self.name)
+        while not replies:
+            yield
+        if isinstance(replies[0], JobFailed):
+            raise _RequestFailedError(replies[0].error)
+        return replies[0]
+
+    def _load(self, run_id: str | None = None) -> Generator[None, None, AgentResult | None]:
+        """Wait until the state is in memory. Returns the stored result of `run_id`, if any."""
+        result, asked = None, run_id is None
+        while True:
+            # The commit under way may end a suspended run, which has nothing live to show for it.
+            unsettled = not self.state or self.state.dormant or run_id in self._runs.restored
+            if self._committing and unsettled:
+                yield
+            elif self.state and (asked or run_id in self._runs.by_id):
+                return result
+            else:
+                load = queries.Load(self.name, run_id, with_snapshot=not self.state)
+                (snapshot, result), asked = (yield from self._ask(StoreActor, load)), True
+                if snapshot:
+                    nonce = os.urandom(8).hex()
+                    self.state = restore(self.name, self._agent_spec(), snapshot, nonce)
+                    self._revision = snapshot.revision
+                    self._runs.restored = {each.spec.run_id for each in snapshot.queue}
+
+    def _start_or_attach(self, command: StartOrAttach) -> None:
+        assert self.state is not None
+        run_id, stored = command.spec.run_id, self.state.queue if self.state.dormant else ()
+        suspended = [q.spec for q in stored if q.spec.run_id == run_id and not q.closing]
+        for spec in suspended:
+            self._runs.revive(spec)
+        if run := self._runs.by_id.get(run_id):
+            run.attach(command)
+            if command.purpose == "stop":
+                self._step(Stop(self.name, run_id))
+            elif suspended:
+                self._step(inputs.Wake())
+        elif command.refusal:
+            self._runs.reject(command, command.refusal)
         else:
-            reject(self.hub, self.name, order, results.broken(error), error)
+            self._runs.add(command)
+            self._step(inputs.Submit(command.spec, command.if_busy))
+
+    def _repeat(self, command: StartOrAttach, result: AgentResult) -> Iterator[None]:
+        """Give a prompt that has run before its result, with the output as its type again."""
+        spec, cause = command.spec, None
+        if command.output and result.output is not None and not self._children.closing:
+            parse = ParseOutput("", command.output, json_in(result.text))
+            checked: inputs.OutputChecked = yield from self._ask(HookBus, parse)
+            if (cause := checked.error) is None:
+                result = replace(result, output=checked.output)
+            else:
+                what = "The stored answer does not fit the output type"
+                result = results.failed("invalid_output", what, cause)
+        deliver(command.listener, events.Accepted(conversation=self.name, run_id=spec.run_id))
+        deliver(command.listener, self._runs.terminal(spec, result, cause))
+
+    def _stop_early(self, stop: Stop) -> None:
+        """Cut the run short before the `Stop`'s turn, unless that changes an earlier answer."""
+        state = self.state
+        if self.pending and state and state.run and not state.dormant:
+            asked = {call.approval.approval_id for call in state.calls if call.approval}
+            if not any(_depends_on_run(command, asked) for command in self.pending):
+                self._step(stop)
+
+    def _reject(self, command: Pending, error: BaseException) -> None:
+        match command:
+            case StartOrAttach():
+                self._runs.reject(command, results.broken(error), error)
+            case Erasure():
+                command.reach(self.name, busy=True)
+            case Command():
+                refuse(command, error)
+
+    # Steps and their effects
+
+    def _step(self, message: inputs.Input) -> None:
+        assert self.state is not None
+        before, now = replace(self.state, agent=self._agent_spec()), self._children.clock.now()
+        self.state, todo = step(before, message, now)
+        for spec in self.state.active() if before.dormant else ():
+            self._runs.revive(spec)
+        if self.state.run and self.state.state is State.CANCELLING:
+            self._runs.by_id[self.state.run.spec.run_id].hook_times.stopping = True
+        if todo and isinstance(todo[0], effects.Commit):
+            self._changed_at = now
+        self._held += [effect for effect in todo if not isinstance(effect, effects.Cancel)]
+        # A cancel does not wait for the store. The last goes first, so that no call that waits
+        # behind another starts in between.
+        for job_id in [each.job for each in reversed(todo) if isinstance(each, effects.Cancel)]:
+            if job_id in self._jobs.by_id:
+                self._jobs.cancel(job_id)
+            else:
+                self._held = deque(e for e in self._held if getattr(e, "job", None) != job_id)
+        self._release_effects()
+
+    def _release_effects(self) -> None:
+        """Perform the held effects in order, as far as the next commit."""
+        while self._held and not self._committing:
+            match effect := self._held.popleft():
+                case effects.Commit():
+                    self._commit(effect)
+                case events.Event():
+                    self._runs.publish(effect)
+                case effects.Answer():
+                    answer(effect.command, effect.answer)
+                case effects.Dropped(message, reason):
+                    log.debug("dropped", message=type(message).__name__, reason=reason)
+                case _ if self._children.closing:
+                    pass
+                case effects.Prepare():
+                    self._jobs.prepare(effect)
+                case effects.Start():
+                    run, scope = self._runs.by_id[effect.spec.run_id], self._runs.scope_for(effect)
+                    self._jobs.start(effect, run, scope, partial(self._on_reply, effect.job))
+
+    def _commit(self, first: effects.Commit) -> None:
+        """Send the store this commit and every other that is held, as one batch."""
+        later = [write for e in self._held if isinstance(e, effects.Commit) for write in e.writes]
+        if later:
+            self._held = deque(e for e in self._held if not isinstance(e, effects.Commit))
+        self._committing = True
+        batch = Batch(self.name, self._revision + 1, self._changed_at, (*first.writes, *later))
+        self._children.request(StoreActor, batch, self._on_committed, self.name)
+
+    def _on_committed(self, failure: JobFailed | None) -> None:
+        self._committing = False
+        if failure:
+            self._fail(failure.error)
+        else:
+            self._revision += 1
+            self._guard(self._release_effects)
+
+    def _on_reply(
+        self, job_id: str, reply: inputs.Reply | PartialReply | ChildSuspended | JobFailed
+    ) -> None:
+        if isinstance(reply, PartialReply):
+            reply = inputs.Streamed(job_id, reply.events)
+        else:
+            self._jobs.by_id.pop(job_id, None)
+        # At shutdown a finished tool's result is still recorded, but nothing new is begun.
+        if not self.state or (self._children.closing and not isinstance(reply, inputs.ToolDone)):
+            return
+        if isinstance(reply, JobFailed):
+            self._fail(reply.error)
+        elif isinstance(reply, ChildSuspended):
+            self._suspended_child = reply
+        else:
+            self._guard(self._step, reply)
+
+    # Giving up
+
+    def close(self, ending: AgentResult, cause: BaseException | None, error: BaseException) -> None:
+        """The supervisor is stopping: suspend the runs, and reject the commands with `error`."""
+        try:
+            self._suspend(ending, cause)
+        finally:
+            while self.pending:
+                self._reject(self.pending.popleft(), error)
+
+    def _follow_suspended_child(self, child: ChildSuspended) -> None:
+        """Suspend the run with its sub-agent, once its other calls have done what they can."""
+        if not (self.state and self.state.awaits(child.job)):
+            self._suspended_child = None
+        elif self._jobs.only_timers() and not self._committing:
+            self._suspend(child.ending, child.cause)
+
+    def _guard(self, action: Callable[..., None], *arguments: object) -> None:
+        """A fault in our own code fails this conversation, and no other."""
+        try:
+            action(*arguments)
+        except BaseException as error:
+            self._fail(error)
+
+    def _fail(self, error: BaseException) -> None:
+        log.error("conversation_failed", conversation=self.name, exc_info=error)
+        self._jobs.suspend_sub_agents(error)
+        self._suspend(results.broken(error), error)
+
+    def _suspend(self, ending: AgentResult, cause: BaseException | None) -> None:
+        """End every run for its listeners, but not in the store, and forget the state."""
+        current = self.state.run if self.state else None
+        self.state, held, self._held = None, self._held, deque()
+        self._jobs.drop()
+        for effect in held:
+            if isinstance(effect, effects.Answer):
+                refuse(effect.command, StoreError(ending.summary))
+        for run in self._runs:
+            result = ending
+            if current and current.spec.run_id == run.spec.run_id:
+                metrics = current.progress.metrics()
+                result = replace(ending, messages=unroll(current.added), metrics=metrics)
+            self._runs.publish(self._runs.terminal(run.spec, result, cause))
 
 
-def _depends_on_run(order: Order, name: str, approvals: set[str]) -> bool:
-    """Whether an order would be answered otherwise if the conversation's run had ended."""
-    match order:
+def _depends_on_run(command: Pending, approval_ids: set[str]) -> bool:
+    """Whether a command would be answered otherwise if the conversation's run had ended."""
+    match command:
         case Decide(approval_id):
-            return approval_id in approvals
-        case Prompt(if_busy="reject") | ReplaceMessages():
-            return order.conversation == name
-        case Forget():
-            return name in (order.conversation, *order.more)
-    return isinstance(order, Erasure) or (isinstance(order, Admit) and order.if_busy == "reject")
-
-
-def reject(
-    hub: Hub, name: str, order: Admit, ending: AgentResult, cause: BaseException | None = None
-) -> None:
-    """End a prompt that never reached its conversation."""
-    run = events.RunRef(name, order.spec.run_id)
-    event = events.terminal(ending, run, order.spec.parent, cause)
-    if order.purpose == "stop":
-        deliver(order.listener, event)  # Nobody else has heard of a sub-agent that never began.
-    else:
-        hub.audience.publish(event, [] if order.listener is None else [order.listener])
+            return approval_id in approval_ids
+        case Lookup(done=False) | StartOrAttach(if_busy="reject") | ReplaceMessages() | Erasure():
+            return True
+    return False

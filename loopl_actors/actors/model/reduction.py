@@ -11,7 +11,7 @@ from loopl_actors.actors.hook_bus import HookChain, HookTimes, TimedHooks
 from loopl_actors.cycle import assembler, results
 from loopl_actors.cycle.effects import ReduceContext
 from loopl_actors.cycle.inputs import HooksDone, Reduced
-from loopl_actors.models.adapter import read_reply
+from loopl_actors.models.adapter import ModelAdapter, read_reply
 from loopl_actors.protocol import stream
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import Message, checked
@@ -25,7 +25,7 @@ from loopl_actors.protocol.hooks import (
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.records import Progress
 from loopl_actors.protocol.result import AgentResult
-from loopl_actors.runtime.executor import Runner, Work
+from loopl_actors.runtime.executor import Invocation, UserCodeExecutor
 from loopl_actors.runtime.job import Job
 from loopl_actors.window.sliding import SlidingWindowConversationManager
 
@@ -33,28 +33,33 @@ E = TypeVar("E", BeforeModelCallEvent, AfterModelCallEvent)
 
 
 class Reduction:
+    """Runs the manager for a `ReduceContext` job, and finishes the job with `Reduced`."""
+
     def __init__(
-        self, job: Job, runner: Runner, hook_runner: Runner, model: Model, config: AgentConfig
+        self,
+        job: Job[ReduceContext],
+        hook_executor: UserCodeExecutor,
+        model: Model,
+        config: AgentConfig,
     ) -> None:
-        self._job, self._hook_runner, self._model, self._config = job, hook_runner, model, config
-        self._order: ReduceContext = job.order
+        self._job, self._effect, self._hook_executor = job, job.message, hook_executor
+        self._model, self._config = model, config
         self._spent, self._times = Progress(), HookTimes()
         # The ending that a hook has chosen, and the error behind it.
         self._refusal: tuple[AgentResult, BaseException | None] | None = None
-        self._work = Work(runner, job, self._reduce, self._finish, runner.timeout)
 
-    def start(self) -> None:
-        self._work.start()
+    def start(self, executor: UserCodeExecutor) -> None:
+        executor.submit(Invocation(self._job, self._reduce, self._finish, executor.timeout))
 
     def _reduce(self) -> Any:
-        manager, window = self._config.conversation_manager, self._order.window
+        manager, window = self._config.conversation_manager, self._effect.window
         if manager is None:
             return SlidingWindowConversationManager().reduce_context(window)
         window = replace(
             window,
             messages=tuple(map(detached, window.messages)),
             model=_Guarded(self, self._model),
-            timeout=self._work.timeout,
+            timeout=self._config.tool_timeout,
             guard=lambda model: _Guarded(self, model),
             unguarded=self._model,
         )
@@ -68,15 +73,15 @@ class Reduction:
         except ValueError as invalid:
             messages, error = (), invalid
         spent, unreported = self._spent.metrics(), self._spent.unreported_tokens
-        self._job.finish(Reduced(self._order.job, messages, error, spent, unreported, refusal))
+        self._job.finish(Reduced(self._effect.job, messages, error, spent, unreported, refusal))
 
     async def ask(self, model: Model, request: ModelRequest) -> ModelStopResponse:
         """One request, between its hooks. Raises what the model does, or `RefusedError`."""
-        left, spent = self._order.tokens_left, self._spent
+        left, spent = self._effect.tokens_left, self._spent
         used_up = left is not None and spent.output_tokens + spent.unreported_tokens >= left
         if self._refusal or used_up:
             raise RefusedError("the run is ending, by a hook's wish or at its budget")
-        tokens = round(sum(map(self._order.window.tokens, request.messages)))
+        tokens = round(sum(map(self._effect.window.tokens, request.messages)))
         before = await self._hooks(
             BeforeModelCallEvent(
                 list(request.messages), request.system_prompt, list(request.tools), tokens
@@ -118,28 +123,19 @@ class Reduction:
             self._spent.cached_tokens += usage.cached_tokens
             self._spent.output_tokens += usage.output_tokens
         else:
-            self._spent.unreported_tokens += round(self._order.window.tokens(message))
+            self._spent.unreported_tokens += round(self._effect.window.tokens(message))
         if draft.stop_reason is None and draft.chars <= limits.max_reply_chars:
             raise ValueError("the model's stream ended without a MessageStop")
         return ModelStopResponse(message, draft.stop_reason or "max_tokens")
 
     async def _hooks(self, event: E) -> E:
-        job, task, future = self._job, self._order.spec, Future[HooksDone[E]]()
+        job, task, future = self._job, self._effect.spec, Future[HooksDone[E]]()
         event.conversation, event.run_id = job.owner.conversation, task.run_id
         event.context = task.context
-        hooks = self._order.hooks.get(type(event), ())
-
-        def done(reply: HooksDone[E]) -> None:
-            job.busy(self._work, True)
-            future.set_result(reply)
-
-        # The manager is at rest while its hooks work, which a test's clock has to know.
+        hooks = self._effect.hooks.get(type(event), ())
         future.set_running_or_notify_cancel()
-        job.busy(self, True)
-        job.busy(self._work, False)
-        order = TimedHooks(self._order.job, task, hooks, event, {}, self._times)
-        HookChain(self._hook_runner, job, order, done).start()
-        job.busy(self, False)
+        message = TimedHooks(self._effect.job, task, hooks, event, {}, self._times)
+        HookChain(self._hook_executor, job, message, future.set_result).start()
         reply = await asyncio.wrap_future(future)
         if reply.error is not None and not self._refusal:
             self._refusal = (results.hook_failed(event, reply.error), reply.error)
@@ -151,7 +147,7 @@ class _Guarded(Model):
 
     def __init__(self, reduction: Reduction, model: Model) -> None:
         self._reduction, self._model = reduction, model
-        self.context_length = getattr(model, "context_length", Model.context_length)
+        self.context_length = ModelAdapter(model).context_length
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[stream.StreamEvent]:
         response = await self._reduction.ask(self._model, request)

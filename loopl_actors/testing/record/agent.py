@@ -5,18 +5,22 @@ import tempfile
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from loopl_actors.actors.messages import Sent
+from loopl_actors.actors.messages import StartOrAttach
 from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.agent import Agent
 from loopl_actors.cycle.effects import StartTimer
+from loopl_actors.models.adapter import ModelAdapter
+from loopl_actors.protocol.commands import Command
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.tool import Tool
+from loopl_actors.runtime.children import Child
 from loopl_actors.runtime.clock import Clock, SystemClock
 from loopl_actors.runtime.job import Job
 from loopl_actors.testing.record.scripts import Data
@@ -36,23 +40,24 @@ UNFAITHFUL = (
 )
 
 
-class _Clock:
-    def __init__(self, clock: Clock, recorder: Recorder) -> None:
-        self.now, self.call_later, self.close = clock.now, clock.call_later, clock.close
-        self.call_at, self._clock, self.recorder = clock.call_at, clock, recorder
+class _RecordedSupervisor(Supervisor):
+    """Shows a recorder each command that it takes and each job that it sends."""
 
-    def track(self, job: Job) -> None:
-        self.recorder.track(job)
-        self._clock.track(job)
+    def __init__(self, recorder: Recorder, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self._recorder, send = recorder, self._children.send
 
+        def send_tracked(child: type[Child[Any]], job: Job[Any]) -> None:
+            recorder.track(job)
+            send(child, job)
 
-class _Supervisor(Supervisor):
-    def on_receive(self, message: Any) -> None:
-        recorder = self._hub.clock.recorder  # type: ignore[attr-defined]
-        if isinstance(message, Sent):
-            recorder.command(message)
-        elif isinstance(message, Job) and isinstance(message.order, StartTimer):
-            recorder.stamp(message.owner.conversation)
+        self._children.send = send_tracked  # type: ignore[method-assign]
+
+    def on_receive(self, message: object) -> None:
+        if isinstance(message, Command | StartOrAttach):
+            self._recorder.command(message)
+        elif isinstance(message, Job) and isinstance(message.message, StartTimer):
+            self._recorder.stamp(message.owner.conversation)
         super().on_receive(message)
 
 
@@ -62,8 +67,6 @@ class RecordingAgent(Agent):
     The file holds the text of every prompt, reply and result. If nothing was sent, there is none.
     Raises `OSError` at once if `path` cannot be written.
     """
-
-    _supervisor_type = _Supervisor
 
     def __init__(
         self,
@@ -84,7 +87,8 @@ class RecordingAgent(Agent):
         self._recorder: Recorder | None = Recorder(inner, config, named, hooks)
         self._model, self._saving = model, threading.Lock()
         self._head = {"config": _settings(config), "system_prompt": system_prompt}
-        options |= {"system_prompt": system_prompt, "clock": _Clock(inner, self._recorder)}
+        options |= {"system_prompt": system_prompt, "clock": inner}
+        self._start_supervisor = partial(_RecordedSupervisor.start, self._recorder)
         try:
             super().__init__(model, tools=named, hooks=hooks, config=config, **options)
         except BaseException:
@@ -101,7 +105,7 @@ class RecordingAgent(Agent):
 
     def _save(self, recorder: Recorder) -> None:
         recorder.finish()
-        length = getattr(self._model, "context_length", Model.context_length)
+        length = ModelAdapter(self._model).context_length
         script = {"loopl": VERSION, **self._head, "context_length": length}
         script |= {"tools": recorder.tools, "hooks": recorder.hooks}
         script |= {"model": recorder.turns, "steps": recorder.steps, "watch": WATCHED}

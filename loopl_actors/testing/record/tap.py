@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from loopl_actors.actors.messages import Sent, admission
+from loopl_actors.actors.messages import StartOrAttach
 from loopl_actors.actors.tool_pool import BadArgumentsError
 from loopl_actors.cycle import assembler, effects, inputs
 from loopl_actors.protocol import commands, events
@@ -17,7 +17,7 @@ from loopl_actors.protocol.hooks import BeforeModelCallEvent
 from loopl_actors.protocol.stream import Loading
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.clock import Clock
-from loopl_actors.runtime.job import Job
+from loopl_actors.runtime.job import Job, PartialReply
 from loopl_actors.testing.record import scripts
 from loopl_actors.testing.record.scripts import Data, without_none
 from loopl_actors.testing.scenario.real_checks import hook_name
@@ -62,14 +62,13 @@ class Recorder:
         self._moved[self._roots.get(conversation, conversation)] = self._latest
         return self._latest
 
-    def command(self, sent: Sent) -> None:
-        command = sent.command
+    def command(self, command: commands.Command | StartOrAttach) -> None:
         name, conversation = self.trace.name, getattr(command, "conversation", "")
         match command:
-            case commands.Prompt(run_id=run_id):
-                if (key := (conversation, run_id)) in self._running or key in self._accepted:
+            case StartOrAttach(spec=spec):
+                if (key := (conversation, spec.run_id)) in self._running or key in self._accepted:
                     return  # A repeated prompt starts no run.
-                step, fields = "prompt", self._prompt(command, sent)
+                step, fields = "prompt", self._prompt(command)
             case commands.Stop(_, run_id):
                 step, fields = "stop", {"run_id": run_id and name(run_id)}
             case commands.Decide(approval_id, allow, reason) if approval_id in self._approvals:
@@ -102,8 +101,8 @@ class Recorder:
             if all(script["on"] != other["on"] for other in self.hooks):
                 self._first_added.setdefault(script["on"], self.steps[-1])
 
-    def _prompt(self, prompt: commands.Prompt, sent: Sent) -> Data:
-        task = admission(prompt, sent, self._limits).spec
+    def _prompt(self, prompt: StartOrAttach) -> Data:
+        task = prompt.spec
         self._running.add((prompt.conversation, task.run_id))
         name = self.trace.name(task.run_id)
         return {
@@ -147,22 +146,22 @@ class Recorder:
         tool: Data = self._scopes.get(conversation, self.tools).setdefault(name, {})
         return tool
 
-    def track(self, job: Job) -> None:
-        order, name, on_reply = job.order, job.owner.conversation, job.on_reply
+    def track(self, job: Job[object]) -> None:
+        effect, name, on_reply = job.message, job.owner.conversation, job.on_reply
         began = self._moved.get(self._roots.get(name, name), 0)
-        if isinstance(order, effects.CallModel):
-            self._note_history(name, order.request.messages)
-            request = self.trace.of_request(order.request)
-            self.trace.add("ModelCalled", 0, name, order.spec.run_id, changes=request["changes"])
+        if isinstance(effect, effects.CallModel):
+            self._note_history(name, effect.request.messages)
+            request = self.trace.of_request(effect.request)
+            self.trace.add("ModelCalled", 0, name, effect.spec.run_id, changes=request["changes"])
             hear = partial(self._hear_model, name, self._open.pop((name, ""), {}), began)
-        elif isinstance(order, effects.RunTool):
-            outcome = self._open.pop((name, order.use.id), {})
+        elif isinstance(effect, effects.RunTool):
+            outcome = self._open.pop((name, effect.use.id), {})
             hear = partial(self._hear_tool, name, outcome, began)
-        elif isinstance(order, effects.RunHooks) and order.hooks:
-            if isinstance(order.event, BeforeModelCallEvent):
-                self._note_history(name, order.event.messages)
-            self._hook_counts[key := (name, type(order.event))] += 1
-            hear = partial(self._hear_hooks, order, self._hook_counts[key])
+        elif isinstance(effect, effects.RunHooks) and effect.hooks:
+            if isinstance(effect.event, BeforeModelCallEvent):
+                self._note_history(name, effect.event.messages)
+            self._hook_counts[key := (name, type(effect.event))] += 1
+            hear = partial(self._hear_hooks, effect, self._hook_counts[key])
         else:
             return
 
@@ -181,7 +180,7 @@ class Recorder:
         self._called.add(name)
 
     def _hear_model(self, name: str, turn: Data, began: float, reply: Any) -> None:
-        if isinstance(reply, inputs.Streamed):
+        if isinstance(reply, PartialReply):
             for event in reply.events:
                 if not isinstance(event, Loading):
                     so_far = turn.get("streamed", assembler.PartialMessage())
@@ -200,16 +199,16 @@ class Recorder:
             if isinstance(reply.error, BadArgumentsError):
                 outcome["takes"] = 0  # A real tool refuses them before a replay can make it wait.
 
-    def _hear_hooks(self, order: effects.RunHooks, nth: int, reply: Any) -> None:
-        script: Data = {"name": hook_name(order.hooks[0]), "on": type(order.event).__name__}
-        script |= {"conversation": self.trace.name(order.event.conversation), "nth": nth}
+    def _hear_hooks(self, effect: effects.RunHooks, nth: int, reply: Any) -> None:
+        script: Data = {"name": hook_name(effect.hooks[0]), "on": type(effect.event).__name__}
+        script |= {"conversation": self.trace.name(effect.event.conversation), "nth": nth}
         if reply.error:
             script["raise"] = scripts.describe_error(reply.error)
-        elif changes := dict(scripts.hook_changes(order, reply.event)):
+        elif changes := dict(scripts.hook_changes(effect, reply.event)):
             script["set"] = changes
         else:
             return
-        if step := self._first_added.get(type(order.event).__name__):
+        if step := self._first_added.get(type(effect.event).__name__):
             added = {"add_hook": step["add_hook"] | {"hook": script}}
             self.steps.insert(self.steps.index(step) + 1, added)
         else:

@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import pykka
-from pykka._envelope import Envelope
-from pykka.messages import ProxyGetAttr
 
 from loopl_actors.protocol import commands
 from loopl_actors.protocol.config import AgentConfig
@@ -17,8 +15,8 @@ from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.records import Batch
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.actor import join
-from loopl_actors.runtime.job import Broken, Job
-from loopl_actors.testing.clock import Director
+from loopl_actors.runtime.job import Job, JobFailed
+from loopl_actors.testing.clock import DeterministicScheduler
 from loopl_actors.testing.scenario import steps
 from loopl_actors.testing.scenario.client import Client
 from loopl_actors.testing.scenario.doubles.hooks import HookDoubles
@@ -31,9 +29,10 @@ from loopl_actors.testing.scenario.real_checks import hides_real_values
 from loopl_actors.testing.scenario.report import Report
 from loopl_actors.testing.scenario.supervisor import (
     Answer,
-    DirectedInbox,
-    DirectedSupervisor,
+    ScheduledInbox,
+    ScheduledSupervisor,
     SimulatedCrash,
+    wait_for,
 )
 from loopl_actors.testing.scenario.trace import Trace
 
@@ -41,13 +40,13 @@ from loopl_actors.testing.scenario.trace import Trace
 HANG_TIMEOUT_S = 60
 
 
-class _Director(Director):
+class _Scheduler(DeterministicScheduler):
     disk_full = False
 
-    def track(self, job: Job) -> None:
-        super().track(job)
-        if self.disk_full and isinstance(job.order, Batch):
-            job.finish(Broken(StoreError("the disk is full")))
+    def hold_replies(self, job: Job[object]) -> None:
+        super().hold_replies(job)
+        if self.disk_full and isinstance(job.message, Batch):
+            job.finish(JobFailed(StoreError("the disk is full")))
 
 
 class Stage(contextlib.AbstractContextManager["Stage"]):
@@ -69,16 +68,16 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
     ) -> None:
         self._scenario = scenario if isinstance(scenario, Scenario) else load(scenario)
         spec = self._scenario.spec
-        self._director, self._trace = _Director(), Trace()
+        self._scheduler, self._trace = _Scheduler(), Trace()
         own = spec.config if isinstance(spec.config, AgentConfig) else AgentConfig.guarded()
         config = config or own
         if hooks is None and hides_real_values(spec.hooks, tools, system_prompt):
             hooks = ()
         system_prompt = spec.system_prompt if system_prompt is None else system_prompt
-        playback = self._playback = Playback(self._scenario, config, self._director, self._trace)
+        playback = self._playback = Playback(self._scenario, config, self._scheduler, self._trace)
         self._model, named = ModelDouble(playback), ToolDoubles(playback, tools).tools
         self._hooks = HookDoubles(playback, hooks, named)
-        self._client = Client(self._trace, self._director.now)
+        self._client = Client(self._trace, self._scheduler.now)
         self._setup: dict[str, Any] = {"tools": list(named.values()), "hooks": self._hooks.hooks}
         self._setup |= {"system_prompt": system_prompt, "config": config}
         self._steps = spec.steps[::-1]
@@ -118,16 +117,16 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
         return Report(self._scenario, entries, real_faults + faults[:1])
 
     def _start(self) -> None:
-        self._inbox = DirectedInbox(self._director, self._serve)
-        self.supervisor: pykka.ActorRef[Any] = DirectedSupervisor.start(
-            self._inbox, self._model, clock=self._director, **self._setup
+        self._inbox = ScheduledInbox(self._scheduler, self._serve)
+        self.supervisor: pykka.ActorRef[Any] = ScheduledSupervisor.start(
+            self._inbox, self._model, **self._setup
         )
         self.supervisor.tell(commands.Subscribe(self._client, deltas=True, states=True))
 
     def _end(self, message: object) -> None:
         with contextlib.suppress(pykka.ActorDeadError):
             self.supervisor.tell(message)
-        while self._settle() and self._director.release_one():
+        while self._settle() and self._scheduler.release_one():
             pass
         join(self.supervisor, HANG_TIMEOUT_S)
 
@@ -138,40 +137,33 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
             raise TimeoutError(f"the scenario ended without an answer\n{self.play()}".rstrip())
 
     def _drive(self, done: Callable[[], bool]) -> None:
-        director = self._director
+        scheduler = self._scheduler
         while self._settle() and not (done() or self._playback.faults):
             due = self._next_step_time()
-            is_due = due is not None and due <= director.now()
+            is_due = due is not None and due <= scheduler.now()
             # A step that an entry has just triggered runs before any further reply.
             urgent = is_due and self._triggered and not self._steps[-1].after
-            if director.start_one() or (not urgent and director.release_one()):
+            if scheduler.start_one() or (not urgent and scheduler.release_one()):
                 continue
             if is_due:
                 self._take_step()
-            elif not director.jump(due):
+            elif not scheduler.jump(due):
                 return
 
     def _settle(self) -> bool:
         """Wait until every thread is idle, and the test's actors too. False if one hangs."""
-        director, before = self._director, None
-        while not self._stalled and director.settle(HANG_TIMEOUT_S):
-            idle = [ref for ref in self._actors if ref.is_alive() and not director.is_busy(ref)]
+        scheduler, before = self._scheduler, None
+        while not self._stalled and scheduler.settle(HANG_TIMEOUT_S):
+            idle = [ref for ref in self._actors if ref.is_alive() and not scheduler.is_busy(ref)]
             if not idle or before == [_received(ref) for ref in self._actors]:
                 return True
             before = [_received(ref) + (ref in idle) for ref in self._actors]
             for ref in idle:
-                self._ping(ref)
+                wait_for(scheduler, ref, ref)
         self._stalled = True
         why = f"a real tool, hook or actor is still at work after {HANG_TIMEOUT_S} s; does it hang?"
         self._playback.faults.append((self._scenario.spec.line, why))
         return False
-
-    def _ping(self, ref: pykka.ActorRef[Any]) -> None:
-        self._director.busy(ref, True)
-        answer = Answer(pykka.ThreadingFuture(), lambda: self._director.busy(ref, False))
-        ref.actor_inbox.put(Envelope(ProxyGetAttr(("actor_urn",)), answer))
-        if not ref.is_alive():
-            answer.give()
 
     def _next_step_time(self) -> float | None:
         """When the next step is due, if that is known yet."""
@@ -181,7 +173,7 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
         while step.on and not self._triggered and self._cursor < len(entries):
             self._triggered, self._since = (
                 step.on.matches(entries[self._cursor]),
-                self._director.now(),
+                self._scheduler.now(),
             )
             self._cursor += 1
         if step.on and not self._triggered:
@@ -192,7 +184,7 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
         step = self._steps.pop()
         if not step.on:
             self._cursor = len(self._trace.entries)
-        self._since, self._triggered = self._director.now(), False
+        self._since, self._triggered = self._scheduler.now(), False
         try:
             self._perform(step)
         except pykka.ActorDeadError:
@@ -212,10 +204,10 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
                 self._end(commands.Shutdown())
                 self._start()
             case steps.Kill(child):
-                refs = {kind.__name__: ref for kind, ref in self._inbox.children().items()}
+                refs = {kind.__name__: ref for kind, ref in self._inbox.children.items()}
                 refs[child].stop()
             case steps.Disk(state):
-                self._director.disk_full = state == "full"
+                self._scheduler.disk_full = state == "full"
             case steps.AddHook(script):
                 for hook in self._hooks.hooks_for(script):
                     self.supervisor.tell(commands.AddHook(hook))

@@ -13,9 +13,10 @@ from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from loopl_actors.extras import require
-from loopl_actors.protocol.config import require_positive
+from loopl_actors.protocol.config import Limits, require_positive
 from loopl_actors.protocol.errors import LooplError
 from loopl_actors.protocol.tool import MAX_PORTABLE_NAME_CHARS, Tool, portable_name
+from loopl_actors.runtime.threads import LoopThread
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 from loopl_actors.tools.mcp.config import Config, load
 
@@ -231,19 +232,8 @@ class _Loop:
 
     def __init__(self) -> None:
         self.servers: list[Server] = []
-        self._loop = asyncio.new_event_loop()
-        self._closing = asyncio.Event()
+        self._thread = LoopThread("loopl-mcp", Limits().threads)
         self._closed, self._lock, self._process = False, threading.Lock(), os.getpid()
-        self._thread = threading.Thread(target=self._run, name="loopl-mcp", daemon=True)
-        self._thread.start()
-
-    def _run(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-            runner.run(self._serve())
-
-    async def _serve(self) -> None:
-        await self._closing.wait()
-        await asyncio.gather(*(server.close() for server in self.servers))
 
     def submit(self, function: Callable[..., Any], *args: Any) -> concurrent.futures.Future[Any]:
         if self._process != os.getpid():
@@ -251,10 +241,14 @@ class _Loop:
         with self._lock:
             if self._closed:
                 raise MCPServerError("Not run: the MCP servers have been closed.")
-            return asyncio.run_coroutine_threadsafe(function(*args), self._loop)
+            return asyncio.run_coroutine_threadsafe(function(*args), self._thread.get())
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        self._loop.call_soon_threadsafe(self._closing.set)
-        self._thread.join()
+        if self._process == os.getpid():
+            asyncio.run_coroutine_threadsafe(self._close_servers(), self._thread.get()).result()
+            self._thread.close()
+
+    async def _close_servers(self) -> None:
+        await asyncio.gather(*(server.close() for server in self.servers))

@@ -70,7 +70,7 @@ class HookDoubles:
 
         @hook(*script.events)
         def scripted(event: Any) -> None:
-            playback.director.pause()
+            playback.scheduler.pause()
             tool = event.tool_use.name if hasattr(event, "tool_use") else None
             why = getattr(event, "cancel_message", None)
             kind = type(event).__name__
@@ -79,7 +79,7 @@ class HookDoubles:
             acts = here and script.tool in (None, tool)
             acts = acts and (next(count) in script.nth or not script.nth)
             if not instant:
-                playback.director.pause(script.takes if acts else 0)
+                playback.scheduler.pause(script.takes if acts else 0)
             if acts and script.raises:
                 raise script.raises.build()
             for key, value in self._changes(script, event) if acts else ():

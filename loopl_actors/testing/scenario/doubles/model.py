@@ -27,7 +27,7 @@ class ModelDouble(Model):
         self._call_ids = (f"c{number}" for number in itertools.count(1))
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[Any]:
-        pause = self._playback.director.pause_async
+        pause = self._playback.scheduler.pause_async
         await pause()
         self._playback.note("ModelCalled", **self._playback.trace.of_request(request))
         turn = self._next_turn(self._playback.trace.name(request.conversation))

@@ -8,7 +8,7 @@ from typing import Any
 
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.runtime.job import within
-from loopl_actors.testing.clock import Director
+from loopl_actors.testing.clock import DeterministicScheduler
 from loopl_actors.testing.scenario.file import Scenario
 from loopl_actors.testing.scenario.real_checks import Fault
 from loopl_actors.testing.scenario.trace import Trace
@@ -23,7 +23,7 @@ class Playback:
 
     scenario: Scenario
     config: AgentConfig
-    director: Director
+    scheduler: DeterministicScheduler
     trace: Trace
     faults: list[Fault] = field(default_factory=list)
     real_faults: list[Fault] = field(default_factory=list)
@@ -31,9 +31,9 @@ class Playback:
     def note(self, kind: str, **fields: Any) -> None:
         """Add an entry to the trace, for the run that the calling code works for."""
         job = within.get()[-1]
-        task = job.order.spec
+        task = job.message.spec
         fields["parent"] = task.parent and self.trace.name(task.parent.conversation)
-        self.trace.add(kind, self.director.now(), job.owner.conversation, task.run_id, **fields)
+        self.trace.add(kind, self.scheduler.now(), job.owner.conversation, task.run_id, **fields)
 
     @contextlib.contextmanager
     def timed(self, name: str, timeout: float | None) -> Iterator[None]:

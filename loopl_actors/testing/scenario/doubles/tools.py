@@ -63,32 +63,32 @@ class ToolDoubles:
         return Tool(name, script.description, script.schema, self._handler(script, None), **options)
 
     def _handler(self, script: ToolScript, real: Tool | None) -> Callable[..., Any]:
-        playback, director, unused = self._playback, self._playback.director, list(script.calls)
+        playback, scheduler, unused = self._playback, self._playback.scheduler, list(script.calls)
         timeout = (real and real.timeout) or playback.config.tool_timeout
 
         def begin() -> Outcome:
-            order = within.get()[-1].order
-            playback.note("ToolRan", **of_call(order.use), context=order.spec.context)
-            self._runs[order.use.id] += 1
-            if self._runs[order.use.id] > MAX_RERUNS:
+            call = within.get()[-1].message
+            playback.note("ToolRan", **of_call(call.use), context=call.spec.context)
+            self._runs[call.use.id] += 1
+            if self._runs[call.use.id] > MAX_RERUNS:
                 why = "one call is retried for ever; give the hook nth"
                 playback.faults.append((script.line, why))
             for index, outcome in enumerate(unused):
-                if _has(order.use.input, outcome.input or {}):
+                if _has(call.use.input, outcome.input or {}):
                     return unused.pop(index)
             return script
 
         def handler(**arguments: Any) -> Any:
-            director.pause()
-            director.pause((outcome := begin()).takes)
+            scheduler.pause()
+            scheduler.pause((outcome := begin()).takes)
             if not real:
                 return _result(outcome)
             with playback.timed(real.name, timeout):
                 return real(**arguments)
 
         async def async_handler(**arguments: Any) -> Any:
-            await director.pause_async()
-            await director.pause_async((outcome := begin()).takes)
+            await scheduler.pause_async()
+            await scheduler.pause_async((outcome := begin()).takes)
             if not real:
                 return _result(outcome)
             with playback.timed(real.name, timeout):
