@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from loopl_actors.protocol.errors import StoreError
-from loopl_actors.protocol.queries import Erase, Query, Scrub, StoreMessage
+from loopl_actors.protocol.queries import Erase, Query, Scrub, SlowQuery, StoreMessage
 from loopl_actors.protocol.records import Batch
 from loopl_actors.runtime.children import Child, ChildDied
 from loopl_actors.runtime.job import Job, JobFailed
@@ -32,6 +32,7 @@ class StoreActor(Child[StoreMessage]):
         self, report: Callable[[ChildDied], None], store: Store, readers: DaemonThreadPool
     ) -> None:
         super().__init__(report)
+        store.reconnect()
         self._store, self._readers = store, readers
         self._commits: list[Job[Any]] = []
         self._taken = 0
@@ -45,14 +46,14 @@ class StoreActor(Child[StoreMessage]):
                 self._steps.pop(job, None)
             case Batch():
                 self._commits.append(job)
-            case Query(slow=False):
-                job.finish(_attempt(partial(self._store.read, message)))
-            case _:
+            case SlowQuery():
                 self._commit_waiting()
-                if isinstance(message, Query):
-                    self._read_slowly(job, message)
-                else:
-                    self._take_step(job, message)
+                self._read_slowly(job, message)
+            case Query():
+                job.finish(_attempt(partial(self._store.read, message)))
+            case Erase() | Scrub():
+                self._commit_waiting()
+                self._take_step(job, message)
         self._commit_if_due()
 
     def ignore(self, message: object) -> None:
@@ -107,23 +108,14 @@ class StoreActor(Child[StoreMessage]):
                 self._commit([job]) if retry_each else job.finish(JobFailed(error))
         else:
             for job, result in zip(jobs, results, strict=True):
-                job.finish(JobFailed(self._conflict(job.message)) if result == "conflict" else None)
+                job.finish(JobFailed(_conflict(job.message)) if result == "conflict" else None)
 
-    def _conflict(self, batch: Batch) -> StoreError:
-        return StoreError(
-            f"another program changed the conversation {batch.conversation!r} in "
-            f"{self._store.location} during this run; let only its supervisor write to a store"
-        )
 
-    def on_stop(self) -> None:
-        self._store.disconnect()
-        super().on_stop()
-
-    def on_failure(
-        self, exception_type: object, exception_value: object, traceback: object
-    ) -> None:
-        self._store.disconnect()
-        super().on_failure(exception_type, exception_value, traceback)
+def _conflict(batch: Batch) -> StoreError:
+    return StoreError(
+        f"another program changed the conversation {batch.conversation!r} in the store during "
+        "this run; let only its supervisor write to a store"
+    )
 
 
 def _attempt(operation: Callable[[], T], expected: type[Exception] = StoreError) -> T | JobFailed:

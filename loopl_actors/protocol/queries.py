@@ -4,7 +4,7 @@ A query's base class names the type of its reply. `storage/reads.py` has the SQL
 """
 
 import math
-from typing import ClassVar, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import msgspec
 
@@ -18,13 +18,11 @@ Reply = TypeVar("Reply", covariant=True)
 
 
 class Query(msgspec.Struct, Generic[Reply], frozen=True):
-    """A read. It sees every commit that has been acknowledged.
+    """A read that sees every commit that has been acknowledged."""
 
-    One that is `slow` grows with the store, and so runs beside the commits instead of between
-    them. It also sees the commits that were sent before it and are still waiting.
-    """
 
-    slow: ClassVar[bool] = False
+class SlowQuery(Query[Reply], frozen=True):
+    """A read that may be long. It sees the commits sent before it, and holds up none after it."""
 
 
 class Load(Query[tuple[Snapshot | None, AgentResult | None]], frozen=True):
@@ -35,27 +33,24 @@ class Load(Query[tuple[Snapshot | None, AgentResult | None]], frozen=True):
     with_snapshot: bool = True
 
 
-class ReadHistory(Query[tuple[Message, ...]], frozen=True):
+class ReadHistory(SlowQuery[tuple[Message, ...]], frozen=True):
     """The messages at positions from `start` up to `end`, or only those that one run added."""
 
-    slow = True
     conversation: str
     start: int = 0
     end: int | None = None
     run_id: str | None = None
 
 
-class ReadWindow(Query[tuple[Message, ...]], frozen=True):
+class ReadWindow(SlowQuery[tuple[Message, ...]], frozen=True):
     """The messages that the model would see next."""
 
-    slow = True
     conversation: str
 
 
-class FindRuns(Query[tuple[RunInfo, ...]], frozen=True):
+class FindRuns(SlowQuery[tuple[RunInfo, ...]], frozen=True):
     """The newest `limit` runs that match, oldest first. Unfinished ones read as suspended."""
 
-    slow = True
     conversation: str | None = None
     run_id: str | None = None
     limit: int | None = None
@@ -74,17 +69,15 @@ class FindOrphans(Query[tuple[str, ...]], frozen=True):
     """The conversations of unfinished sub-agents that no call waits for."""
 
 
-class FindConversations(Query[tuple[ConversationInfo, ...]], frozen=True):
+class FindConversations(SlowQuery[tuple[ConversationInfo, ...]], frozen=True):
     """The conversations whose family has not changed after a time, oldest first."""
 
-    slow = True
     unchanged_since: float = math.inf
 
 
-class FindApprovals(Query[tuple[ApprovalNeeded, ...]], frozen=True):
+class FindApprovals(SlowQuery[tuple[ApprovalNeeded, ...]], frozen=True):
     """The approvals that can still be decided at `now`, the most urgent first."""
 
-    slow = True
     now: float
 
 
@@ -94,10 +87,9 @@ class LocateApproval(Query[str | None], frozen=True):
     approval_id: str
 
 
-class FindErasable(Query[tuple[str, ...]], frozen=True):
+class FindErasable(SlowQuery[tuple[str, ...]], frozen=True):
     """Those of `conversations` whose family has no unfinished run, each before its descendants."""
 
-    slow = True
     conversations: tuple[str, ...]
 
 

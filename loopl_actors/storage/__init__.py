@@ -1,8 +1,4 @@
-"""Where conversations are kept.
-
-`interface` says what a store does. `reads`, `writes` and `erase` do it, in SQL that is not tied to
-one database, and `sqlite` has what is.
-"""
+"""Where conversations are kept: the `Store` interface, and the SQL that all databases share."""
 
 import os
 import re
@@ -11,6 +7,9 @@ from pathlib import Path
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.storage.interface import Store
 from loopl_actors.storage.sqlite.store import SQLiteStore
+from loopl_actors.storage.sqlite.store import read_file as read_store
+
+__all__ = ["open_store", "read_store"]
 
 
 def open_store(location: str | os.PathLike[str] | None) -> Store:

@@ -1,7 +1,7 @@
 """What the rest of the program may ask of a store, whichever database is behind it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.queries import Query, Reply
@@ -16,12 +16,18 @@ class StoreLockedError(StoreError):
     """Another program kept the whole store locked for as long as we would wait."""
 
 
+class Connection(Protocol):
+    """What `reads`, `writes` and `erase` need of a database. Their SQL marks values with `?`."""
+
+    def execute(self, sql: str, values: Sequence[Any] = ..., /) -> Any:
+        """Run one statement, and return its DB-API cursor."""
+
+
 class Store(Protocol):
     """An open store and its connection, for one thread at a time. Failures are `StoreError`s."""
 
-    @property
-    def location(self) -> str | None:
-        """Where the store is, or None if it is in memory and so ends with the process."""
+    # Where the store is, or None if it is in memory and so ends with the process.
+    location: str | None
 
     def commit(self, batches: Sequence[Batch]) -> list[CommitResult]:
         """Commit the batches durably, with one sync. If it raises, acknowledge none of them."""
@@ -41,7 +47,7 @@ class Store(Protocol):
     def verify(self) -> None:
         """Make sure that others who open the store now would find every commit."""
 
-    def disconnect(self) -> None:
+    def reconnect(self) -> None:
         """Have the next call use a fresh connection. The data and the right to write are kept."""
 
     def close(self) -> None:

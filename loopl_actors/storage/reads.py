@@ -1,249 +1,180 @@
-"""The questions that a store answers."""
+"""The SQL that answers each query of `protocol.queries`.
 
-import contextlib
-import sqlite3
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import Any, Self
+`loopl history` cannot migrate what it reads, so `history` and `conversations` suit every format.
+"""
+
+from functools import singledispatch
+from typing import Any
 
 from msgspec.json import decode
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
-from loopl_actors.protocol import queries
+from loopl_actors.protocol import queries, records
 from loopl_actors.protocol.answers import ConversationInfo, RunInfo
 from loopl_actors.protocol.content import Message
-from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.events import ApprovalNeeded
-from loopl_actors.protocol.records import (
-    Call,
-    Progress,
-    QueuedRun,
-    RunSpec,
-    SaveWindowState,
-    Snapshot,
-)
+from loopl_actors.protocol.records import Call, Progress, RunSpec, Snapshot, Stage
 from loopl_actors.protocol.result import AgentResult
-from loopl_actors.storage.interface import StoreLockedError
-from loopl_actors.storage.sqlite.format import open_reader
+from loopl_actors.storage.interface import Connection
 
 ALL = 2**62
+# CROSS JOIN has SQLite start from `progress`, which has rows for unfinished runs only.
+UNFINISHED = """progress p CROSS JOIN runs r
+    WHERE r.conversation = p.conversation AND r.run_id = p.run_id"""
 
 
-@contextlib.contextmanager
-def store_errors(path: Path | None) -> Iterator[None]:
-    try:
-        yield
-    except (sqlite3.Error, OSError, ValueError) as error:
-        remedies = {
-            "SQLITE_FULL": "free some space on its disk",
-            "SQLITE_BUSY": "end the transaction that another program holds on it",
-            "SQLITE_CORRUPT": "restore it from a backup",
-        }
-        usual = "check its path, its permissions and its disk" if path else "free some memory"
-        remedy = remedies.get(getattr(error, "sqlite_errorname", ""), usual)
-        kind = StoreLockedError if remedy is remedies["SQLITE_BUSY"] else StoreError
-        raise kind(f"the store {path or 'in memory'} failed ({error}); {remedy}") from error
+@singledispatch
+def answer(query: object, db: Connection) -> Any:
+    """The reply to a query, from the function that is registered for its type."""
+    raise TypeError(f"{type(query).__name__} is not a query that the store answers")
 
 
-class Reader:
-    """For one thread at a time. It reads every format, since it cannot migrate a store."""
-
-    def __init__(self, db: sqlite3.Connection) -> None:
-        self.db = db
-
-    @classmethod
-    @contextlib.contextmanager
-    def open(cls, path: Path) -> Iterator[Self]:
-        """One consistent view of a store, whether or not it is being written."""
-        with store_errors(path), open_reader(path.expanduser().resolve()) as db:
-            db.execute("BEGIN")
-            yield cls(db)
-
-    def read(self, query: queries.Query[queries.Reply]) -> queries.Reply:
-        answers: dict[type, Any] = {
-            queries.Load: lambda name, run_id, whole: (
-                self.snapshot(name) if whole else None,
-                None if run_id is None else self.result(name, run_id),
-            ),
-            queries.ReadHistory: lambda name, start, end, run_id: self.history(
-                name, start, ALL if end is None else end, run_id
-            ),
-            queries.ReadWindow: self.window,
-            queries.FindRuns: self.runs,
-            queries.FindUnfinished: self.unfinished,
-            queries.FindOrphans: lambda: tuple(self.orphans()),
-            queries.FindConversations: self.conversations,
-            queries.FindApprovals: self.approvals,
-            queries.LocateApproval: self.asked_in,
-            queries.FindErasable: lambda names: tuple(
-                name for each in self.erasable(names).values() for name in each
-            ),
-        }
-        reply: queries.Reply = answers[type(query)](*astuple(query))
-        return reply
-
-    def _rows(self, query: str, *values: object) -> list[Any]:
-        return self.db.execute(query, values).fetchall()
-
-    def history(
-        self, conversation: str, start: int = 0, end: int = ALL, run_id: str | None = None
-    ) -> tuple[Message, ...]:
-        rows = self._rows(
-            """SELECT message FROM messages WHERE conversation = ? AND position >= ?
-            AND position < ? AND (?4 IS NULL OR run_id = ?4) ORDER BY position""",
-            *(conversation, start, end, run_id),
-        )
-        return tuple(decode(message, type=Message) for (message,) in rows)
-
-    def window(self, conversation: str) -> tuple[Message, ...]:
-        for head, tail in self._rows(
-            """SELECT head, tail FROM conversations
-            LEFT JOIN heads ON conversation = id WHERE id = ?""",
-            conversation,
-        ):
-            return decode(head or "[]", type=tuple[Message, ...]) + self.history(conversation, tail)
-        return ()
-
-    def snapshot(self, conversation: str) -> Snapshot:
-        found = self._rows("SELECT revision, marks FROM conversations WHERE id = ?", conversation)
-        if not found:
-            return Snapshot()
-        ((revision, marks),) = found
-        marks = decode(marks, type=SaveWindowState)
-        tickets: list[QueuedRun] = []
-        added: tuple[Message, ...] = ()
-        for task, progress, first in self._rows(
-            """SELECT task, progress, first_message FROM progress
-            CROSS JOIN runs USING (conversation, run_id) WHERE conversation = ? ORDER BY number""",
-            conversation,
-        ):
-            tickets.append(QueuedRun(decode(task, type=RunSpec), decode(progress, type=Progress)))
-            if tickets[-1].progress.started:
-                added = self.history(conversation, first, run_id=tickets[-1].spec.run_id)
-        rows = self._rows("SELECT position, call FROM calls WHERE conversation = ?", conversation)
-        calls = {position: decode(call, type=Call) for position, call in rows}
-        window = self.window(conversation)
-        return Snapshot(
-            revision, window, marks.pinned, marks.estimate, tuple(tickets), calls, added
-        )
-
-    def result(self, conversation: str, run_id: str) -> AgentResult | None:
-        """The whole result of a finished run."""
-        for stored in self._rows(
-            """SELECT result, first_message, last_message FROM runs
-            WHERE conversation = ? AND run_id = ? AND result IS NOT NULL""",
-            *(conversation, run_id),
-        ):
-            result = decode(stored[0], type=AgentResult)
-            if result.run_id != run_id and (host := self.result(conversation, result.run_id)):
-                return host
-            return replace(
-                result, messages=self.history(conversation, stored[1], stored[2], run_id)
-            )
-        return None
-
-    def runs(
-        self, conversation: str | None = None, run_id: str | None = None, limit: int | None = None
-    ) -> tuple[RunInfo, ...]:
-        """Unfinished runs read as suspended: only their supervisor knows better."""
-        wanted = {"conversation": conversation, "run_id": run_id}
-        wanted = {column: value for column, value in wanted.items() if value is not None}
-        where = "".join(f" AND {column} = ?" for column in wanted)
-        rows = self._rows(
-            f"SELECT conversation, task, result FROM runs WHERE 1{where} "
-            "ORDER BY number DESC LIMIT ?",
-            *(*wanted.values(), limit or ALL),
-        )
-        return tuple(_run_info(*row) for row in reversed(rows))
-
-    def unfinished(self, conversation: str | None) -> tuple[RunInfo, ...]:
-        """Of one family or of all. Sub-agents' runs are left out, as their parents pick them up."""
-        names = self.lineage(conversation) if conversation else []
-        where = f"AND conversation IN ({', '.join('?' * len(names))})" if conversation else ""
-        rows = self._rows(
-            f"""SELECT conversation, task, NULL FROM progress
-            CROSS JOIN runs USING (conversation, run_id)
-            WHERE json_extract(task, '$.lineage') IS NULL {where} ORDER BY number""",
-            *names,
-        )
-        return tuple(_run_info(*row) for row in rows)
-
-    def conversations(self, unchanged_since: float) -> tuple[ConversationInfo, ...]:
-        """A sub-agent's conversation is as old as the newest change in its family."""
-        rows = self._rows(
-            """WITH RECURSIVE old(name, time) AS (
-                SELECT id, updated FROM conversations WHERE updated <= ?
-                AND (parent IS NULL OR parent NOT IN (SELECT id FROM conversations))
-                UNION SELECT id, time FROM old JOIN conversations ON parent = name)
-            SELECT id, messages, (SELECT count(*) FROM progress WHERE conversation = id), time,
-            parent FROM old CROSS JOIN conversations ON id = name ORDER BY time, id""",
-            unchanged_since,
-        )
-        return tuple(ConversationInfo(*row) for row in rows)
-
-    def approvals(self, now: float) -> tuple[ApprovalNeeded, ...]:
-        rows = self._rows("SELECT call FROM calls WHERE json_extract(call, '$.stage') = 'asking'")
-        calls = [decode(call, type=Call) for (call,) in rows]
-        asked = [call.approval for call in calls if call.approval and call.allowed is None]
-        return tuple(sorted((a for a in asked if a.deadline > now), key=lambda a: a.deadline))
-
-    def asked_in(self, approval_id: str) -> str | None:
-        """The conversation that asked for an approval."""
-        rows = self._rows("SELECT conversation FROM approvals WHERE id = ?", approval_id)
-        return rows[0][0] if rows else None
-
-    def orphans(self) -> list[str]:
-        """The conversations of unfinished sub-agents that no call waits for."""
-        rows = self._rows(
-            """SELECT DISTINCT id FROM progress CROSS JOIN conversations ON id = conversation
-            WHERE parent IS NOT NULL AND id NOT IN (
-                SELECT json_extract(call, '$.child.conversation') FROM calls
-                WHERE calls.conversation = parent AND json_extract(call, '$.child') IS NOT NULL)"""
-        )
-        return [name for (name,) in rows]
-
-    def lineage(self, conversation: str) -> list[str]:
-        """A conversation, its parent if it is a sub-agent's, and so on upward."""
-        rows = self._rows(
-            """WITH RECURSIVE lineage(name) AS (VALUES (?) UNION SELECT parent FROM lineage
-            JOIN conversations ON id = name WHERE parent IS NOT NULL) SELECT name FROM lineage""",
-            conversation,
-        )
-        return [name for (name,) in rows]
-
-    def erasable(self, conversations: Iterable[str]) -> dict[str, list[str]]:
-        """Those whose family has no unfinished run, each with itself and then its descendants.
-
-        They come in the order that they were stored, in which deleting them touches fewest pages.
-        """
-        found, query = {}, "SELECT rowid FROM conversations WHERE id = ?"
-        for name in sorted(conversations, key=lambda name: self._rows(query, name)):
-            top = self.lineage(name)[-1]
-            family = self._descendants(top)
-            if not any(family.values()):
-                found[name] = list(family if top == name else self._descendants(name))
-        return found
-
-    def _descendants(self, conversation: str) -> dict[str, bool]:
-        """Whether each has an unfinished run."""
-        rows = self._rows(
-            """WITH RECURSIVE family(name) AS (VALUES (?) UNION
-            SELECT id FROM conversations JOIN family ON parent = name)
-            SELECT name, EXISTS (SELECT 1 FROM progress WHERE conversation = name) FROM family""",
-            conversation,
-        )
-        return dict(rows)
-
-
-def _run_info(conversation: str, stored_task: str, stored_result: str | None) -> RunInfo:
-    task = decode(stored_task, type=RunSpec)
-    result = decode(stored_result, type=AgentResult) if stored_result else None
-    return RunInfo(
-        conversation,
-        task.run_id,
-        "finished" if result else "suspended",
-        task.text,
-        task.context,
-        result,
-        task.parent,
+@answer.register
+def history(query: queries.ReadHistory, db: Connection) -> tuple[Message, ...]:
+    rows = db.execute(
+        """SELECT run_id, message FROM messages
+        WHERE conversation = ? AND position >= ? AND position < ? ORDER BY position""",
+        (query.conversation, query.start, ALL if query.end is None else query.end),
     )
+    return tuple(decode(row, type=Message) for run, row in rows if query.run_id in (None, run))
+
+
+@answer.register
+def window(query: queries.ReadWindow, db: Connection) -> tuple[Message, ...]:
+    sql = "SELECT head, tail FROM conversations LEFT JOIN heads ON conversation = id WHERE id = ?"
+    head, tail = db.execute(sql, (query.conversation,)).fetchone() or (None, 0)
+    since = history(queries.ReadHistory(query.conversation, tail), db)
+    return decode(head or "[]", type=tuple[Message, ...]) + since
+
+
+@answer.register
+def load(query: queries.Load, db: Connection) -> tuple[Snapshot | None, AgentResult | None]:
+    snapshot = _snapshot(db, query.conversation) if query.with_snapshot else None
+    return snapshot, None if query.run_id is None else _result(db, query.conversation, query.run_id)
+
+
+def _snapshot(db: Connection, name: str) -> Snapshot:
+    found = db.execute("SELECT revision, marks FROM conversations WHERE id = ?", (name,)).fetchone()
+    if not found:
+        return Snapshot()
+    revision, state = found[0], decode(found[1], type=records.SaveWindowState)
+    queue = []
+    added: tuple[Message, ...] = ()
+    sql = f"SELECT task, progress, first_message FROM {UNFINISHED} AND p.conversation = ?"
+    for spec, progress, first in db.execute(f"{sql} ORDER BY number", (name,)).fetchall():
+        run = records.QueuedRun(decode(spec, type=RunSpec), decode(progress, type=Progress))
+        queue.append(run)
+        if run.progress.started:
+            added = history(queries.ReadHistory(name, first, run_id=run.spec.run_id), db)
+    messages, calls = window(queries.ReadWindow(name), db), _calls(db, name)
+    return Snapshot(revision, messages, state.pinned, state.estimate, tuple(queue), calls, added)
+
+
+def _calls(db: Connection, name: str) -> dict[int, Call]:
+    sql = "SELECT position, call FROM calls WHERE conversation = ? ORDER BY position"
+    return {position: decode(call, type=Call) for position, call in db.execute(sql, (name,))}
+
+
+def _result(db: Connection, name: str, run_id: str) -> AgentResult | None:
+    """A finished run's whole result. That of a steering prompt is that of the run it joined."""
+    sql = """SELECT result, first_message, last_message FROM runs
+        WHERE conversation = ? AND run_id = ? AND result IS NOT NULL"""
+    if not (found := db.execute(sql, (name, run_id)).fetchone()):
+        return None
+    result = decode(found[0], type=AgentResult)
+    if result.run_id != run_id and (joined := _result(db, name, result.run_id)):
+        return joined
+    messages = history(queries.ReadHistory(name, found[1], found[2], run_id), db)
+    return replace(result, messages=messages)
+
+
+@answer.register
+def runs(query: queries.FindRuns, db: Connection) -> tuple[RunInfo, ...]:
+    filters = {"conversation": query.conversation, "run_id": query.run_id}
+    given = {column: value for column, value in filters.items() if value is not None}
+    where = "".join(f" AND {column} = ?" for column in given)
+    sql = f"SELECT conversation, task, result FROM runs WHERE TRUE{where} ORDER BY number DESC"
+    rows = db.execute(f"{sql} LIMIT ?", (*given.values(), query.limit or ALL))
+    return tuple(_run_info(*row) for row in rows)[::-1]
+
+
+@answer.register
+def unfinished(query: queries.FindUnfinished, db: Connection) -> tuple[RunInfo, ...]:
+    names = lineage(db, query.conversation) if query.conversation else []
+    where = f"AND p.conversation IN ({', '.join('?' * len(names))})" if names else ""
+    sql = f"SELECT p.conversation, task, result FROM {UNFINISHED} {where} ORDER BY number"
+    return tuple(run for row in db.execute(sql, names) if not (run := _run_info(*row)).parent)
+
+
+def _run_info(name: str, stored_spec: str, stored_result: str | None) -> RunInfo:
+    spec = decode(stored_spec, type=RunSpec)
+    result = decode(stored_result, type=AgentResult) if stored_result else None
+    run = RunInfo(name, spec.run_id, "suspended", spec.text, spec.context, result, spec.parent)
+    return replace(run, state="finished") if result else run
+
+
+@answer.register
+def orphans(query: queries.FindOrphans, db: Connection) -> tuple[str, ...]:
+    sql = """SELECT DISTINCT id, parent FROM progress CROSS JOIN conversations
+        WHERE id = conversation AND parent IS NOT NULL"""
+    parents = dict(db.execute(sql).fetchall())
+    calls = (call for parent in set(parents.values()) for call in _calls(db, parent).values())
+    awaited = {call.child.conversation for call in calls if call.child}
+    return tuple(name for name in parents if name not in awaited)
+
+
+@answer.register
+def conversations(query: queries.FindConversations, db: Connection) -> tuple[ConversationInfo, ...]:
+    sql = """WITH RECURSIVE aged(name, changed) AS (
+            SELECT id, updated FROM conversations WHERE updated <= ?
+            AND (parent IS NULL OR parent NOT IN (SELECT id FROM conversations))
+            UNION SELECT id, changed FROM aged JOIN conversations ON parent = name)
+        SELECT id, messages, (SELECT count(*) FROM progress WHERE conversation = id), changed,
+        parent FROM aged CROSS JOIN conversations WHERE id = name ORDER BY changed, id"""
+    return tuple(ConversationInfo(*row) for row in db.execute(sql, (query.unchanged_since,)))
+
+
+@answer.register
+def approvals(query: queries.FindApprovals, db: Connection) -> tuple[ApprovalNeeded, ...]:
+    sql = """SELECT call FROM calls c
+        WHERE EXISTS (SELECT 1 FROM approvals a WHERE a.conversation = c.conversation)"""
+    calls = (decode(call, type=Call) for (call,) in db.execute(sql))
+    asked = (
+        c.approval for c in calls if c.stage is Stage.ASKING and c.approval and c.allowed is None
+    )
+    return tuple(sorted((a for a in asked if a.deadline > query.now), key=lambda a: a.deadline))
+
+
+@answer.register
+def locate_approval(query: queries.LocateApproval, db: Connection) -> str | None:
+    sql = "SELECT conversation FROM approvals WHERE id = ?"
+    found = db.execute(sql, (query.approval_id,)).fetchone()
+    return found[0] if found else None
+
+
+@answer.register
+def erasable(query: queries.FindErasable, db: Connection) -> tuple[str, ...]:
+    """They come in the order that they were stored, in which deleting them touches fewest pages."""
+    found: list[str] = []
+    sql = "SELECT coalesce(min(number), 0) FROM runs WHERE conversation = ?"
+    for name in sorted(query.conversations, key=lambda name: db.execute(sql, (name,)).fetchone()):
+        top = lineage(db, name)[-1]
+        family = _descendants(db, top)
+        if not any(family.values()):
+            found += family if top == name else _descendants(db, name)
+    return tuple(found)
+
+
+def lineage(db: Connection, name: str) -> list[str]:
+    """A conversation, its parent if it is a sub-agent's, and so on upward."""
+    sql = """WITH RECURSIVE lineage(name) AS (VALUES (?) UNION SELECT parent FROM lineage
+        JOIN conversations ON id = name WHERE parent IS NOT NULL) SELECT name FROM lineage"""
+    return [each for (each,) in db.execute(sql, (name,))]
+
+
+def _descendants(db: Connection, name: str) -> dict[str, bool]:
+    """A conversation and then those below it, each with whether it has an unfinished run."""
+    sql = """WITH RECURSIVE family(name) AS (VALUES (?) UNION
+        SELECT id FROM conversations JOIN family ON parent = name)
+        SELECT name, EXISTS (SELECT 1 FROM progress WHERE conversation = name) FROM family"""
+    return dict(db.execute(sql, (name,)).fetchall())

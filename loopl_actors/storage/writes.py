@@ -1,27 +1,41 @@
-"""Writing to a store."""
+"""The SQL that commits a batch, and that of each write in `protocol.records`."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+import zlib
+from collections.abc import Sequence
 from typing import assert_never
 
-import msgspec
+from msgspec.json import decode, encode
 from msgspec.structs import replace
 
 from loopl_actors.protocol import records
-from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.content import Message, ToolResult, ToolUse
 from loopl_actors.protocol.output import json_in
-from loopl_actors.protocol.queries import Query, Reply
-from loopl_actors.protocol.result import AgentResult
-from loopl_actors.storage.interface import CommitResult
-from loopl_actors.storage.sqlite import erase
-from loopl_actors.storage.sqlite.file import StoreFile
-from loopl_actors.storage.sqlite.format import connect, create_tables, digest
-from loopl_actors.storage.sqlite.reader import Reader, store_errors
+from loopl_actors.storage.interface import CommitResult, Connection
+from loopl_actors.storage.reads import lineage
 
 
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
+def apply(db: Connection, batch: records.Batch) -> CommitResult:
+    """Within a transaction, make a batch's writes if it follows its conversation's last commit."""
+    name = batch.conversation
+    if batch.revision == 1:
+        db.execute("INSERT INTO conversations (id) VALUES (?) ON CONFLICT DO NOTHING", (name,))
+    # The fence: one statement checks the revision and raises it, so of two writers only one can.
+    follows = db.execute(
+        """UPDATE conversations SET revision = revision + 1, updated = ?, last_batch = ?
+        WHERE id = ? AND revision = ?""",
+        (batch.time, batch.id, name, batch.revision - 1),
+    ).rowcount
+    sql = "SELECT last_batch, parent FROM conversations WHERE id = ?"
+    last_batch, parent = db.execute(sql, (name,)).fetchone() or (None, None)
+    if not follows:
+        return "duplicate" if last_batch == batch.id else "conflict"
+    for ancestor in lineage(db, parent) if parent else ():
+        sql = "UPDATE conversations SET updated = ? WHERE id = ? AND updated < ?"
+        db.execute(sql, (batch.time, ancestor, batch.time))
+    for write in _without_superseded(batch.writes):
+        _write(db, name, write)
+    return "applied"
 
 
 def _without_superseded(writes: Sequence[records.Write]) -> list[records.Write]:
@@ -35,165 +49,86 @@ def _without_superseded(writes: Sequence[records.Write]) -> list[records.Write]:
             needed = write.run_id not in later
             later.add(write.run_id)
         else:
-            needed = (
-                not isinstance(write, records.SaveWindowState)
-                or records.SaveWindowState not in later
-            )
+            needed = not isinstance(write, records.SaveWindowState) or type(write) not in later
             later.add(type(write))
         if needed:
             kept.append(write)
     return kept[::-1]
 
 
-class SQLiteStore(Reader):
-    """The one writer of a store file or, with no path, of a store in memory."""
+def _write(db: Connection, name: str, write: records.Write) -> None:
+    match write:
+        case records.AddRun(spec):
+            sql = """INSERT INTO runs (conversation, run_id, task, first_message)
+                SELECT id, ?, ?, messages FROM conversations WHERE id = ?"""
+            db.execute(sql, (spec.run_id, _json(spec), name))
+            _write(db, name, records.SaveProgress(spec.run_id, records.Progress()))
+            if spec.parent:
+                sql = "UPDATE conversations SET parent = ? WHERE id = ?"
+                db.execute(sql, (spec.parent.conversation, name))
+        case records.SaveSpec(spec):
+            sql = "UPDATE runs SET task = ? WHERE conversation = ? AND run_id = ?"
+            db.execute(sql, (_json(spec), name, spec.run_id))
+        case records.SaveProgress(run_id, progress):
+            sql = """INSERT INTO progress (conversation, run_id, progress) VALUES (?, ?, ?)
+                ON CONFLICT (conversation, run_id) DO UPDATE SET progress = excluded.progress"""
+            db.execute(sql, (name, run_id, _json(progress)))
+        case records.EndRun(run_id, result):
+            # The messages are in their own table, and an output is what the text says.
+            output = None if result.output is None else decode(json_in(result.text))
+            sql = """UPDATE runs SET result = ?,
+                last_message = (SELECT messages FROM conversations WHERE id = conversation)
+                WHERE conversation = ? AND run_id = ?"""
+            db.execute(sql, (_json(replace(result, messages=(), output=output)), name, run_id))
+            db.execute("DELETE FROM progress WHERE conversation = ? AND run_id = ?", (name, run_id))
+        case records.AddMessage(run_id, message):
+            _append(db, name, run_id, message)
+            db.execute("DELETE FROM calls WHERE conversation = ?", (name,))
+        case records.KeepMessages(messages):
+            for message in [each for each in messages if not _in_history(db, name, each)]:
+                _append(db, name, None, message)
+        case records.SetWindow(messages):
+            sql = """INSERT INTO heads (conversation, head) VALUES (?, ?)
+                ON CONFLICT (conversation) DO UPDATE SET head = excluded.head"""
+            db.execute(sql, (name, _json(messages)))
+            db.execute("UPDATE conversations SET tail = messages WHERE id = ?", (name,))
+        case records.SaveCall(index, call):
+            sql = """INSERT INTO calls (conversation, position, call) VALUES (?, ?, ?)
+                ON CONFLICT (conversation, position) DO UPDATE SET call = excluded.call"""
+            db.execute(sql, (name, index, _json(call)))
+            if call.approval:
+                sql = """INSERT INTO approvals (id, conversation) VALUES (?, ?)
+                    ON CONFLICT (id) DO UPDATE SET conversation = excluded.conversation"""
+                db.execute(sql, (call.approval.approval_id, name))
+        case records.SaveWindowState():
+            db.execute("UPDATE conversations SET marks = ? WHERE id = ?", (_json(write), name))
+        case _:
+            assert_never(write)
 
-    def __init__(self, path: Path | None) -> None:
-        self.path, self.location = path, str(path) if path else None
-        with store_errors(self.path):
-            self.file = StoreFile(self.path) if self.path else None
-            super().__init__(self.file.db if self.file else connect(":memory:"))
-            if not self.file:
-                create_tables(self.db)
-                self.db.executescript("PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;")
 
-    def close(self) -> None:
-        (self.file or self.db).close()
+def _append(db: Connection, name: str, run_id: str | None, message: Message) -> None:
+    sql = """INSERT INTO messages (conversation, position, run_id, message, digest)
+        SELECT id, messages, ?, ?, ? FROM conversations WHERE id = ?"""
+    db.execute(sql, (run_id, _json(message), digest(message), name))
+    db.execute("UPDATE conversations SET messages = messages + 1 WHERE id = ?", (name,))
 
-    def disconnect(self) -> None:
-        self.db.rollback()
 
-    def read(self, query: Query[Reply]) -> Reply:
-        self.verify()
-        with store_errors(self.path):
-            return super().read(query)
+def _in_history(db: Connection, name: str, message: Message) -> bool:
+    sql = "SELECT message FROM messages WHERE conversation = ? AND digest = ?"
+    with contextlib.closing(db.execute(sql, (name, digest(message)))) as rows:
+        return any(decode(row, type=Message) == message for (row,) in rows)
 
-    def read_concurrently(self, query: Query[Reply]) -> Reply:
-        assert self.path
-        with Reader.open(self.path) as reader:
-            return reader.read(query)
 
-    def erase(self, conversations: Sequence[str]) -> Iterator[None]:
-        return self._in_steps(erase.delete(self, conversations))
+def digest(message: Message) -> int:
+    """A number to find a message by. It is stored, so it must never change."""
+    parts = [
+        (block.id, block.input)
+        if isinstance(block, ToolUse)
+        else (block.content if isinstance(block, ToolResult) else block.text)
+        for block in message.content
+    ]
+    return zlib.crc32(encode(parts))
 
-    def scrub(self) -> Iterator[None]:
-        return self._in_steps(erase.scrub(self))
 
-    def _in_steps(self, steps: Iterator[None]) -> Iterator[None]:
-        with store_errors(self.path):
-            self.verify()
-            for _ in steps:
-                yield
-                self.verify()
-
-    def verify(self) -> None:
-        """Raise `StoreError` unless this is the store that the next start will open."""
-        if self.file:
-            with store_errors(self.path):
-                self.file.verify()
-            self.db = self.file.db
-
-    @contextlib.contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Raises unless it is committed to the store that the next start will open."""
-        with store_errors(self.path):
-            with self.db:
-                self.db.execute("BEGIN IMMEDIATE")
-                changes = self.db.total_changes
-                yield
-                if self.file and self.db.total_changes != changes:
-                    self.file.stamp()
-            self.verify()
-
-    def commit(self, batches: Sequence[records.Batch]) -> list[CommitResult]:
-        self.verify()
-        with self.transaction():
-            return [self._apply(batch) for batch in batches]
-
-    def _apply(self, batch: records.Batch) -> CommitResult:
-        name = batch.conversation
-        if batch.revision == 1:
-            self._rows("INSERT OR IGNORE INTO conversations (id) VALUES (?)", name)
-        found = self._rows(
-            "SELECT revision, last_batch, parent FROM conversations WHERE id = ?", name
-        )
-        revision, last_batch, parent = found[0] if found else (None, None, None)
-        if last_batch == batch.id:
-            return "duplicate"
-        if revision != batch.revision - 1:
-            return "conflict"
-        self._rows(
-            "UPDATE conversations SET revision = ?, updated = ?, last_batch = ? WHERE id = ?",
-            *(batch.revision, batch.time, batch.id, name),
-        )
-        for ancestor in self.lineage(parent) if parent else ():
-            query = "UPDATE conversations SET updated = max(updated, ?) WHERE id = ?"
-            self._rows(query, batch.time, ancestor)
-        for write in _without_superseded(batch.writes):
-            self._write(name, write)
-        return "applied"
-
-    def _write(self, name: str, write: records.Write) -> None:
-        match write:
-            case records.AddRun(task):
-                self._add_run(name, task)
-            case records.SaveSpec(task):
-                query = "UPDATE runs SET task = ? WHERE conversation = ? AND run_id = ?"
-                self._rows(query, _json(task), name, task.run_id)
-            case records.SaveProgress(run_id, progress):
-                self._rows("REPLACE INTO progress VALUES (?, ?, ?)", name, run_id, _json(progress))
-            case records.EndRun(run_id, result):
-                self._end_run(name, run_id, result)
-            case records.AddMessage(run_id, message):
-                self._add_message(name, run_id, message)
-                self._rows("DELETE FROM calls WHERE conversation = ?", name)
-            case records.KeepMessages(messages):
-                for message in [each for each in messages if not self._holds(name, each)]:
-                    self._add_message(name, None, message)
-            case records.SetWindow(messages):
-                self._rows("REPLACE INTO heads VALUES (?, ?)", name, _json(messages))
-                self._rows("UPDATE conversations SET tail = messages WHERE id = ?", name)
-            case records.SaveCall(index, call):
-                self._rows("REPLACE INTO calls VALUES (?, ?, ?)", name, index, _json(call))
-                if call.approval:
-                    self._rows(
-                        "REPLACE INTO approvals VALUES (?, ?)", call.approval.approval_id, name
-                    )
-            case records.SaveWindowState():
-                self._rows("UPDATE conversations SET marks = ? WHERE id = ?", _json(write), name)
-            case _:
-                assert_never(write)
-
-    def _add_run(self, name: str, task: records.RunSpec) -> None:
-        self._rows(
-            """INSERT INTO runs (conversation, run_id, task, first_message)
-            SELECT id, ?, ?, messages FROM conversations WHERE id = ?""",
-            *(task.run_id, _json(task), name),
-        )
-        self._write(name, records.SaveProgress(task.run_id, records.Progress()))
-        if task.parent:
-            query = "UPDATE conversations SET parent = ? WHERE id = ?"
-            self._rows(query, task.parent.conversation, name)
-
-    def _end_run(self, name: str, run_id: str, result: AgentResult) -> None:
-        # The messages are in their own table, and an output is what the text says.
-        output = None if result.output is None else msgspec.json.decode(json_in(result.text))
-        self._rows(
-            """UPDATE runs SET result = ?,
-            last_message = (SELECT messages FROM conversations WHERE id = conversation)
-            WHERE conversation = ? AND run_id = ?""",
-            *(_json(replace(result, messages=(), output=output)), name, run_id),
-        )
-        self._rows("DELETE FROM progress WHERE conversation = ? AND run_id = ?", name, run_id)
-
-    def _add_message(self, name: str, run_id: str | None, message: Message) -> None:
-        self._rows(
-            "INSERT INTO messages SELECT id, messages, ?, ?, ? FROM conversations WHERE id = ?",
-            *(run_id, _json(message), digest(message), name),
-        )
-        self._rows("UPDATE conversations SET messages = messages + 1 WHERE id = ?", name)
-
-    def _holds(self, name: str, message: Message) -> bool:
-        query = "SELECT message FROM messages WHERE conversation = ? AND digest = ?"
-        with contextlib.closing(self.db.execute(query, (name, digest(message)))) as rows:
-            return any(msgspec.json.decode(row, type=Message) == message for (row,) in rows)
+def _json(value: object) -> str:
+    return encode(value).decode()

@@ -39,9 +39,10 @@ from loopl_actors.cycle.agent_spec import AgentSpec
 from loopl_actors.cycle.run_table import PHASES
 from loopl_actors.cycle.state import State, restore
 from loopl_actors.cycle.step import step
+from loopl_actors.protocol import queries
 from loopl_actors.protocol.content import history_fault
 from loopl_actors.protocol.records import Batch, RunSpec
-from loopl_actors.storage.sqlite.store import SQLiteStore
+from loopl_actors.storage import open_store
 from loopl_actors.testing.scripted_model import play
 
 TOOLS = {
@@ -79,7 +80,7 @@ class AnyOrder(RuleBasedStateMachine):
         groups = itertools.compress(HOOK_GROUPS, hooked)
         registered = {event: (print,) for group in groups for event in group}
         self.setup = AgentSpec(config, tools=TOOLS, hooks=registered, context_length=700)
-        self.store, self.ids, self.now = SQLiteStore(None), itertools.count(), 0.0
+        self.store, self.ids, self.now = open_store(None), itertools.count(), 0.0
         self.texts, self.ended, self.answered = {}, set(), []
         self.may_start, self.approvals, self.allowed = Counter(), {}, set()
         self.task_texts, self.finished = [], {}
@@ -100,7 +101,7 @@ class AnyOrder(RuleBasedStateMachine):
         assert not +self.open_hooks, "a Before hook never got its After"
         if hooks.MessageAddedEvent in self.setup.hooks:
             assert set(self.announced.values()) <= {0}, "a message was not announced just once"
-        history = self.store.history("c")
+        history = self.store.read(queries.ReadHistory("c"))
         assert history_fault(history) is None
         stored = {r.tool_use_id: r for message in history for r in message.tool_results}
         assert stored == self.finished, "a result differs from the one announced"
@@ -127,7 +128,9 @@ class AnyOrder(RuleBasedStateMachine):
         match effect:
             case effects.Commit(writes):
                 self.revision += 1
-                self.store.commit([Batch("c", self.revision, self.now, writes)])
+                assert self.store.commit([Batch("c", self.revision, self.now, writes)]) == [
+                    "applied"
+                ]
             case effects.Cancel(job):
                 self.answered.append(inputs.ToolDone(self.jobs.pop(job).job, "late"))
             case events.Terminal(result) if not result.final and result.suspended:
@@ -157,21 +160,21 @@ class AnyOrder(RuleBasedStateMachine):
                 self.may_start[use.id] -= 1
                 assert self.may_start[use.id] >= 0, "a call started twice"
                 assert use.name != "gated" or use.id in self.allowed, "it was never approved"
-                calls = self.store.snapshot("c").calls.values()
+                calls = self.store.read(queries.Load("c"))[0].calls.values()
                 assert any(c.use.id == use.id and c.stage == "running" for c in calls)
             case effects.RunHooks(event=event) if effect.hooks:
                 assert event.context == self.senders[event.run_id], "a hook got the wrong sender"
                 self.count_hook(event)
             case effects.CallModel(spec=task, request=request):
                 assert history_fault(request.messages) is None, "the window splits a pair"
-                assert request.messages == self.store.window("c")
+                assert request.messages == self.store.read(queries.ReadWindow("c"))
                 self.offered = {spec.name for spec in request.tools}
                 seen = [message.text for message in request.messages]
                 if task.text:
                     assert {task.text, *self.task_texts} <= set(seen), "the window lost the task"
 
     def stored_tickets(self):
-        return self.store.snapshot("c").queue
+        return self.store.read(queries.Load("c"))[0].queue
 
     def count_hook(self, event):
         if isinstance(event, hooks.MessageAddedEvent) and event.message.text in self.texts.values():
@@ -303,7 +306,7 @@ class AnyOrder(RuleBasedStateMachine):
     def crash(self):
         if hasattr(self, "state") and not self.state.run:
             assert not +self.open_hooks, "a Before hook never got its After"
-        snapshot = self.store.snapshot("c")
+        snapshot = self.store.read(queries.Load("c"))[0]
         self.state = restore("c", self.setup, snapshot, f"n{next(self.ids)}-")
         self.revision, self.jobs, self.open_hooks = snapshot.revision, {}, Counter()
 

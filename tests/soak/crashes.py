@@ -9,7 +9,8 @@ import time
 import msgspec
 
 from loopl_actors import events
-from loopl_actors.storage.sqlite.reader import Reader
+from loopl_actors.protocol import queries
+from loopl_actors.storage import read_store
 from tests.soak import daemon, meddling, workload
 from tests.soak.kit import Figure, python
 
@@ -52,22 +53,20 @@ class Client:
         return bool(process.returncode)
 
     def verify(self, promises):
-        if promises:
-            with Reader.open(self.folder / "agent.db") as store:
-                for promise in promises:
-                    assert_kept(store, promise)
+        for promise in promises:
+            assert_kept(self.folder / "agent.db", promise)
 
 
 def assert_kept(store, promise):
     name = promise.conversation
-    (run,) = store.runs(name, promise.run_id)
+    (run,) = read_store(store, queries.FindRuns(name, promise.run_id))
     assert not isinstance(promise, events.ForceStop), promise
     if isinstance(promise, events.Finished):
-        assert store.result(name, promise.run_id) == promise.result
+        assert read_store(store, queries.Load(name, promise.run_id, False))[1] == promise.result
     elif isinstance(promise, events.ToolFinished):
-        history = store.history(name, run_id=promise.run_id)
+        history = read_store(store, queries.ReadHistory(name, run_id=promise.run_id))
         results = [result for message in history for result in message.tool_results]
-        results += [call.result for call in store.snapshot(name).calls.values()]
+        results += [call.result for call in read_store(store, queries.Load(name))[0].calls.values()]
         assert promise.result in results, promise
     else:
         assert promise.parent or run.text == promise.run_id
@@ -98,8 +97,8 @@ def check(folder, kills=500):
     swept = client.kills
     while client.kills < swept + kills:
         kill_at_random(client, chance)
-    with Reader.open(folder / "agent.db") as store:
-        names = {run.conversation for run in store.runs() if run.run_id.startswith("job")}
+    runs = read_store(folder / "agent.db", queries.FindRuns())
+    names = {run.conversation for run in runs if run.run_id.startswith("job")}
     last = [client.prompt(name) for name in sorted(names)]
     assert not client.live(client.unaccepted, resume=True)
     client.verify(client.promises)

@@ -8,7 +8,7 @@ import time
 
 from loopl_actors import Agent, AgentResult, Done, Forget, Message, Prompt, Refused, events
 from loopl_actors.protocol import records
-from loopl_actors.storage.sqlite.store import SQLiteStore
+from loopl_actors.storage import open_store
 from loopl_actors.testing import ScriptedModel
 from tests.soak.kit import Figure, Inbox, obey
 from tests.soak.stops import LIMIT_MS, Timed, p99
@@ -30,7 +30,7 @@ def turn(name, number, size):
 
 def fill(path, names, size):
     """Conversations take turns, so that those that go share their pages with those that stay."""
-    with contextlib.closing(SQLiteStore(path)) as store:
+    with contextlib.closing(open_store(path)) as store:
         for first in range(0, len(names), AT_ONCE):
             some = names[first : first + AT_ONCE]
             store.commit([turn(name, n, size // TURNS) for n in range(TURNS) for name in some])

@@ -19,9 +19,9 @@ from loopl_actors import (
     tool,
 )
 from loopl_actors.hooks import BeforeInvocationEvent
-from loopl_actors.protocol import records
-from loopl_actors.storage.sqlite import erase
-from loopl_actors.storage.sqlite.store import SQLiteStore
+from loopl_actors.protocol import queries, records
+from loopl_actors.storage import erase, open_store
+from loopl_actors.storage.sqlite import scrub
 from loopl_actors.testing import ScriptedModel
 from tests.soak import forgets
 from tests.soak.kit import Inbox, obey, until
@@ -52,8 +52,8 @@ def test_the_retention_line_erases_what_it_can_and_names_the_rest(store, inbox):
 
 
 def test_many_commands_share_one_pass_over_the_file(start, store, inbox, monkeypatch):
-    agent, passes, scrub = start(store=store), [], erase.scrub
-    monkeypatch.setattr(erase, "scrub", lambda store: passes.append(1) or scrub(store))
+    agent, passes, steps = start(store=store), [], scrub.steps
+    monkeypatch.setattr(scrub, "steps", lambda file: passes.append(1) or steps(file))
     forgetting = [f"c{number}" for number in range(300)]
     for name in forgetting:
         agent.supervisor.tell(Prompt("hello", name, inbox))
@@ -117,11 +117,14 @@ def test_a_sub_agents_run_names_its_parent(store, inbox):
 
 def test_a_large_conversation_goes_in_steps_that_each_leave_it_valid(store):
     forgets.fill(store, ["large"], 12 * erase.STEP_BYTES)
-    with contextlib.closing(SQLiteStore(store)) as opened:
+    with contextlib.closing(open_store(store)) as opened:
         left = []
-        for _ in erase.delete(opened, ["large"]):
-            assert opened.snapshot("large").window == ()
-            left.append(len(opened.history("large")) + len(opened.runs()))
+        for _ in opened.erase(["large"]):
+            assert opened.read(queries.Load("large"))[0].window == ()
+            left.append(
+                len(opened.read(queries.ReadHistory("large")))
+                + len(opened.read(queries.FindRuns()))
+            )
         assert left == sorted(left, reverse=True) and len(left) > 5 and not left[-1]
 
 
@@ -144,11 +147,11 @@ def test_a_store_that_shrinks_as_it_is_erased_goes_on(start, store):
 
 def test_a_scrub_writes_only_the_parts_that_have_something_to_zero(store, monkeypatch):
     forgets.fill(store, ["KEPT"], 2 * erase.STEP_BYTES)
-    with contextlib.closing(SQLiteStore(store)) as opened:
-        list(erase.scrub(opened))
+    with contextlib.closing(open_store(store)) as opened:
+        list(opened.scrub())
         written = []
-        monkeypatch.setattr(erase.os, "pwrite", lambda *arguments: written.append(arguments))
-        assert len(list(erase.scrub(opened))) > 1 and not written
+        monkeypatch.setattr(scrub.os, "pwrite", lambda *arguments: written.append(arguments))
+        assert len(list(opened.scrub())) > 1 and not written
 
 
 def keep(store, revision):
@@ -160,17 +163,28 @@ def keep(store, revision):
     "job",
     [
         keep,
-        lambda store, _: store.runs("long", limit=1),
-        lambda store, _: store.runs(run_id="run-7"),
-        lambda store, _: store.conversations(0),
-        lambda store, _: store.unfinished("long"),
-        lambda store, _: store.erasable(["long"]),
+        lambda store, _: store.read(queries.FindRuns("long", limit=1)),
+        lambda store, _: store.read(queries.FindRuns(run_id="run-7")),
+        lambda store, _: store.read(queries.FindConversations(0)),
+        lambda store, _: store.read(queries.FindUnfinished("long")),
+        lambda store, _: store.read(queries.FindErasable(("long",))),
+        lambda store, _: store.read(queries.Load("none", "run-7")),
+        lambda store, _: store.read(queries.FindApprovals(0)),
     ],
-    ids=["replace messages", "newest run", "run by id", "none is old", "resume one", "find family"],
+    ids=[
+        "replace messages",
+        "newest run",
+        "run by id",
+        "none is old",
+        "resume one",
+        "find family",
+        "load",
+        "approvals",
+    ],
 )
 def test_a_small_job_takes_as_many_steps_in_a_large_store(job):
     def steps(size):
-        with contextlib.closing(SQLiteStore(None)) as store:
+        with contextlib.closing(open_store(None)) as store:
             store.commit([forgets.turn("long", number, 30) for number in range(size)])
             others = (records.AddRun(records.RunSpec("waiting")),)
             store.commit([records.Batch(f"c{n}", 1, 1, others) for n in range(size)])

@@ -1,6 +1,7 @@
 """Stores that earlier releases wrote still open, and their suspended runs go on.
 
 The sample of a format is written once, by `python -m tests.storage.test_format`, and never again.
+The newest format gets its sample when it is released.
 """
 
 import contextlib
@@ -11,9 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from loopl_actors import AgentConfig, Budget, Message, Prompt, events
+from loopl_actors import AgentConfig, Budget, Message, Prompt, StoreError, events
+from loopl_actors.protocol import queries
+from loopl_actors.storage import open_store, read_store
+from loopl_actors.storage.sqlite import file, format
 from loopl_actors.storage.sqlite.format import FORMAT
-from loopl_actors.storage.sqlite.reader import Reader
+from tests.soak import meddling
 from tests.soak.kit import Inbox
 from tests.support.hosts import DELEGATED, GATED, office, sent
 
@@ -22,6 +26,9 @@ CENTURY_S = 100 * 365 * 86400
 
 def sample(number):
     return Path(__file__).with_name(f"format-{number}.db")
+
+
+SAMPLES = [n for n in range(1, FORMAT + 1) if n < FORMAT or sample(n).exists()]
 
 
 def write_sample(store):
@@ -40,7 +47,7 @@ def write_sample(store):
             inbox.take(sign)
 
 
-@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+@pytest.mark.parametrize("number", SAMPLES)
 def test_a_kept_store_opens_and_resumes(store, number):
     shutil.copy(sample(number), store)
     with office(store) as agent:
@@ -59,19 +66,28 @@ def test_a_kept_store_opens_and_resumes(store, number):
 
 
 def layout(path):
+    """Tables by their columns and keys, since their text depends on how they came to be."""
     with contextlib.closing(sqlite3.connect(path)) as db:
-        objects = db.execute("SELECT type, name FROM sqlite_master ORDER BY name").fetchall()
-        columns = [db.execute(f"PRAGMA {kind}_info({name})").fetchall() for kind, name in objects]
-        return db.execute("PRAGMA user_version").fetchone(), objects, columns
+        query = "SELECT name, iif(type = 'table', '', sql) FROM sqlite_master"
+        parts = ("table_xinfo", "index_xinfo", "foreign_key_list")
+        return db.execute("PRAGMA user_version").fetchone(), {
+            name: [text, *(db.execute(f"PRAGMA {part}({name})").fetchall() for part in parts)]
+            for name, text in db.execute(query).fetchall()
+        }
 
 
-@pytest.mark.parametrize("number", range(1, FORMAT + 1))
+def contents(path):
+    """Opens the store as its writer, and so migrates it."""
+    with contextlib.closing(open_store(path)) as opened:
+        assert opened.db.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        return list(opened.db.iterdump())
+
+
+@pytest.mark.parametrize("number", SAMPLES)
 def test_a_migrated_store_is_like_a_new_one(store, number):
     shutil.copy(sample(number), store)
-    with Reader.open(store) as reader:
-        before = {
-            c.conversation: reader.history(c.conversation) for c in reader.conversations(1e99)
-        }
+    names = [info.conversation for info in read_store(store, queries.FindConversations())]
+    before = {name: read_store(store, queries.ReadHistory(name)) for name in names}
     office(new := store.with_name("new.db")).shutdown()
     with office(store) as agent:
         assert {name: tuple(agent.history(name)) for name in before} == before and len(before) == 5
@@ -80,6 +96,67 @@ def test_a_migrated_store_is_like_a_new_one(store, number):
         agent.replace_messages("finished", before["finished"][:4])
         assert tuple(agent.history("finished")) == before["finished"]
     assert layout(store) == layout(new)
+
+
+def test_migration_makes_a_conversation_as_new_as_its_sub_agents(store):
+    shutil.copy(sample(1), store)
+    with contextlib.closing(sqlite3.connect(store)) as db, db:
+        db.execute("UPDATE conversations SET updated = iif(parent IS NULL, 1, 2)")
+    open_store(store).close()
+    old = read_store(store, queries.FindConversations(1))
+    assert [info.conversation for info in old] == ["approval", "finished", "open call"]
+
+
+@pytest.fixture
+def next_format(monkeypatch):
+    """One more format, of two scripts and a step, that is too large for SQLite's cache."""
+
+    def fill(db):
+        db.execute("PRAGMA cache_size = 1")
+        db.execute("INSERT INTO copies SELECT printf('%.9999c', '.') || message FROM messages")
+        db.execute("UPDATE runs SET copied = 1")
+
+    scripts = ["CREATE TABLE copies (text TEXT); -- A comment.", "ALTER TABLE runs ADD copied INT;"]
+    monkeypatch.setattr(format, "FORMAT", number := FORMAT + 1)
+    monkeypatch.setattr(format, "SCRIPTS", format.SCRIPTS + [(number, each) for each in scripts])
+    monkeypatch.setattr(format, "PYTHON_STEPS", [*format.PYTHON_STEPS, (number, fill)])
+
+
+@pytest.mark.parametrize("number", SAMPLES)
+def test_a_kill_at_any_statement_of_a_migration_loses_nothing(
+    store, monkeypatch, next_format, number
+):
+    killed, migrate = [], format.migrate
+
+    def kill(statement):
+        copy = meddling.as_after_a_kill(store)
+        killed.append(store.with_name(f"{len(killed)}.db"))
+        for suffix in ("", "-wal"):
+            with contextlib.suppress(FileNotFoundError):
+                shutil.move(f"{copy}{suffix}", f"{killed[-1]}{suffix}")
+
+    def watched(db):
+        db.set_trace_callback(kill)
+        migrate(db).set_trace_callback(None)
+
+    shutil.copy(sample(number), store)
+    with monkeypatch.context() as patch:
+        patch.setattr(file, "migrate", watched)
+        whole = contents(store)
+    assert len(killed) > 8 and any(line.startswith('INSERT INTO "copies"') for line in whole)
+    for copy in killed:
+        assert contents(copy) == whole
+
+
+def test_a_migration_that_fails_leaves_the_format_before(store, next_format):
+    shutil.copy(sample(1), store)
+    format.PYTHON_STEPS.append((FORMAT + 1, lambda db: db.execute("DELETE FROM no_such_table")))
+    with pytest.raises(StoreError, match="no_such_table"):
+        open_store(store)
+    version, tables = layout(store)
+    assert version == (FORMAT,) and "copies" not in tables
+    format.PYTHON_STEPS.pop()
+    assert contents(store) == contents(shutil.copy(sample(1), store.with_name("again.db")))
 
 
 def test_migration_leaves_no_deleted_text_in_free_pages(store):

@@ -10,13 +10,22 @@ import pytest
 
 from loopl_actors import EventLoopError, Prompt, RefusedError, StoreError, events, hook, sub_agent
 from loopl_actors.hooks import BeforeToolCallEvent
-from loopl_actors.storage.sqlite.reader import Reader
+from loopl_actors.protocol import queries
+from loopl_actors.storage import read_store, reads
 from tests.soak.kit import Inbox, first_result
 
 
 def sql(path, script):
     with contextlib.closing(sqlite3.connect(path)) as db:
         db.executescript(script)
+
+
+@contextlib.contextmanager
+def reading(path):
+    """A reader that keeps its view of the store. It gives a function that reads the history."""
+    with contextlib.closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as db:
+        db.execute("BEGIN")
+        yield lambda: reads.answer(queries.ReadHistory("default"), db)
 
 
 def files(folder):
@@ -83,8 +92,7 @@ def test_a_second_writer_is_refused_by_name_until_the_first_dies(start, host, st
     for path in (store, link):
         with pytest.raises(StoreError, match=rf"in use by process {first.pid} \(hosts.py\)"):
             start(store=path)
-    with Reader.open(store) as reader:
-        assert len(reader.history("default")) == 2
+    assert len(read_store(store, queries.ReadHistory("default"))) == 2
     first.kill()
     first.wait()
     assert len(start(store=store).history()) == 2
@@ -101,10 +109,10 @@ def test_a_second_writer_in_one_process_is_refused_and_the_first_keeps_its_lock(
 def test_a_reader_holds_up_no_run(start, store):
     agent = start(store=store)
     agent("one")
-    with Reader.open(store) as reader:
-        seen = reader.history("default")
+    with reading(store) as history:
+        seen = history()
         assert agent("two").text == "two"
-        assert reader.history("default") == seen
+        assert history() == seen
 
 
 class Disk:
@@ -210,8 +218,8 @@ def test_forget_leaves_no_byte_of_a_conversation(start, store, inbox):
 def test_forget_says_so_when_a_reader_keeps_a_copy_alive(start, store):
     agent = start(store=store)
     agent("a secret")
-    with Reader.open(store) as reader:
-        reader.history("default")
+    with reading(store) as history:
+        history()
         with pytest.raises(StoreError, match="close that reader"):
             agent.forget("default")
     agent.forget("default")

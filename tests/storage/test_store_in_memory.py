@@ -19,6 +19,8 @@ from loopl_actors import (
 from loopl_actors.actors.conversation.runner import ConversationRunner
 from loopl_actors.cycle import step as core
 from loopl_actors.cycle.inputs import ToolDone
+from loopl_actors.protocol.errors import StoreError
+from loopl_actors.protocol.records import EndRun
 from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing import ScriptedModel, VirtualClock
 from tests.support.helpers import Heard, results
@@ -64,20 +66,22 @@ def test_a_fault_of_ours_loses_no_message_and_repeats_no_call(monkeypatch):
 
 
 def test_a_failed_commit_loses_no_message_and_repeats_no_call(monkeypatch):
-    ran, end_run = [], SQLiteStore._end_run
+    ran, commit = [], SQLiteStore.commit
 
     def act(n: int) -> None:
         ran.append(n)
 
-    def fail_once(*arguments):
-        monkeypatch.setattr(SQLiteStore, "_end_run", end_run)
-        raise OSError("no memory")
+    def fail_once(store, batches):
+        if not any(isinstance(write, EndRun) for batch in batches for write in batch.writes):
+            return commit(store, batches)
+        monkeypatch.setattr(SQLiteStore, "commit", commit)
+        raise StoreError("no memory")
 
     def script(request):
         done = len(results(request.messages))
         return ToolUse("act", {"n": done}) if done < 2 else "Done."
 
-    monkeypatch.setattr(SQLiteStore, "_end_run", fail_once)
+    monkeypatch.setattr(SQLiteStore, "commit", fail_once)
     with Agent(ScriptedModel(script), tools=[act]) as agent:
         with pytest.raises(EventLoopError, match="no memory"):
             agent("Go")

@@ -20,8 +20,8 @@ from loopl_actors import (
     events,
     sub_agent,
 )
-from loopl_actors.protocol import records
-from loopl_actors.storage.sqlite.reader import Reader
+from loopl_actors.protocol import queries
+from loopl_actors.storage import read_store
 from loopl_actors.storage.sqlite.store import SQLiteStore
 from tests.soak import meddling
 from tests.soak.kit import PATIENCE_S, Inbox
@@ -30,8 +30,7 @@ from tests.support.hosts import GATED, office, sent
 
 
 def texts_after_a_kill(store):
-    with Reader.open(meddling.as_after_a_kill(store)) as reader:
-        return [run.text for run in reader.runs()]
+    return [run.text for run in read_store(meddling.as_after_a_kill(store), queries.FindRuns())]
 
 
 def test_a_tool_that_reads_the_files_and_a_backup_lose_nothing(start, store, caplog):
@@ -152,21 +151,6 @@ def test_upkeep_by_another_program_is_not_taken_for_a_replacement(start, store):
         assert agent(statement).text == statement
 
 
-def test_a_commit_is_applied_or_a_duplicate_or_a_conflict():
-    def batch(revision, run_id):
-        writes = (
-            records.AddRun(records.RunSpec(run_id)),
-            records.SaveWindowState((), records.TokenEstimate()),
-        )
-        return records.Batch("c", revision, 0, writes)
-
-    with contextlib.closing(SQLiteStore(None)) as store:
-        assert store.commit([first := batch(1, "a"), first]) == ["applied", "duplicate"]
-        for loser in (batch(1, "b"), batch(3, "c")):
-            assert store.commit([loser]) == ["conflict"]
-        assert [run.run_id for run in store.runs()] == ["a"]
-
-
 def test_a_conflict_fails_its_run_before_its_tool_and_no_other(store, inbox):
     with office(store) as agent:
         agent.supervisor.tell(Prompt(GATED, reply_to=inbox))
@@ -208,7 +192,7 @@ def test_stop_cuts_a_tool_short_behind_a_command_that_waits_for_the_store(
 
 def test_a_long_query_holds_up_no_run(start, store, hang, inbox, monkeypatch):
     agent = start(store=store)
-    monkeypatch.setattr(Reader, "approvals", lambda reader, now: hang() or ())
+    monkeypatch.setattr(SQLiteStore, "read_concurrently", lambda store, query: hang() or ())
     agent.supervisor.tell(GetApprovals(inbox))
     hang.reached()
     assert agent("hello").text == "hello" and not inbox.seen

@@ -12,7 +12,7 @@ from typing import NoReturn
 from loopl_actors.log import log
 from loopl_actors.protocol.content import new_id
 from loopl_actors.protocol.errors import StoreError
-from loopl_actors.storage.sqlite.format import check, connect, create_tables, migrate
+from loopl_actors.storage.sqlite.format import check, connect, connect_writer, migrate, pragma
 from loopl_actors.storage.sqlite.locks import LockedFile
 
 # Where SQLite's connections say that they are open, as (start, length) in the store and in its
@@ -28,10 +28,10 @@ REPAIR_ATTEMPTS = 5
 
 
 class StoreFile:
-    """Creates the store if there is none. `db` is a new connection after a repair."""
+    """Opens a store file for writing, creating it if need be. Read `db` anew for each use."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
+        self.path, self._uri = path, f"{path.as_uri()}?mode=rw"
         self._displaced: str | None = None
         self._stamped: int | None = None
         if _exists(path):
@@ -41,7 +41,7 @@ class StoreFile:
         try:
             _remove(path, "-new")  # A crash in a repair leaves a copy that Forget would miss.
             if not _exists(path):
-                _install(_build(path, create_tables), path)
+                _install(_build(path, migrate), path)
             self._open()
         except BaseException:
             self._lock_file.close()
@@ -57,14 +57,11 @@ class StoreFile:
 
             # The lock file can be deleted, so the lock that counts is on the store itself.
             _claim(main := hold(""), WRITER, path, "another supervisor")
-            db = stack.enter_context(contextlib.closing(connect(f"{path.as_uri()}?mode=rw")))
-            # On macOS, only `fullfsync` gets past the drive's own cache.
-            db.executescript(
-                """PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
-                PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;"""
-            )
+            db = stack.enter_context(contextlib.closing(connect_writer(self._uri)))
             migrate(db)
-            if _version(db) < FIRST_VERSIONS.start:  # It is new, migrated or made by a backup.
+            if (
+                pragma(db, "schema_version") < FIRST_VERSIONS.start
+            ):  # It is new, migrated or made by a backup.
                 db.execute(f"PRAGMA schema_version = {secrets.choice(FIRST_VERSIONS)}")
                 db.execute("PRAGMA wal_checkpoint(PASSIVE)")
             wal, index = hold("-wal"), hold("-shm")
@@ -87,9 +84,16 @@ class StoreFile:
         if not (in_place and all(each.in_place for each in self._log_files)):
             self._write_back()
 
+    def reconnect(self) -> None:
+        """Replace the connection, unless files were deleted and only it can still read them."""
+        spare = connect_writer(self._uri)
+        if all(each.in_place for each in (self.main, *self._log_files)):
+            self.db, spare = spare, self.db
+        spare.close()
+
     def stamp(self) -> None:
         """In a transaction that writes: have the next checkpoint change the file's version."""
-        if _version(self.db) == self._seen:
+        if pragma(self.db, "schema_version") == self._seen:
             self._stamped = self._seen + 2  # A copy by VACUUM INTO has the one in between.
             self.db.execute(f"PRAGMA schema_version = {self._stamped}")
 
@@ -100,7 +104,7 @@ class StoreFile:
         """A checkpoint gives the file the log's version, which others may have raised since."""
         if (found := self._version_in_file()) <= self._seen:
             return found < self._seen
-        newest = _version(self.db)
+        newest = pragma(self.db, "schema_version")
         if found > newest or found < newest == self._stamped:
             return True
         self._seen = found
@@ -113,7 +117,7 @@ class StoreFile:
         if not self._lock_file.in_place:
             old_lock, self._lock_file = self._lock_file, _take_lock_file(self.path)
             old_lock.close()
-        old, ours = self._opened, os.fstat(self.main.descriptor).st_ino
+        old_db, old, ours = self.db, self._opened, os.fstat(self.main.descriptor).st_ino
         for attempts_left in reversed(range(REPAIR_ATTEMPTS)):
             try:
                 draft = _build(self.path, self.db.backup)
@@ -127,6 +131,7 @@ class StoreFile:
             except (FileNotFoundError, sqlite3.OperationalError):
                 if not attempts_left:
                     raise
+        old_db.close()
         old.close()
 
     def _give_way(self) -> NoReturn:
@@ -146,19 +151,16 @@ class StoreFile:
         with contextlib.suppress(StoreError, sqlite3.Error, OSError):
             self.verify()
             self.main.unlock(*OPEN_IN_STORE)
+        self.db.close()
         self._opened.close()
         self._lock_file.close()
-
-
-def _version(db: sqlite3.Connection) -> int:
-    return int(db.execute("PRAGMA schema_version").fetchone()[0])
 
 
 def _exists(path: Path) -> bool:
     return path.exists() and (path.is_dir() or path.stat().st_size > 0)
 
 
-def _build(path: Path, fill: Callable[[sqlite3.Connection], None]) -> Path:
+def _build(path: Path, fill: Callable[[sqlite3.Connection], object]) -> Path:
     """A store is built aside and then moved, so that a crash never leaves half of one."""
     draft = Path(f"{path}-new")
     _remove(draft, "", "-journal", "-wal", "-shm")

@@ -1,7 +1,6 @@
--- Format 2. JSON columns hold the structs of loopl_actors.protocol.
+-- Format 1. JSON columns hold the structs of loopl_actors.protocol.
 
--- The window is `head`, then every message from `tail` on. `updated` counts the changes of
--- sub-agents too, and `last_batch` is the id of the commit that made this revision.
+-- The window is `head`, then every message from `tail` on.
 CREATE TABLE conversations (
     id TEXT PRIMARY KEY,
     parent TEXT,
@@ -9,10 +8,8 @@ CREATE TABLE conversations (
     updated REAL NOT NULL DEFAULT 0,
     messages INTEGER NOT NULL DEFAULT 0,
     tail INTEGER NOT NULL DEFAULT 0,
-    marks TEXT,
-    last_batch TEXT
+    marks TEXT
 );
-CREATE INDEX conversations_by_age ON conversations (updated);
 CREATE INDEX conversations_by_parent ON conversations (parent) WHERE parent IS NOT NULL;
 
 -- Apart from `conversations`, so that a commit does not rewrite it.
@@ -26,10 +23,8 @@ CREATE TABLE messages (
     position INTEGER NOT NULL,
     run_id TEXT,
     message TEXT NOT NULL,
-    digest INTEGER,
     PRIMARY KEY (conversation, position)
 );
-CREATE INDEX messages_by_digest ON messages (conversation, digest);
 
 -- A run is finished when it has a result, and until then it has a row in `progress`.
 CREATE TABLE runs (
@@ -42,8 +37,6 @@ CREATE TABLE runs (
     result TEXT,
     UNIQUE (conversation, run_id)
 );
-CREATE INDEX runs_in_order ON runs (conversation, number);
-CREATE INDEX runs_by_id ON runs (run_id);
 
 CREATE TABLE progress (
     conversation TEXT NOT NULL REFERENCES conversations ON DELETE CASCADE,

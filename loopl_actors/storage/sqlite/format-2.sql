@@ -1,14 +1,13 @@
+-- `last_batch` is the id of the commit that made a conversation's revision.
 ALTER TABLE conversations ADD COLUMN last_batch TEXT;
 ALTER TABLE messages ADD COLUMN digest INTEGER;
-UPDATE messages SET digest = digest(message);
 
 -- A sub-agent's changes count as its ancestors' too.
-WITH RECURSIVE changes(name, time) AS (
-    SELECT parent, updated FROM conversations WHERE parent IS NOT NULL
-    UNION SELECT parent, time FROM changes JOIN conversations ON id = name WHERE parent IS NOT NULL
-)
-UPDATE conversations SET updated = max(updated, latest)
-FROM (SELECT name, max(time) AS latest FROM changes GROUP BY name) WHERE name = id;
+UPDATE conversations AS top SET updated = (
+    WITH RECURSIVE family(name, changed) AS (VALUES (top.id, top.updated)
+        UNION SELECT id, updated FROM conversations JOIN family ON parent = name)
+    SELECT max(changed) FROM family
+);
 
 CREATE INDEX conversations_by_age ON conversations (updated);
 CREATE INDEX messages_by_digest ON messages (conversation, digest);

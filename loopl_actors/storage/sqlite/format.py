@@ -1,59 +1,76 @@
-"""The store's format: recognising it, creating it, and bringing an older one up to date."""
+"""The store's format: recognising it, and bringing a new or an old store up to date.
+
+A new store is an empty database that has had every migration. So to change the schema, add a file
+`format-N.sql` or `format-N-topic.sql` here, and list in `PYTHON_STEPS` what SQL cannot do. A format
+that has been released never changes.
+"""
 
 import contextlib
+import re
 import sqlite3
-import zlib
-from collections.abc import Iterator
 from importlib import resources
 from pathlib import Path
 
-import msgspec
+from msgspec.json import decode
 
-from loopl_actors.protocol.content import Message, ToolResult, ToolUse
+from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.errors import StoreError
+from loopl_actors.storage.writes import digest
 
+
+def _add_digests(db: sqlite3.Connection) -> None:
+    db.create_function("digest", 1, lambda row: digest(decode(row, type=Message)))
+    db.execute("UPDATE messages SET digest = digest(message)")
+
+
+# Each with the format that it leads to. A format's scripts run by name, and then its steps.
+PYTHON_STEPS = [(2, _add_digests)]
+SCRIPTS = [
+    (int(named[1]), file.read_text("utf-8"))
+    for file in sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
+    if (named := re.fullmatch(r"format-(\d+).*\.sql", file.name))
+]
+FORMAT = max(number for number, _ in SCRIPTS)
 APPLICATION_ID = int.from_bytes(b"lopl")
-FORMAT = 2
 BUSY_TIMEOUT_S = 5
 
 
-def connect(target: str) -> sqlite3.Connection:
+def connect(uri: str) -> sqlite3.Connection:
     return sqlite3.connect(
-        target, timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
+        uri, timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
     )
 
 
-def digest(message: Message) -> int:
-    """A number to find a message by. It is stored, so it must never change."""
-    parts = [
-        (block.id, block.input)
-        if isinstance(block, ToolUse)
-        else (block.content if isinstance(block, ToolResult) else block.text)
-        for block in message.content
-    ]
-    return zlib.crc32(msgspec.json.encode(parts))
+def connect_writer(uri: str) -> sqlite3.Connection:
+    """A connection whose commits are durable and whose deletions overwrite."""
+    with contextlib.ExitStack() as undo:
+        db = undo.enter_context(contextlib.closing(connect(uri)))
+        # On macOS, only `fullfsync` gets past the drive's own cache.
+        db.executescript(
+            """PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON;
+            PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON;"""
+        )
+        undo.pop_all()
+        return db
 
 
-def _run_script(db: sqlite3.Connection, name: str, version: int) -> None:
-    script = resources.files(__package__).joinpath(name).read_text("utf-8")
-    db.executescript(
-        f"""BEGIN IMMEDIATE; {script}
-        PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {version}; COMMIT;"""
-    )
+def pragma(db: sqlite3.Connection, name: str) -> int:
+    return int(db.execute(f"PRAGMA {name}").fetchone()[0])
 
 
-def create_tables(db: sqlite3.Connection) -> None:
-    _run_script(db, "schema.sql", FORMAT)
-
-
-def migrate(db: sqlite3.Connection) -> None:
-    """Each step is one transaction, so a crash leaves a store of one format or the next."""
-    (found,) = db.execute("PRAGMA user_version").fetchone()
-    if found == 1:
+def migrate(db: sqlite3.Connection) -> sqlite3.Connection:
+    """Take each later format in one transaction, so that a crash leaves one format or the next."""
+    if (found := pragma(db, "user_version")) == 1:
         db.execute("VACUUM")  # Format 1 left deleted text in its free pages.
-    db.create_function("digest", 1, lambda row: digest(msgspec.json.decode(row, type=Message)))
-    for version in range(found + 1, FORMAT + 1):
-        _run_script(db, f"to-format-{version}.sql", version)
+    for target in range(found + 1, FORMAT + 1):
+        with db:
+            scripts = "\n".join(script for number, script in SCRIPTS if number == target)
+            db.executescript(f"BEGIN IMMEDIATE; {scripts}")
+            for step in (step for number, step in PYTHON_STEPS if number == target):
+                step(db)
+            db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            db.execute(f"PRAGMA user_version = {target}")
+    return db
 
 
 def check(path: Path) -> None:
@@ -64,14 +81,11 @@ def check(path: Path) -> None:
     mode = "mode=ro" if Path(f"{path}-wal").exists() else "immutable=1"
     with contextlib.closing(connect(f"{path.as_uri()}?{mode}")) as db:
         try:
-            (application,), (version,) = (
-                db.execute(f"PRAGMA {name}").fetchone()
-                for name in ("application_id", "user_version")
-            )
+            application, version = pragma(db, "application_id"), pragma(db, "user_version")
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorcode != sqlite3.SQLITE_NOTADB:
                 raise
-            application = version = None
+            application = version = 0
         if application != APPLICATION_ID:
             raise StoreError(
                 f"{path} is not a loopl store, and was left as it is; use another path"
@@ -81,10 +95,3 @@ def check(path: Path) -> None:
                 f"{path} has store format {version}, but this release reads up to {FORMAT}; "
                 "it was left as it is, so upgrade loopl-actors"
             )
-
-
-@contextlib.contextmanager
-def open_reader(path: Path) -> Iterator[sqlite3.Connection]:
-    check(path)
-    with contextlib.closing(connect(f"{path.as_uri()}?mode=ro")) as db:
-        yield db

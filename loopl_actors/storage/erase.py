@@ -1,0 +1,45 @@
+"""The SQL that deletes conversations, a little at a time so that others can commit in between."""
+
+import contextlib
+
+from loopl_actors.protocol.errors import StoreError
+from loopl_actors.storage.interface import Connection
+
+# What one step deletes or scrubs, and what a row or a conversation counts for beyond its text.
+STEP_BYTES, ROW_BYTES, CONVERSATION_BYTES = 2**18, 500, 2000
+# The tables that grow with a conversation, each with the key and the text of a row. The rows of
+# other tables go with the conversation's own, by ON DELETE CASCADE.
+LARGE_TABLES = [
+    ("messages", "position", "message"),
+    ("runs", "number", "task || coalesce(result, '')"),
+]
+
+
+def delete_some(db: Connection, left: list[str]) -> list[str]:
+    """Within a transaction, delete from the end of `left`, and return the conversations touched.
+
+    Those that are all gone leave the list. One that is half deleted is still valid after a crash.
+    """
+    room, touched = STEP_BYTES, []
+    while left and room > 0:
+        touched.append(name := left[-1])
+        # Only the conversations that were named are held back, and not their sub-agents'.
+        if db.execute("SELECT 1 FROM progress WHERE conversation = ? LIMIT 1", (name,)).fetchone():
+            raise StoreError(
+                f"{name!r} got a prompt while its family was being erased; "
+                "wait for that run's end, then forget it again"
+            )
+        for table, key, text in LARGE_TABLES:
+            last, its_rows = -1, f"FROM {table} WHERE conversation = ?"
+            sql = f"SELECT {key}, length({text}) {its_rows} ORDER BY {key}"
+            with contextlib.closing(db.execute(sql, (name,))) as rows:
+                while room > 0 and (row := rows.fetchone()):
+                    last, room = row[0], room - row[1] - ROW_BYTES
+            db.execute(f"DELETE {its_rows} AND {key} <= ?", (name, last))
+        if room > 0:
+            db.execute("DELETE FROM conversations WHERE id = ?", (left.pop(),))
+            room -= CONVERSATION_BYTES
+        else:
+            db.execute("DELETE FROM heads WHERE conversation = ?", (name,))
+            db.execute("UPDATE conversations SET tail = messages WHERE id = ?", (name,))
+    return touched

@@ -1,0 +1,244 @@
+"""What every `Store` must do. A new kind of store is one more entry in `LOCATIONS`."""
+
+import contextlib
+import typing
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from msgspec.structs import replace
+
+from loopl_actors import AgentResult, Message, StoreError, ToolUse
+from loopl_actors.protocol import queries as q
+from loopl_actors.protocol import records as r
+from loopl_actors.protocol.events import ApprovalNeeded, RunRef
+from loopl_actors.storage import erase, open_store, reads
+
+LOCATIONS = {
+    "file": lambda request: request.getfixturevalue("tmp_path") / "agent.db",
+    "memory": lambda request: None,
+}
+NO_PINS = r.SaveWindowState((), r.TokenEstimate())
+
+
+@pytest.fixture(params=LOCATIONS)
+def store(request):
+    with contextlib.closing(open_store(LOCATIONS[request.param](request))) as opened:
+        yield opened
+
+
+def batch(name, revision, *writes, time=0.0):
+    return r.Batch(name, revision, time, (*writes, NO_PINS))
+
+
+def snapshot(store, name="c"):
+    return store.read(q.Load(name))[0]
+
+
+def commit(store, name, *writes, time=0.0):
+    following = batch(name, snapshot(store, name).revision + 1, *writes, time=time)
+    assert store.commit([following]) == ["applied"]
+
+
+def start(run_id, parent=None):
+    lineage = r.Lineage(RunRef(parent, "r"), (), ()) if parent else None
+    return r.AddRun(r.RunSpec(run_id, lineage=lineage))
+
+
+def say(text, run_id="r"):
+    return r.AddMessage(run_id, Message("user", text))
+
+
+def end(run_id, **result):
+    return r.EndRun(run_id, AgentResult("answered", **{"run_id": run_id} | result))
+
+
+def texts(messages):
+    return [message.text for message in messages]
+
+
+def ids(runs):
+    return [run.run_id for run in runs]
+
+
+def names(store, *since):
+    return [info.conversation for info in store.read(q.FindConversations(*since))]
+
+
+def test_each_query_is_answered_with_the_type_that_it_names():
+    def leaves(kind):
+        return [leaf for each in kind.__subclasses__() for leaf in leaves(each) or [each]]
+
+    assert q.FindRuns in leaves(q.Query)
+    for query in leaves(q.Query):
+        (named,) = typing.get_args(query.__orig_bases__[0])
+        assert typing.get_type_hints(reads.answer.registry[query])["return"] == named
+
+
+def test_a_commit_is_applied_or_a_duplicate_or_a_conflict(store):
+    first = batch("c", 1, start("a"), say("once"))
+    assert store.commit([first, first]) == ["applied", "duplicate"]
+    before = snapshot(store), store.read(q.FindConversations())
+    losers = [batch("c", 1, start("b"), time=9), batch("c", 3, start("c")), batch("new", 2)]
+    assert store.commit([*losers, first]) == ["conflict"] * 3 + ["duplicate"]
+    assert (snapshot(store), store.read(q.FindConversations())) == before
+    assert ids(store.read(q.FindRuns())) == ["a"] and texts(snapshot(store).window) == ["once"]
+
+
+def test_a_conflict_does_not_hold_back_the_batches_beside_it(store):
+    batches = [batch("a", 1), batch("a", 1), batch("b", 1)]
+    assert store.commit(batches) == ["applied", "conflict", "applied"]
+    assert names(store) == ["a", "b"]
+
+
+def test_a_commit_that_fails_leaves_nothing_behind(store):
+    with pytest.raises(StoreError):
+        store.commit([batch("a", 1, say("lost")), batch("b", 1, start("same"), start("same"))])
+    assert names(store) == []
+    commit(store, "a", say("kept"))
+    assert texts(store.read(q.ReadHistory("a"))) == ["kept"]
+
+
+def test_an_unknown_conversation_reads_as_empty(store):
+    assert store.read(q.Load("c", "r")) == (r.Snapshot(), None)
+    for query in (q.ReadHistory, q.ReadWindow, q.FindRuns, q.FindUnfinished):
+        assert store.read(query("c")) == ()
+
+
+def test_a_snapshot_has_the_latest_of_everything(store):
+    commit(store, "c", start("old"), say("earlier", "old"), end("old"), start("r"), start("next"))
+    call, progress = r.Call(ToolUse("act")), r.Progress(started=True, cycles=2)
+    commit(store, "c", say("now"), r.SaveCall(1, call), r.SaveCall(0, call))
+    spec, running = r.RunSpec("r", "edited"), replace(call, stage=r.Stage.RUNNING)
+    state = r.SaveWindowState((1,), r.TokenEstimate(tokens=7))
+    writes = (r.SaveSpec(spec), r.SaveProgress("r", progress), r.SaveCall(1, running), state)
+    store.commit([r.Batch("c", 3, 0, writes)])
+
+    found = snapshot(store)
+    assert (found.revision, found.pinned, found.estimate) == (3, (1,), state.estimate)
+    assert (texts(found.window), texts(found.added)) == (["earlier", "now"], ["now"])
+    assert found.queue == (r.QueuedRun(spec, progress), r.QueuedRun(r.RunSpec("next")))
+    assert found.calls == {0: call, 1: running}
+    commit(store, "c", say("the results"))
+    assert snapshot(store).calls == {}
+
+
+def test_the_window_changes_and_the_history_only_grows(store):
+    commit(store, "c", say("a"), say("b", "other"), say("c"))
+    for summary in ("first", "second"):
+        window = (Message("user", summary), Message("user", "c"))
+        commit(store, "c", r.KeepMessages(window), r.SetWindow(window))
+    commit(store, "c", say("d"))
+    assert texts(store.read(q.ReadWindow("c"))) == ["second", "c", "d"]
+    assert texts(store.read(q.ReadHistory("c"))) == ["a", "b", "c", "first", "second", "d"]
+    assert texts(store.read(q.ReadHistory("c", 1, 3))) == ["b", "c"]
+    assert texts(store.read(q.ReadHistory("c", run_id="r"))) == ["a", "c", "d"]
+
+
+def test_a_result_comes_back_whole_and_a_steering_prompt_has_its_hosts(store):
+    commit(store, "c", start("r"), start("steer"), say("a"))
+    assert store.read(q.Load("c", "r", with_snapshot=False)) == (None, None)
+    ending = end("r", text="Here: [1]", output=(1,))
+    commit(store, "c", ending, r.EndRun("steer", ending.result), say("later", "next"))
+    result = store.read(q.Load("c", "r"))[1]
+    assert (texts(result.messages), result.output) == (["a"], [1])
+    assert store.read(q.Load("c", "steer"))[1] == result
+
+
+def test_runs_are_filtered_and_limited_to_the_newest(store):
+    commit(store, "a", start("1"), end("1"))
+    commit(store, "b", start("1"))
+    commit(store, "a", start("2"), start("3"))
+    assert [run.state for run in store.read(q.FindRuns())] == ["finished"] + ["suspended"] * 3
+    assert ids(store.read(q.FindRuns("a", limit=2))) == ["2", "3"]
+    assert [run.conversation for run in store.read(q.FindRuns(run_id="1"))] == ["a", "b"]
+
+
+def test_a_family_is_resumed_from_its_top_and_ages_as_one(store):
+    commit(store, "top", start("r"), time=1)
+    commit(store, "other", start("o"), time=2)
+    commit(store, "child", start("c", parent="top"), time=3)
+    commit(store, "grandchild", start("g", parent="child"), time=4)
+    commit(store, "grandchild", time=5)
+    commit(store, "child", time=3)  # A clock that was set back makes nothing older.
+    assert ids(store.read(q.FindUnfinished())) == ["r", "o"]
+    assert ids(store.read(q.FindUnfinished("grandchild"))) == ["r"]
+    assert names(store, 4.5) == ["other"]
+    assert names(store, 5) == ["other", "child", "grandchild", "top"]
+
+
+def test_an_orphan_is_an_unfinished_sub_agent_that_no_call_awaits(store):
+    call = r.Call(ToolUse("helper"), child=RunRef("awaited", "r"))
+    commit(store, "top", start("r"), r.SaveCall(0, call))
+    for name in ("awaited", "orphan", "ended"):
+        commit(store, name, start("r", parent="top"))
+    commit(store, "ended", end("r"))
+    assert store.read(q.FindOrphans()) == ("orphan",)
+
+
+def test_open_approvals_are_listed_and_closed_ones_are_still_located(store):
+    def asking(approval_id, deadline, **fields):
+        asked = ApprovalNeeded(approval_id=approval_id, tool_use=ToolUse("act"), deadline=deadline)
+        return r.Call(asked.tool_use, r.Stage.ASKING, approval=asked, **fields)
+
+    calls = asking("late", 9), asking("soon", 6), asking("past", 5), asking("no", 9, allowed=False)
+    commit(store, "c", *(r.SaveCall(*each) for each in enumerate(calls)))
+    assert [each.approval_id for each in store.read(q.FindApprovals(5))] == ["soon", "late"]
+    commit(store, "c", r.SaveCall(0, asking("brief", 9)), say("the results"))
+    assert store.read(q.FindApprovals(5)) == ()
+    assert [store.read(q.LocateApproval(each)) for each in ("late", "brief", "?")] == [
+        "c",
+        "c",
+        None,
+    ]
+
+
+def test_a_family_is_erased_whole_once_none_of_it_runs(store):
+    commit(store, "top", start("r"), say("secret"), end("r"))
+    commit(store, "child", start("r", parent="top"))
+    commit(store, "kept", start("r"), say("kept"), end("r"))
+    assert store.read(q.FindErasable(("top", "child", "never"))) == ("never",)
+    with pytest.raises(StoreError, match="got a prompt"):
+        list(store.erase(["top", "child"]))
+    commit(store, "child", end("r"))
+    assert store.read(q.FindErasable(("child",))) == ("child",)
+    assert store.read(q.FindErasable(("top",))) == ("top", "child")
+    for _ in range(2):
+        list(store.erase(["top", "child"]))
+        list(store.scrub())
+        assert names(store) == ["kept"] and len(store.read(q.FindRuns())) == 1
+    assert store.read(q.ReadHistory("top")) == () and snapshot(store, "top") == r.Snapshot()
+    assert store.commit([batch("top", 2)]) == ["conflict"]
+
+
+def test_others_commit_between_the_steps_of_an_erasure(store):
+    commit(store, "large", *[say("." * erase.STEP_BYTES)] * 3)
+    for _ in store.erase(["large"]):
+        assert snapshot(store, "large").window == ()
+        commit(store, "c", say("between"))
+    assert names(store) == ["c"] and len(store.read(q.ReadHistory("c"))) > 2
+
+
+def test_text_is_never_taken_for_sql(store):
+    name = "it's 100% ? %s $1 _ \\ é"
+    commit(store, name, start(name), say(f"{name}\0", name))
+    assert texts(store.read(q.ReadHistory(name, run_id=name))) == [f"{name}\0"]
+    assert ids(store.read(q.FindUnfinished(name))) == [name]
+
+
+def test_a_fresh_connection_has_every_commit(store):
+    store.commit([first := batch("c", 1, start("r"), say("a"), end("r"))])
+    store.reconnect()
+    assert store.commit([first, batch("c", 2, say("b"))]) == ["duplicate", "applied"]
+    assert texts(store.read(q.ReadHistory("c"))) == ["a", "b"]
+    list(store.erase(["c"]))
+    assert store.read(q.ReadHistory("c")) == ()
+
+
+@pytest.mark.parametrize("store", LOCATIONS.keys() - {"memory"}, indirect=True)
+def test_a_commit_is_seen_by_other_threads_and_by_the_next_writer(store):
+    commit(store, "c", say("a"))
+    with ThreadPoolExecutor() as threads:
+        assert texts(threads.submit(store.read_concurrently, q.ReadHistory("c")).result()) == ["a"]
+    store.close()
+    with contextlib.closing(open_store(store.location)) as reopened:
+        assert texts(snapshot(reopened).window) == ["a"]
