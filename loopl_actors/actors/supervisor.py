@@ -117,7 +117,7 @@ class Supervisor(Actor):
             resources.callback(resource.close)
         store = resources.enter_context(contextlib.closing(open_store(location)))
         resources.callback(readers.close)
-        self._spec = replace(self._spec, store=store.location)
+        self._spec = replace(self._spec, durable=bool(store.location), state_path=store.location)
         unfinished = store.read(queries.FindUnfinished())
         self._dormant = {RunRef(run.conversation, run.run_id) for run in unfinished}
         self._orphans = store.read(queries.FindOrphans())
@@ -339,7 +339,7 @@ class Supervisor(Actor):
             refuse(command, RefusedError(SHUTTING_DOWN))
 
     def _forget_in_model(self, names: tuple[str, ...], then: Callable[[Any], None]) -> None:
-        self._children.request(ModelActor, ForgetInModel(names, self._spec.store), then)
+        self._children.request(ModelActor, ForgetInModel(names, self._spec.state_path), then)
 
     # Stopping
 
@@ -386,7 +386,7 @@ class Supervisor(Actor):
         self._resources.close()
 
     def _end_runs(self) -> None:
-        ending = results.suspended(durable=self._spec.store is not None)
+        ending = results.suspended(self._spec.durable)
         error: BaseException = RefusedError(SHUTTING_DOWN)
         if self._crash is not None:
             error = self._crash

@@ -12,13 +12,18 @@ from loopl_actors.protocol.tool import SubAgent, Tool
 
 
 class AgentSpec(msgspec.Struct, frozen=True):
-    """What a supervisor was started with. `store` is only passed on, as `ModelRequest.store`."""
+    """What a supervisor was started with.
+
+    `durable` is whether its store outlasts the process. `state_path` is the file beside which
+    models may save a conversation's state, and reaches them as `ModelRequest.store`.
+    """
 
     config: AgentConfig = AgentConfig()
     system_prompt: str = ""
     tools: Mapping[str, Tool] = {}
     hooks: Mapping[type[HookEvent], tuple[Hook, ...]] = {}
-    store: str | None = None
+    durable: bool = False
+    state_path: str | None = None
     context_length: int = 8192
 
 

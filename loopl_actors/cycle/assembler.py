@@ -18,7 +18,6 @@ from loopl_actors.protocol.content import (
 from loopl_actors.protocol.model import MAX_REPLY_CHARS
 
 CUT_CALL = "\n[My call of {} did not run: the output limit cut me off. I must write less at once.]"
-UNFINISHED = "its stream ended without a MessageStop"
 
 
 class PartialMessage(msgspec.Struct, frozen=True):

@@ -62,7 +62,8 @@ def on_ended(ctx: StepContext, message: ModelEnded) -> Outcome:
         _responded(ctx, run.partial.stop_reason)
     else:
         run.progress.model_s += max(ctx.now - run.since, 0)
-        run.error = ValueError(assembler.UNFINISHED) if message.error is None else message.error
+        unfinished = ValueError("its stream ended without a MessageStop")
+        run.error = unfinished if message.error is None else message.error
     return "done"
 
 

@@ -177,6 +177,6 @@ class StepContext:
             config.system_prompt,
             config.specs,
             self.run.spec.output_schema,
-            conversation.agent.store,
+            conversation.agent.state_path,
             self.config.limits.max_reply_chars,
         )

@@ -11,7 +11,7 @@ from loopl_actors.actors.hook_bus import HookChain, HookTimes, TimedHooks
 from loopl_actors.cycle import assembler, results
 from loopl_actors.cycle.effects import ReduceContext
 from loopl_actors.cycle.inputs import HooksDone, Reduced
-from loopl_actors.models.adapter import ModelAdapter, read_reply
+from loopl_actors.models.adapter import ModelAdapter
 from loopl_actors.protocol import stream
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import Message, checked
@@ -27,6 +27,7 @@ from loopl_actors.protocol.records import Progress
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.executor import Invocation, UserCodeExecutor
 from loopl_actors.runtime.job import Job
+from loopl_actors.window.reading import read_whole
 from loopl_actors.window.sliding import SlidingWindowConversationManager
 
 E = TypeVar("E", BeforeModelCallEvent, AfterModelCallEvent)
@@ -77,25 +78,14 @@ class Reduction:
 
     async def ask(self, model: Model, request: ModelRequest) -> ModelStopResponse:
         """One request, between its hooks. Raises what the model does, or `RefusedError`."""
-        left, spent = self._effect.tokens_left, self._spent
-        used_up = left is not None and spent.output_tokens + spent.unreported_tokens >= left
-        if self._refusal or used_up:
+        left = self._effect.tokens_left
+        if self._refusal or (left is not None and self._spent.generated_tokens >= left):
             raise RefusedError("the run is ending, by a hook's wish or at its budget")
         tokens = round(sum(map(self._effect.window.tokens, request.messages)))
-        before = await self._hooks(
-            BeforeModelCallEvent(
-                list(request.messages), request.system_prompt, list(request.tools), tokens
-            )
-        )
+        before = await self._hooks(BeforeModelCallEvent.about(request, tokens))
         if before.cancel:
             self._refusal = (results.by_hook(before.cancel), None)
-        request = replace(
-            request,
-            messages=tuple(before.messages),
-            system_prompt=before.system_prompt,
-            tools=tuple(before.tools),
-            max_reply_chars=self._config.limits.max_reply_chars,
-        )
+        request = before.applied_to(request)
         response = error = None
         try:
             response = None if self._refusal else await self._call(model, request)
@@ -109,24 +99,13 @@ class Reduction:
         return after.stop_response
 
     async def _call(self, model: Model, request: ModelRequest) -> ModelStopResponse:
-        draft, limits = assembler.PartialMessage(), self._config.limits
-
-        def take(event: Any) -> bool:
-            nonlocal draft
-            draft, _ = assembler.fold(draft, event, limits.max_reply_chars)
-            return draft.chars <= limits.max_reply_chars
-
-        await read_reply(model, request, take)
-        message = assembler.assemble(draft, limits.max_argument_depth)
-        if usage := draft.metadata.usage:
-            self._spent.input_tokens += usage.input_tokens
-            self._spent.cached_tokens += usage.cached_tokens
-            self._spent.output_tokens += usage.output_tokens
-        else:
-            self._spent.unreported_tokens += round(self._effect.window.tokens(message))
-        if draft.stop_reason is None and draft.chars <= limits.max_reply_chars:
+        limits = self._config.limits
+        reply = await read_whole(model, replace(request, max_reply_chars=limits.max_reply_chars))
+        message = assembler.assemble(reply, limits.max_argument_depth)
+        self._spent.count(reply.metadata.usage, self._effect.window.tokens(message))
+        if reply.stop_reason is None:
             raise ValueError("the model's stream ended without a MessageStop")
-        return ModelStopResponse(message, draft.stop_reason or "max_tokens")
+        return ModelStopResponse(message, reply.stop_reason)
 
     async def _hooks(self, event: E) -> E:
         job, task, future = self._job, self._effect.spec, Future[HooksDone[E]]()
