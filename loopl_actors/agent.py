@@ -104,15 +104,15 @@ class Agent:
 
     def _follow(self, prompt: Prompt, streaming: bool) -> Generator[Event, None, None]:
         self._refuse_on_own_loop()
-        with self._running(prompt, streaming) as run:
-            while not run.ended:
-                yield run.saw(run.mailbox.get())
+        with self._running(prompt, streaming) as mailbox:
+            while not mailbox.ended:
+                yield mailbox.get()
 
     @_signature_of(Prompt)
     async def invoke_async(self, text: str | None = None, **options: Any) -> AgentResult:
         """Run a prompt to its end. Cancelling the task cancels the run."""
-        with self._running(Prompt(text, **options), streaming=False) as run:
-            run.saw(last := await run.mailbox.get_async())
+        with self._running(Prompt(text, **options), streaming=False) as mailbox:
+            last = await mailbox.get_async()
         assert isinstance(last, Terminal)
         return last.result
 
@@ -122,26 +122,27 @@ class Agent:
         return self._follow_async(Prompt(text, **options))
 
     async def _follow_async(self, prompt: Prompt) -> AsyncGenerator[Event, None]:
-        with self._running(prompt, streaming=True) as run:
-            while not run.ended:
-                yield run.saw(await run.mailbox.get_async())
+        with self._running(prompt, streaming=True) as mailbox:
+            while not mailbox.ended:
+                yield await mailbox.get_async()
 
     @contextlib.contextmanager
-    def _running(self, prompt: Prompt, streaming: bool) -> Iterator["_Run"]:
-        run = _Run(Mailbox(streaming, also=prompt.reply_to))
+    def _running(self, prompt: Prompt, streaming: bool) -> Iterator[Mailbox]:
+        """Send a prompt. If the block is left before the run's end, so is the run."""
+        mailbox = Mailbox(streaming, also=prompt.reply_to)
         self._inbox.refuse_deadlock(prompt)
         try:
-            self._send(replace(prompt, reply_to=run.mailbox))
-            yield run
+            self._send(replace(prompt, reply_to=mailbox))
+            yield mailbox
         except BaseException as error:
-            run.mailbox.close()
+            mailbox.close()
             # A process that is told to exit leaves its runs for its shutdown to suspend.
-            if not (run.ended or _is_exiting(error)):
+            if not (mailbox.ended or _is_exiting(error)):
                 with contextlib.suppress(RefusedError):
-                    self._send(Leave(prompt.conversation, prompt.run_id, run.mailbox))
+                    self._send(Leave(prompt.conversation, prompt.run_id, mailbox))
             raise
-        if isinstance(run.ended, ForceStop):
-            raise run.ended.error
+        if isinstance(mailbox.ended, ForceStop):
+            raise mailbox.ended.error
 
     def stop(self, conversation: str = "default", run_id: str | None = None) -> None:
         """Cancel one run or, with no `run_id`, the current run and the queue. Does not wait."""
@@ -259,19 +260,6 @@ class Agent:
                 "a blocking call would stall the event loop that async tools and hooks run on; "
                 "await invoke_async, stream_async or resume_async instead"
             )
-
-
-class _Run:
-    """The caller's side of a run: where its events arrive, and the one that ended it."""
-
-    def __init__(self, mailbox: Mailbox) -> None:
-        self.mailbox = mailbox
-        self.ended: Terminal | None = None
-
-    def saw(self, event: Event) -> Event:
-        if isinstance(event, Terminal):
-            self.ended = event
-        return event
 
 
 def _is_exiting(error: BaseException | None) -> bool:

@@ -24,6 +24,8 @@ class Mailbox(Waiter):
         self._streaming, self._also = streaming, also
         self.follows_events = streaming or also is not None
         self._closed = False
+        # The terminal event, once the reader has taken it.
+        self.ended: Terminal | None = None
         self._items: deque[tuple[Any, list[str]]] = deque()
         self._arrived = threading.Condition()
         self._waiter: asyncio.Future[None] | None = None
@@ -55,6 +57,8 @@ class Mailbox(Waiter):
 
     def _pop(self) -> Any:
         message, pieces = self._items.popleft()
+        if isinstance(message, Terminal):
+            self.ended = message
         return replace(message, delta="".join(pieces)) if pieces else message
 
     def get(self) -> Any:

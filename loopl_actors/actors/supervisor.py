@@ -16,18 +16,12 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from loopl_actors.actors import messages
 from loopl_actors.actors.conversation.jobs import RunJobs
 from loopl_actors.actors.conversation.live_runs import LiveRuns
 from loopl_actors.actors.conversation.runner import ConversationRunner, Pending
 from loopl_actors.actors.hook_bus import HookBus, HookRegistry
-from loopl_actors.actors.messages import (
-    CommandInbox,
-    Envelope,
-    ForgetInModel,
-    Lookup,
-    StartOrAttach,
-    UseLoop,
-)
+from loopl_actors.actors.messages import Envelope, Lookup, StartOrAttach
 from loopl_actors.actors.model.actor import ModelActor, ModelRegistry
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.actors.tool_pool import ToolPool, ToolRegistry
@@ -130,8 +124,8 @@ class Supervisor(Actor):
         self._children.start(ToolPool, self._tools)
         self._children.start(HookBus, self._hooks)
 
-    def new_inbox(self) -> CommandInbox:
-        return CommandInbox()
+    def new_inbox(self) -> messages.CommandInbox:
+        return messages.CommandInbox()
 
     def on_start(self) -> None:
         # A hook may redact the request, so the model gets nothing that has not passed it.
@@ -216,7 +210,7 @@ class Supervisor(Actor):
                 self._subscribers.unsubscribe(recipient)
             case commands.AddHook(hook):
                 self._hooks.add(hook)
-            case UseLoop(loop):
+            case messages.UseLoop(loop):
                 self._loop.host_loop = loop
             case commands.Shutdown(drain):
                 self._shutdowns.append(command)
@@ -277,13 +271,7 @@ class Supervisor(Actor):
         self, command: Command, query: queries.Query[Reply], then: Callable[[Reply], object]
     ) -> None:
         """Answer a command with what `then` makes of a query's reply."""
-
-        def replied(reply: Reply | JobFailed) -> None:
-            if isinstance(reply, JobFailed):
-                refuse(command, reply.error)
-            else:
-                answer(command, then(reply))
-
+        replied = partial(_unless_failed, command, lambda reply: answer(command, then(reply)))
         self._after_lookups(partial(self._children.request, StoreActor, query, replied))
 
     def _look_up(
@@ -298,10 +286,7 @@ class Supervisor(Actor):
         lookup = self._lookups[key] = Lookup(next(self._lookup_numbers))
 
         def replied(reply: Reply | JobFailed) -> None:
-            if isinstance(reply, JobFailed):
-                refuse(command, reply.error)
-            else:
-                then(reply, lookup)
+            _unless_failed(command, lambda found: then(found, lookup), reply)
             lookup.done = True
             if self._lookups.get(key) is lookup:
                 del self._lookups[key]
@@ -339,7 +324,9 @@ class Supervisor(Actor):
             refuse(command, RefusedError(SHUTTING_DOWN))
 
     def _forget_in_model(self, names: tuple[str, ...], then: Callable[[Any], None]) -> None:
-        self._children.request(ModelActor, ForgetInModel(names, self._spec.state_path), then)
+        self._children.request(
+            ModelActor, messages.ForgetInModel(names, self._spec.state_path), then
+        )
 
     # Stopping
 
@@ -409,6 +396,14 @@ def _current_spec(
     """The agent as the children have it now, for the cycle's next step."""
     length = models.default.context_length
     return replace(spec, tools=tools.by_name, hooks=hooks.by_event, context_length=length)
+
+
+def _unless_failed(command: Command, then: Callable[[Any], None], reply: object) -> None:
+    """Go on with the store's reply, or refuse the command that needed it."""
+    if isinstance(reply, JobFailed):
+        refuse(command, reply.error)
+    else:
+        then(reply)
 
 
 def _log_failure(part: Callable[[], None]) -> None:

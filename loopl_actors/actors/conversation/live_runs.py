@@ -1,7 +1,6 @@
 """The runs that are owed a terminal event: who listens to each, and what of it cannot be stored."""
 
 import contextvars
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from loopl_actors.actors.hook_bus import HookTimes
@@ -92,9 +91,6 @@ class LiveRuns:
         self.restored: set[str] = set()
         # The prompts that have ended during the current run, which may still owe them a hook.
         self._ended: dict[str, LiveRun] = {}
-
-    def __iter__(self) -> Iterator[LiveRun]:
-        return iter(list(self.by_id.values()))
 
     def add(self, command: StartOrAttach) -> None:
         run = self.by_id[command.spec.run_id] = LiveRun(command.spec, starter=command.listener)

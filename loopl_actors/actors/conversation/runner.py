@@ -105,10 +105,11 @@ class ConversationRunner:
         """Put a command at the end of the line, or in the place that its lookup has kept."""
         if type(command) is Stop:
             self._guard(self._stop_early, command)
-        for place, each in enumerate(self.pending) if found_by else ():
-            if found_by and isinstance(each, Lookup) and each.number >= found_by.number:
-                self.pending.insert(place, command)
-                return
+        if found_by:
+            for place, each in enumerate(self.pending):
+                if isinstance(each, Lookup) and each.number >= found_by.number:
+                    self.pending.insert(place, command)
+                    return
         self.pending.append(command)
 
     def advance(self) -> list[SubAgentCommand]:
@@ -356,7 +357,7 @@ class ConversationRunner:
         for effect in held:
             if isinstance(effect, effects.Answer):
                 refuse(effect.command, StoreError(ending.summary))
-        for run in self._runs:
+        for run in list(self._runs.by_id.values()):
             result = ending
             if current and current.spec.run_id == run.spec.run_id:
                 metrics = current.progress.metrics()

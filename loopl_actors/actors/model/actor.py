@@ -80,9 +80,8 @@ class ModelActor(Child[ModelMessage]):
                 models.executor.submit(Invocation(job, stream, ended, is_async=model.is_async))
             case ReduceContext():
                 reducing = cast(Job[ReduceContext], job)
-                Reduction(reducing, models.hook_executor, model.model, models.config).start(
-                    models.executor
-                )
+                reduction = Reduction(reducing, models.hook_executor, model.model, models.config)
+                reduction.start(models.executor)
             case Prepare(request):
                 self._call(job, lambda: model.call("prepare", request))
             case ForgetInModel(names, store):
