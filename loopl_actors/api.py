@@ -7,6 +7,7 @@ from loopl_actors.extras import MissingExtraError
 from loopl_actors.hooks import hook
 from loopl_actors.models.local.model import LocalModel
 from loopl_actors.models.remote.anthropic import AnthropicModel
+from loopl_actors.models.remote.ollama import OllamaModel
 from loopl_actors.models.remote.openai import OpenAIModel
 from loopl_actors.protocol.answers import (
     Approvals,
@@ -134,6 +135,7 @@ __all__ = [
     "ModelRequest",
     "ModelThrottledError",
     "ModelUnavailableError",
+    "OllamaModel",
     "OpenAIModel",
     "Prompt",
     "ReasoningBlock",

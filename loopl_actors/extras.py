@@ -11,6 +11,7 @@ from loopl_actors.protocol.errors import LooplError
 REQUIREMENTS = {
     "anthropic": "anthropic>=2.25,<3",
     "mcp": "mcp>=2.3,<3",
+    "ollama": "ollama>=0.6.5,<0.7",
     "openai": "openai>=3.77,<4",
     "opentelemetry.trace": "opentelemetry-api>=1.45,<2",
 }

@@ -82,8 +82,8 @@ def host():
 def loopback_only(monkeypatch):
     """No key, address or proxy of the developer's takes part in a test."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    for vendor in ("OPENAI", "ANTHROPIC"):
-        for setting in ("API_KEY", "BASE_URL"):
+    for vendor in ("OPENAI", "ANTHROPIC", "OLLAMA"):
+        for setting in ("API_KEY", "BASE_URL", "HOST"):
             monkeypatch.delenv(f"{vendor}_{setting}", raising=False)
 
 

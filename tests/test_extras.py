@@ -10,6 +10,7 @@ import pytest
 
 from loopl_actors.extras import REQUIREMENTS, MissingExtraError
 from loopl_actors.models.remote.anthropic import AnthropicModel
+from loopl_actors.models.remote.ollama import OllamaModel
 from loopl_actors.models.remote.openai import OpenAIModel
 from loopl_actors.tools.mcp.tools import MCPTools
 from loopl_actors.tracing import trace
@@ -17,6 +18,7 @@ from loopl_actors.tracing import trace
 USES = {
     "anthropic": lambda: AnthropicModel("m"),
     "mcp": lambda: MCPTools({"mcpServers": {"s": {"command": "true"}}}),
+    "ollama": lambda: OllamaModel("m"),
     "openai": lambda: OpenAIModel("m"),
     "opentelemetry.trace": lambda: trace(None),
 }
@@ -40,4 +42,4 @@ def test_no_sdk_is_imported_before_it_is_used():
         "print(*sys.modules)"
     )
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {*REQUIREMENTS, "httpx2", "pydantic"}.intersection(loaded)
+    assert not {*REQUIREMENTS, "httpx", "httpx2", "pydantic"}.intersection(loaded)

@@ -1,10 +1,10 @@
 """The model that the options name."""
 
-import importlib
 import os
 import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +12,21 @@ from loopl_actors.cli.options import Options
 from loopl_actors.cli.screen import Screen
 from loopl_actors.cli.terminal import UsageError, as_usage_errors, write
 from loopl_actors.models.local.model import LocalModel
+from loopl_actors.models.remote.anthropic import AnthropicModel
+from loopl_actors.models.remote.ollama import OllamaModel
+from loopl_actors.models.remote.openai import OpenAIModel
 from loopl_actors.protocol.content import Message, TextBlock
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.wire import Inspection
 
-REMOTE = {"openai": "OpenAIModel", "anthropic": "AnthropicModel"}
+# By prefix: the model's class, and the variable that can name its server.
+REMOTE: dict[str, tuple[Callable[..., Model], str]] = {
+    "openai": (OpenAIModel, "OPENAI_BASE_URL"),
+    "openai-chat": (partial(OpenAIModel, api="chat"), "OPENAI_BASE_URL"),
+    "openai-responses": (partial(OpenAIModel, api="responses"), "OPENAI_BASE_URL"),
+    "anthropic": (AnthropicModel, "ANTHROPIC_BASE_URL"),
+    "ollama": (OllamaModel, "OLLAMA_HOST"),
+}
 _SETTINGS = ("context_length", "max_tokens", "temperature")
 _LOCAL_SETTINGS = ("threads", "gpu_layers", "reasoning")
 
@@ -31,10 +41,9 @@ def choose_model(options: Options) -> Model:
     if local := _given(options, *_LOCAL_SETTINGS):
         flag = "--" + next(iter(local)).replace("_", "-")
         raise UsageError(f"{flag} is for local models, not {options.model}; leave it out")
-    module = importlib.import_module(f"loopl_actors.models.remote.{vendor}")
-    kind: Callable[..., Model] = getattr(module, REMOTE[vendor])
+    kind, variable = REMOTE[vendor]
     name = (options.model or "").partition(":")[2]
-    url = options.base_url or os.environ.get(f"{vendor.upper()}_BASE_URL")
+    url = options.base_url or os.environ.get(variable)
     # LOOPL_API_KEY is for the user's own server, and must never be sent to the vendor.
     key = os.environ.get("LOOPL_API_KEY") if url else None
     with as_usage_errors():
@@ -45,7 +54,7 @@ def choose_local_model(options: Options) -> LocalModel:
     if _vendor(options):
         raise UsageError(f"{options.model} runs on a server, and this command is for local models")
     if options.base_url:
-        raise UsageError("--base-url needs --model openai:NAME or --model anthropic:NAME")
+        raise UsageError("--base-url needs --model openai:NAME, anthropic:NAME or ollama:NAME")
     settings = _given(options, *_SETTINGS, *_LOCAL_SETTINGS)
     if options.reasoning is not None:
         settings["reasoning"] = _reasoning(options.reasoning)

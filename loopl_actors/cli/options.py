@@ -25,7 +25,8 @@ class Options:
             "-m",
             envvar="LOOPL_MODEL",
             metavar="MODEL",
-            help="A .gguf file, a weights folder, org/repo[:QUANT], openai:NAME or anthropic:NAME.",
+            help="A .gguf file, a weights folder, org/repo[:QUANT], ollama:NAME, openai:NAME "
+            "or anthropic:NAME.",
         ),
     ] = None
     base_url: Annotated[

@@ -45,5 +45,6 @@ def stay_at_home(event, args):
 
 sys.addaudithook(stay_at_home)
 loopl_actors.LocalModel = LocalModel
+loopl_actors.OllamaModel = mocked("OllamaModel")
 loopl_actors.OpenAIModel = mocked("OpenAIModel")
 loopl_actors.AnthropicModel = mocked("AnthropicModel")

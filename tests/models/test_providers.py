@@ -28,8 +28,8 @@ from loopl_actors import (
 from loopl_actors.models.remote import http
 from loopl_actors.testing import ScriptedModel
 from loopl_actors.testing.scripted_model import play
-from tests.models.test_remote_models import HI, drain, error, piece
-from tests.support.mock_api import Anthropic, OpenAI, Refusal
+from tests.models.test_remote_models import HI, drain, error, over, piece
+from tests.support.mock_api import WIRES, Anthropic, Ollama, OpenAI, Refusal, Responses
 
 
 @pytest.fixture(params=[OpenAI, Anthropic])
@@ -41,6 +41,7 @@ def key(ctx: ToolContext):
     return ctx.tool_use_id
 
 
+@over(*WIRES)
 def test_each_call_has_an_id_of_ours_and_the_server_gets_its_own_back(wire, api):
     api.replies += [wire.call("key", {}), wire.say("ok")] * 2
     with Agent(wire.model(api), tools=[key]) as agent:
@@ -115,8 +116,14 @@ OPEN = Anthropic.block(0, {"type": "text", "text": ""})[:1]
         (OpenAI, [], lambda n: OpenAI.chunks({"content": MUCH * 10})[0]),
         (Anthropic, OPEN, lambda n: Anthropic.block(n, {"type": "text", "text": MUCH})[0]),
         (Anthropic, OPEN, lambda n: Anthropic.block(0, {}, {"signature": MUCH})[1]),
+        (Responses, [], lambda n: Responses.function(n, MUCH, {})[0]),
+        (Responses, [], lambda n: Responses.reasoning(n, MUCH)[-1]),
+        (Ollama, [], lambda n: Ollama.call("f", {"a": MUCH})[1]),
     ],
-    ids=["second call", "calls", "late text", "opaque", "one piece", "later blocks", "signature"],
+    ids=[
+        *("second call", "calls", "late text", "opaque", "one piece", "later blocks", "signature"),
+        *("open items", "whole items", "whole calls"),
+    ],
 )
 def test_an_endless_reply_is_cut_wherever_it_grows(api, kind, opening, more):
     api.replies.append(itertools.chain(opening, map(more, itertools.count(1))))
@@ -129,6 +136,7 @@ def test_an_endless_reply_is_cut_wherever_it_grows(api, kind, opening, more):
 
 
 @pytest.mark.parametrize("reply", [[MUCH * 200], Refusal(500, MUCH * 200)], ids=["event", "error"])
+@over(*WIRES)
 def test_no_more_is_read_of_one_event_or_error_than_could_be_used(wire, api, reply, monkeypatch):
     monkeypatch.setattr(http, "MAX_EVENT_BYTES", 100_000)
     api.replies.append(reply)
@@ -191,7 +199,10 @@ def test_content_in_parts_is_text_and_reasoning(api):
 def test_reasoning_after_a_call_is_kept(api):
     api.replies += [OpenAI.chunks(piece(0, "{}", "f"), {"reasoning": "hm"}), OpenAI.say("ok")]
     with Agent(OpenAI.model(api)) as agent:
-        assert ReasoningBlock("hm", "reasoning") in agent("go").messages[1].content
+        assert "hm" in [
+            b.text for b in agent("go").messages[1].content if type(b) is ReasoningBlock
+        ]
+    assert api.bodies[1]["messages"][1]["reasoning"] == "hm"
 
 
 def test_a_field_that_is_null_is_as_good_as_absent(api):

@@ -21,6 +21,7 @@ from loopl_actors import (
     ModelThrottledError,
     ModelUnavailableError,
     ReasoningBlock,
+    RequestRejectedError,
     Retry,
     Tool,
     ToolResult,
@@ -29,7 +30,7 @@ from loopl_actors import (
 )
 from loopl_actors.models.remote.anthropic import AnthropicModel
 from loopl_actors.models.remote.openai import OpenAIModel
-from tests.support.mock_api import DROP, STALL, Anthropic, OpenAI, Refusal
+from tests.support.mock_api import DROP, STALL, WIRES, Anthropic, Ollama, OpenAI, Refusal, Responses
 
 KEY = "sk-very-secret-0123456789"
 AT_ONCE = AgentConfig(retry=Retry(initial_delay=0))
@@ -40,6 +41,10 @@ ECHO = Tool("my.echo", "Says it back.", {"type": "object"}, lambda text: text)
 @pytest.fixture(params=[OpenAI, Anthropic])
 def wire(request):
     return request.param
+
+
+def over(*wires):
+    return pytest.mark.parametrize("wire", wires)
 
 
 def drain(model, *messages, **fields):
@@ -172,6 +177,7 @@ def test_reasoning_that_anthropic_no_longer_takes_is_left_out(api):
     assert ["seal" in str(body) for body in api.bodies] == [False, True, False]
 
 
+@over(OpenAI, Responses, Anthropic)
 def test_filtering_halts_the_run(wire, api):
     api.replies += [wire.say("So", stop=wire.filtered), error(400, "No.", code="content_filter")]
     if wire is OpenAI:
@@ -188,6 +194,7 @@ def test_filtering_halts_the_run(wire, api):
         (error(529, "Overloaded"), ModelThrottledError, "529: Overloaded"),
         (Refusal(502, "<html>"), ModelThrottledError, "502: <html>"),
         (error(429, "Pay.", code="insufficient_quota"), ModelUnavailableError, "Pay"),
+        (error(400, "Your credit balance is too low."), ModelUnavailableError, "credit"),
         (error(401, "Who?"), ModelUnavailableError, "pass one as api_key"),
         (error(404, "No model m"), ModelUnavailableError, "No model m; check the model's name"),
         (error(400, "Bad top_p"), ModelUnavailableError, "Bad top_p"),
@@ -202,13 +209,16 @@ def test_filtering_halts_the_run(wire, api):
         ),
     ],
 )
+@over(OpenAI, Responses, Anthropic)
 def test_errors_are_told_apart_and_the_sdk_never_retries(wire, api, refusal, kind, words):
     api.replies.append(refusal)
-    with pytest.raises(kind, match=words):
+    with pytest.raises(kind, match=words) as raised:
         drain(wire.model(api))
+    assert isinstance(raised.value, RequestRejectedError) == (words == "Bad top_p")
     assert len(api.bodies) == 1
 
 
+@over(*WIRES)
 def test_retry_after(wire, api):
     def wait(**headers):
         api.replies.append(error(429, "", {k.replace("_", "-"): v for k, v in headers.items()}))
@@ -222,19 +232,20 @@ def test_retry_after(wire, api):
     assert [wait(retry_after=value) for value in ("soon", "nan", -1)] == [None] * 3
 
 
-@pytest.mark.parametrize(
-    "ending",
-    [[], [DROP], [STALL], [{"type": "error", "error": {"type": "overloaded_error"}}]],
-    ids=["ends early", "drops", "falls silent", "error event"],
-)
+@pytest.mark.parametrize("ending", ["ends early", "drops", "falls silent", "error event"])
+@over(*WIRES)
 def test_a_reply_that_breaks_off_is_discarded_and_tried_again(wire, api, ending):
-    api.replies += [[*wire.say("Wr", "ong")[:3], *ending], wire.say("Right")]
+    failure = "overloaded" if wire is Ollama else {"type": "overloaded_error"}
+    last = {"drops": [DROP], "falls silent": [STALL]}
+    last["error event"] = [{"type": "error", "error": failure}]
+    api.replies += [[*wire.say("Wr", "ong")[:3], *last.get(ending, ())], wire.say("Right")]
     with Agent(wire.model(api, timeout=1), config=AT_ONCE) as agent:
         seen = list(agent.stream("go"))
     assert any(isinstance(event, events.Discarded) for event in seen)
     assert seen[-1].result.text == "Right"
 
 
+@over(*WIRES)
 def test_a_server_that_is_down_is_named(wire, api):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -243,6 +254,7 @@ def test_a_server_that_is_down_is_named(wire, api):
             drain(wire.model(api))
 
 
+@over(*WIRES)
 def test_stop_closes_the_stream(wire, api):
     api.replies.append([*wire.say("a", "b")[:3], STALL])
     with Agent(wire.model(api)) as agent:
@@ -252,6 +264,7 @@ def test_stop_closes_the_stream(wire, api):
         assert api.hung_up.wait(30)
 
 
+@over(*WIRES)
 def test_shutdown_closes_idle_connections(wire, api):
     api.replies.append(wire.say("a"))
     with Agent(wire.model(api)) as agent:
@@ -260,12 +273,14 @@ def test_shutdown_closes_idle_connections(wire, api):
     assert api.hung_up.wait(30)
 
 
+@over(OpenAI, Anthropic, Ollama)
 def test_nothing_from_the_environment_goes_to_another_address(wire, api, monkeypatch):
     for name in ("API_KEY", "ADMIN_KEY", "AUTH_TOKEN", "ORG_ID", "PROJECT_ID"):
-        for vendor in ("OPENAI", "ANTHROPIC"):
+        for vendor in ("OPENAI", "ANTHROPIC", "OLLAMA"):
             monkeypatch.setenv(f"{vendor}_{name}", KEY)
             monkeypatch.setenv(f"{vendor}_CUSTOM_HEADERS", f"Authorization: {KEY}\nX-Key: {KEY}")
             monkeypatch.setenv(f"{vendor}_BASE_URL", f"{api.url}/v1/")
+    monkeypatch.setenv("OLLAMA_HOST", api.url.removeprefix("http://"))
     kind = type(wire.model(api))
     for model in (wire.model(api), kind("m"), wire.model(api, api_key="mine\n")):
         api.replies.append(wire.say("ok"))
@@ -293,6 +308,7 @@ def test_the_vendors_address_gets_the_key_from_the_environment(kind, host, monke
         assert asyncio.run(client_of(kind("m", base_url=lookalike)))[1] != KEY
 
 
+@over(*WIRES)
 def test_a_key_that_the_server_echoes_reaches_no_log_event_or_store(wire, api, tmp_path, caplog):
     caplog.set_level(logging.DEBUG)
     api.replies += [error(429, f"{KEY} is busy"), error(401, f"Not {KEY}, nor sk-very****6789.")]

@@ -1,18 +1,19 @@
 """Anthropic's Messages API."""
 
-import contextlib
 import re
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
-from msgspec.structs import replace
 
-from loopl_actors.models.remote.base import RemoteModel, safe_name
+from loopl_actors.models.remote.blocks import BlockQueue, OpenBlock
+from loopl_actors.models.remote.history import safe_name
+from loopl_actors.models.remote.limits import ServerLimits, limits_of, listed_limits
+from loopl_actors.models.remote.sdk import SDKModel
 from loopl_actors.protocol import stream
 from loopl_actors.protocol.content import (
     Block,
-    Message,
     ReasoningBlock,
     TextBlock,
     ToolResult,
@@ -30,14 +31,13 @@ STOP_REASONS: dict[str, stream.StopReason] = {
     "pause_turn": "max_tokens",
     "refusal": "content_filtered",
 }
+# The output limit of a server that states none.
 MAX_TOKENS = 16_384
 # These start a signature, so that the reasoning of other providers is never sent here.
 SIGNED, REDACTED = "thinking:", "redacted_thinking:"
-# The signature of an empty block that notes, in the history, that older reasoning was refused.
-FRESH_START = "earlier_thinking_refused"
 
 
-class AnthropicModel(RemoteModel):
+class AnthropicModel(SDKModel):
     """A model at Anthropic or, with a `base_url`, at a server like it."""
 
     provider = "anthropic"
@@ -45,8 +45,10 @@ class AnthropicModel(RemoteModel):
     vendor_context_length = 200_000
     path = "/v1/messages"
     ids_span_turns = True
+    refuses_reasoning = re.compile("thinking|signature")
 
-    def _new_client(self, **options: Any) -> Any:
+    def _new_client(self) -> Any:
+        options = self._client_options()
         # The SDK adds the version to the address, and its spans would repeat ours.
         options["base_url"] = options["base_url"].removesuffix("/v1")
         return self._sdk.AsyncAnthropic(open_telemetry=False, **options)
@@ -54,28 +56,11 @@ class AnthropicModel(RemoteModel):
     def _reader(self) -> "_Reader":
         return _Reader()
 
-    async def _events(self, request: ModelRequest) -> AsyncGenerator[stream.StreamEvent, None]:
-        """Reasoning is signed for what preceded it, so it may be refused once the window is cut.
-
-        Only the server knows whether it will be, and older models need theirs back. So a refused
-        request is repeated without any, and the reply is marked to keep that reasoning out.
-        """
-        marked = (n for n, message in enumerate(request.messages) if _starts_afresh(message))
-        usual = _without_reasoning(request, before=max(marked, default=0))
-        bare = _without_reasoning(request, before=len(request.messages))
-        mark: list[stream.StreamEvent] = []
-        for attempt in (usual, bare):
-            try:
-                async with contextlib.aclosing(super()._events(attempt)) as events:
-                    async for event in events:
-                        while mark:
-                            yield mark.pop(0)
-                        yield event
-                return
-            except self._sdk.BadRequestError as error:
-                if attempt == bare or not re.search("thinking|signature", error.message):
-                    raise
-            mark = [stream.ContentBlockStart("reasoning"), stream.ContentBlockStop(FRESH_START)]
+    async def _fetch_limits(self) -> ServerLimits:
+        if self._at_vendor:
+            # Unlike the list, this also knows a model by its alias.
+            return limits_of(await self._get(f"/v1/models/{quote(self.name, safe='')}"))
+        return listed_limits(await self._get("/v1/models"), self.name)
 
     def _body(self, request: ModelRequest) -> dict[str, Any]:
         messages = [
@@ -91,28 +76,16 @@ class AnthropicModel(RemoteModel):
             }
             for tool in request.tools
         ]
+        # The window leaves a fifth of the context for the reply.
+        most = min(self._limits.max_tokens or MAX_TOKENS, self._full_context_length() // 5)
         return {
             "system": request.system_prompt or None,
             "messages": messages,
             "tools": tools or None,
-            # The window leaves a fifth of the context for the reply.
-            "max_tokens": self.max_tokens or min(MAX_TOKENS, self.context_length // 5),
+            "max_tokens": self.max_tokens or most,
+            "temperature": self._temperature,
             "cache_control": {"type": "ephemeral"} if self._at_vendor else None,
         }
-
-
-def _starts_afresh(message: Message) -> bool:
-    return any(
-        isinstance(b, ReasoningBlock) and b.signature == FRESH_START for b in message.content
-    )
-
-
-def _without_reasoning(request: ModelRequest, before: int) -> ModelRequest:
-    older = (
-        Message(message.role, [b for b in message.content if not isinstance(b, ReasoningBlock)])
-        for message in request.messages[:before]
-    )
-    return replace(request, messages=(*older, *request.messages[before:]))
 
 
 def _block(block: Block) -> dict[str, Any] | None:
@@ -133,20 +106,10 @@ def _block(block: Block) -> dict[str, Any] | None:
     return None
 
 
-class _Block(msgspec.Struct):
-    start: stream.ContentBlockStart
-    unsent: list[str]
-    signature: str = ""
-    started: bool = False
-    stopped: bool = False
-
-
 class _Reader:
-    """llama-server opens a block before it closes the last, so later ones wait their turn."""
-
     def __init__(self) -> None:
         self.chars = 0
-        self._blocks: dict[int, _Block] = {}
+        self._blocks = BlockQueue()
         self._counts: dict[str, Any] = {}
         self._stop_reason: str | None = None
 
@@ -174,21 +137,7 @@ class _Reader:
                 self.chars += len(text)
             case "content_block_stop" if block:
                 block.stopped = True
-        return self._flush()
-
-    def _flush(self, ended: bool = False) -> Iterator[stream.StreamEvent]:
-        while self._blocks:
-            index, block = next(iter(self._blocks.items()))
-            if not block.started:
-                block.started = True
-                yield block.start
-            if text := "".join(block.unsent):
-                yield stream.ContentBlockDelta(text)
-            block.unsent.clear()
-            if not (block.stopped or ended):
-                return
-            del self._blocks[index]
-            yield stream.ContentBlockStop(block.signature)
+        return self._blocks.flush()
 
     def end(self, cut: bool) -> Iterator[stream.StreamEvent]:
         if cut:
@@ -197,7 +146,7 @@ class _Reader:
             raise ConnectionError("the reply broke off")
         if self._stop_reason not in STOP_REASONS:
             raise ModelThrottledError(f"the reply ended with {self._stop_reason!r:.60}")
-        yield from self._flush(ended=True)
+        yield from self._blocks.flush(ended=True)
         yield stream.MessageStop(STOP_REASONS[self._stop_reason])
         fresh, written, cached, output = (
             self._counts.get(f"{kind}_tokens", 0)
@@ -211,19 +160,19 @@ def _text(part: dict[str, Any]) -> str:
     return "".join(part.get(key) or "" for key in ("text", "thinking", "partial_json"))
 
 
-def _opened(block: dict[str, Any]) -> _Block | None:
+def _opened(block: dict[str, Any]) -> OpenBlock | None:
     """`None` for a kind that only the server acts on."""
     match block.get("type"):
         case "text":
-            return _Block(stream.ContentBlockStart("text"), [_text(block)])
+            return OpenBlock(stream.ContentBlockStart("text"), [_text(block)])
         case "thinking":
             seal = block.get("signature")
             signature = SIGNED + seal if seal else ""
-            return _Block(stream.ContentBlockStart("reasoning"), [_text(block)], signature)
+            return OpenBlock(stream.ContentBlockStart("reasoning"), [_text(block)], signature)
         case "redacted_thinking":
-            return _Block(stream.ContentBlockStart("reasoning"), [], REDACTED + block["data"])
+            return OpenBlock(stream.ContentBlockStart("reasoning"), [], REDACTED + block["data"])
         case "tool_use":
             start = stream.ContentBlockStart("tool_use", block["name"], block.get("id") or "")
             given = block.get("input")
-            return _Block(start, [msgspec.json.encode(given).decode()] if given else [])
+            return OpenBlock(start, [msgspec.json.encode(given).decode()] if given else [])
     return None

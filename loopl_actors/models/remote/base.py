@@ -1,12 +1,13 @@
-"""What the models behind an HTTP API share: keys, connections, limits and names."""
+"""What the models behind an HTTP API share: keys, connections, limits and the course of a reply."""
 
 import asyncio
 import contextlib
 import os
 import re
-import zlib
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from dataclasses import dataclass
+from types import ModuleType
 from typing import Any, ClassVar, Protocol
 from urllib.parse import urlsplit
 
@@ -14,29 +15,37 @@ import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.extras import require
-from loopl_actors.models.remote.http_errors import classify
+from loopl_actors.models.remote import history
+from loopl_actors.models.remote.http import bounding
+from loopl_actors.models.remote.http_errors import REMEDIES, StatusError, classify
+from loopl_actors.models.remote.limits import ServerLimits
 from loopl_actors.models.remote.schemas import portable
 from loopl_actors.models.remote.truncation import TruncationDetector
 from loopl_actors.protocol.config import require_positive
-from loopl_actors.protocol.content import Block, Message, TextBlock, ToolResult, ToolUse, checked
+from loopl_actors.protocol.content import Message, TextBlock, checked
 from loopl_actors.protocol.errors import ContextWindowOverflowError, ModelUnavailableError
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.stream import (
     ContentBlockStart,
+    ContentBlockStop,
     MessageStart,
     MessageStop,
     Metadata,
     StreamEvent,
 )
-from loopl_actors.protocol.tool import portable_name
 
 CONNECT_TIMEOUT_S = 10
+LIMITS_TIMEOUT_S = 5
+# The context length until the server has been asked. A low guess would cut a stored window.
+NOT_YET_KNOWN = 2**24
 # Any other header of an SDK may come from the environment, and so is for its vendor alone.
 PUBLIC_HEADERS = re.compile(r"host|accept(-encoding)?|content-\w+|user-agent|anthropic-version")
 ANSWER_IN_JSON = (
     "Your final answer must be data that fits this JSON Schema: {}\n"
     "Write the data as JSON alone, not the schema, and with no code fence."
 )
+# What JSON raises when it has another shape than its reader expects.
+WRONG_SHAPE = (AttributeError, KeyError, TypeError)
 
 
 class Reader(Protocol):
@@ -51,6 +60,15 @@ class Reader(Protocol):
         """The rest of the reply. With `cut`, it ends as if it had reached the output limit."""
 
 
+@dataclass
+class _Session:
+    """What belongs to one event loop. `keeper` closes the client when the loop's tasks end."""
+
+    client: Any
+    keeper: asyncio.Task[None]
+    asking: asyncio.Task[None] | None = None
+
+
 class RemoteModel(Model):
     """A model that streams over HTTP. It holds no thread, and may serve several supervisors.
 
@@ -61,10 +79,14 @@ class RemoteModel(Model):
     # The SDK's module, which in capitals also starts the names of its environment variables.
     provider: ClassVar[str]
     vendor_url: ClassVar[str]
-    vendor_context_length: ClassVar[int]
-    path: ClassVar[str]
+    vendor_context_length: ClassVar[int] = Model.context_length
+    event_ends: ClassVar[tuple[bytes, ...]]
+    remedies: ClassVar[Mapping[int, str]] = REMEDIES
+    path: str
     # Whether the API wants the ids of calls to differ in a whole request, and not just in a turn.
-    ids_span_turns: ClassVar[bool] = False
+    ids_span_turns = False
+    # How the API says that it will not take back reasoning that it signed.
+    refuses_reasoning: re.Pattern[str] | None = None
 
     def __init__(
         self,
@@ -81,30 +103,43 @@ class RemoteModel(Model):
         if not (isinstance(name, str) and name.strip()):
             raise ValueError(f"{type(self).__name__} needs the name that the server knows it by")
         self.name, self.max_tokens, self.timeout = name, max_tokens, timeout
-        url = base_url or os.environ.get(f"{self.provider.upper()}_BASE_URL") or self.vendor_url
-        self.base_url = url.strip().rstrip("/")
-        self._at_vendor = _origin(self.base_url) == _origin(self.vendor_url)
-        usual = self.vendor_context_length if self._at_vendor else Model.context_length
-        self.context_length = usual if context_length is None else context_length
-        self._stated_context_length = context_length
-        self._truncation = TruncationDetector()
+        self.context_length = NOT_YET_KNOWN if context_length is None else context_length
         require_positive(self, "context_length", "max_tokens", whole=True)
         require_positive(self, "timeout")
         self._params: dict[str, Any] = checked(dict(params or {}), dict[str, Any], "params")
-        if temperature is not None:
-            self._params["temperature"] = checked(temperature, float, "temperature")
+        self._check_params()
+        self._temperature = checked(temperature, float | None, "temperature")
         self._sdk = require(self.provider, type(self).__name__)
+        self.base_url = self._address(base_url).strip().rstrip("/")
+        self._at_vendor = _origin(self.base_url) == _origin(self.vendor_url)
         self._key = self._find_key(api_key)
-        self._clients: dict[asyncio.AbstractEventLoop, tuple[Any, asyncio.Task[None]]] = {}
+        self._given_context_length, self._limits = context_length, ServerLimits()
+        self._must_ask = True
+        self._truncation = TruncationDetector()
+        self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
 
     @abstractmethod
-    def _new_client(self, **options: Any) -> Any: ...
+    def _new_client(self) -> Any: ...
+
+    @abstractmethod
+    def _chunks(self, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
+        """Send a request. Raises `StatusError`, `OSError`, or `ValueError` for a bad reply."""
+
+    @abstractmethod
+    async def _fetch_limits(self) -> ServerLimits:
+        """Raises what `_chunks` does."""
 
     @abstractmethod
     def _body(self, request: ModelRequest) -> dict[str, Any]: ...
 
     @abstractmethod
     def _reader(self) -> Reader: ...
+
+    def _check_params(self) -> None:
+        """Raise `ValueError` for `params` that would break what the loop relies on."""
+
+    def _address(self, given: str | None) -> str:
+        return given or os.environ.get(f"{self.provider.upper()}_BASE_URL") or self.vendor_url
 
     def _find_key(self, given: str | None) -> str:
         variable = f"{self.provider.upper()}_API_KEY"
@@ -118,41 +153,62 @@ class RemoteModel(Model):
         return key
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[StreamEvent, None]:
-        names = {safe_name(tool.name): tool.name for tool in request.tools}
+        names = {history.safe_name(tool.name): tool.name for tool in request.tools}
+        stamp = history.stamp_of(self.base_url, self.path, self.name)
+        signed = False
         yield MessageStart()
+        await self._learn_limits()
         try:
-            async with contextlib.aclosing(self._events(self._prepared(request))) as events:
+            async with contextlib.aclosing(self._reply(self._prepared(request, stamp))) as events:
                 async for event in events:
-                    if isinstance(event, ContentBlockStart) and event.name in names:
-                        event = replace(event, name=names[event.name])
+                    if isinstance(event, ContentBlockStart):
+                        signed = event.kind != "text"
+                        event = replace(event, name=names.get(event.name, event.name))
+                    elif isinstance(event, ContentBlockStop) and signed:
+                        event = ContentBlockStop(stamp + event.signature)
                     yield event
             return
-        except (self._sdk.APIError, OSError, ValueError) as error:
-            fault = classify(error, self._sdk, self.base_url, self._key, self.timeout)
+        except (StatusError, OSError, ValueError) as error:
+            fault = classify(error, self.base_url, self._key, self.timeout, self.remedies)
+            # A server that was started again may have other limits.
+            self._must_ask |= isinstance(error, OSError) or isinstance(
+                fault, ContextWindowOverflowError
+            )
         # Raised out here, so that it does not lead to the SDK's error, which holds the key.
         if fault:
             raise fault
         yield MessageStop("content_filtered")
 
-    def _prepared(self, request: ModelRequest) -> ModelRequest:
-        messages = tuple(_with_provider_ids(request.messages, self.ids_span_turns))
+    def _prepared(self, request: ModelRequest, stamp: str) -> ModelRequest:
+        messages = history.prepared(request.messages, stamp, self.ids_span_turns)
         tools = tuple(replace(t, input_schema=portable(t.input_schema)) for t in request.tools)
         return _completed(replace(request, messages=messages, tools=tools))
 
+    async def _reply(self, request: ModelRequest) -> AsyncGenerator[StreamEvent, None]:
+        """Signed reasoning may be refused once the window is cut, or under another key.
+
+        Only the server knows whether it will be, and some models need theirs back. So a refused
+        request is repeated without any, and the reply is marked to keep that reasoning out.
+        """
+        bare = replace(request, messages=history.without_reasoning(request.messages))
+        mark: list[StreamEvent] = []
+        for attempt in (request, bare):
+            try:
+                async with contextlib.aclosing(self._events(attempt)) as events:
+                    async for event in events:
+                        while mark:
+                            yield mark.pop(0)
+                        yield event
+                return
+            except StatusError as error:
+                if attempt == bare or not error.rejects(self.refuses_reasoning):
+                    raise
+            mark = [ContentBlockStart("reasoning"), ContentBlockStop(history.FRESH_START)]
+
     async def _events(self, request: ModelRequest) -> AsyncGenerator[StreamEvent, None]:
-        body = {"model": self.name, "stream": True, **self._body(request), **self._params}
-        async with asyncio.timeout(self.timeout):
-            chunks = await self._client().post(
-                self.path,
-                body={key: value for key, value in body.items() if value is not None},
-                cast_to=object,
-                stream=True,
-                stream_cls=self._sdk.AsyncStream[object],
-            )
+        body = _merged({"model": self.name, "stream": True, **self._body(request)}, self._params)
         reader = self._reader()
-        async with chunks:
-            if "event-stream" not in chunks.response.headers.get("content-type", "event-stream"):
-                raise ValueError("it is not a stream of events")
+        async with contextlib.aclosing(self._chunks(body)) as chunks:
             while not (cut := reader.chars > request.max_reply_chars):
                 # The socket's own timeout would be kept alive by pings.
                 async with asyncio.timeout(self.timeout):
@@ -161,16 +217,46 @@ class RemoteModel(Model):
                     break
                 try:
                     events = list(reader.feed(chunk))
-                except (AttributeError, KeyError, TypeError) as error:
+                except WRONG_SHAPE as error:
                     raise ValueError(f"a chunk has an unknown shape: {error}") from None
                 for event in events:
                     yield event
+        self.context_length = min(self.context_length, self._full_context_length())
         for event in reader.end(cut):
             if isinstance(event, Metadata) and not self._at_vendor:
                 await self._check_whole(
                     request, event.usage.input_tokens if event.usage else 0, reader
                 )
             yield event
+
+    def _full_context_length(self) -> int:
+        """The lesser of what the user and the server say, or a guess if neither does."""
+        stated = filter(None, (self._given_context_length, self._limits.context_length))
+        guess = self.vendor_context_length if self._at_vendor else Model.context_length
+        return min(stated, default=guess)
+
+    async def _learn_limits(self) -> None:
+        """Requests that start together wait for one question."""
+        if self._must_ask:
+            session = self._session()
+            if session.asking is None or session.asking.done():
+                session.asking = asyncio.create_task(self._ask_limits())
+            await asyncio.shield(session.asking)
+
+    async def _ask_limits(self) -> None:
+        """Never fails: if something is wrong with the server, the request that follows says so."""
+        try:
+            async with asyncio.timeout(min(LIMITS_TIMEOUT_S, self.timeout)):
+                self._adopt(await self._fetch_limits())
+        except (StatusError, OSError, ValueError, *WRONG_SHAPE) as error:
+            if isinstance(error, ConnectionError) or getattr(error, "is_passing", False):
+                return
+        self._must_ask = False
+
+    def _adopt(self, limits: ServerLimits) -> None:
+        if limits not in (self._limits, ServerLimits()):
+            self._limits = limits
+            self.context_length = self._full_context_length()
 
     async def _check_whole(self, request: ModelRequest, tokens: int, reader: Reader) -> None:
         """Raise an overflow if the server counted so few `tokens` that it must have dropped some.
@@ -181,8 +267,7 @@ class RemoteModel(Model):
             self.context_length = self._truncation.context_length(below=self.context_length)
             raise self._dropped()
         # A larger count shows that an earlier guess was too low.
-        most = self._stated_context_length or Model.context_length
-        self.context_length = max(self.context_length, min(tokens, most))
+        self.context_length = max(self.context_length, min(tokens, self._full_context_length()))
 
     def _dropped(self) -> ContextWindowOverflowError:
         return ContextWindowOverflowError(
@@ -191,36 +276,32 @@ class RemoteModel(Model):
         )
 
     def _client(self) -> Any:
-        """Connections belong to an event loop, and close when its tasks are cancelled."""
-        import httpx2
+        return self._session().client
 
-        from loopl_actors.models.remote.http import bound
-
-        async def keep() -> None:
+    def _session(self) -> _Session:
+        async def keep(client: Any) -> None:
             try:
                 await loop.create_future()
             finally:
-                del self._clients[loop]
+                del self._sessions[loop]
                 await client.close()
 
-        if (loop := asyncio.get_running_loop()) not in self._clients:
-            # Unlike the SDK's own, this client follows no redirect, which could lead the key away.
-            http = httpx2.AsyncClient(
-                limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
-                event_hooks={
-                    "request": [] if self._at_vendor else [self._keep_secrets],
-                    "response": [bound],
-                },
-            )
-            client = self._new_client(
-                base_url=self.base_url,
-                api_key=self._key or "none",
-                max_retries=0,
-                timeout=httpx2.Timeout(None, connect=CONNECT_TIMEOUT_S),
-                http_client=http,
-            )
-            self._clients[loop] = client, loop.create_task(keep())
-        return self._clients[loop][0]
+        if (loop := asyncio.get_running_loop()) not in self._sessions:
+            client = self._new_client()
+            self._sessions[loop] = _Session(client, loop.create_task(keep(client)))
+        return self._sessions[loop]
+
+    def _http_options(self, httpx: ModuleType) -> dict[str, Any]:
+        """For a client of `httpx` or `httpx2`. A redirect could lead the key away."""
+        return {
+            "follow_redirects": False,
+            "timeout": httpx.Timeout(None, connect=CONNECT_TIMEOUT_S),
+            "limits": httpx.Limits(max_connections=None, max_keepalive_connections=20),
+            "event_hooks": {
+                "request": [] if self._at_vendor else [self._keep_secrets],
+                "response": [bounding(httpx, self.event_ends)],
+            },
+        }
 
     async def _keep_secrets(self, request: Any) -> None:
         for header in [name for name in request.headers if not PUBLIC_HEADERS.fullmatch(name)]:
@@ -238,25 +319,13 @@ def _origin(url: str) -> tuple[str, str, int | None]:
     raise ValueError("base_url must look like http://HOST:PORT/PATH, with no password or query")
 
 
-def _with_provider_ids(messages: Iterable[Message], span_turns: bool) -> Iterator[Message]:
-    """Each call and its result under the id that the provider gave, unless that is taken."""
-    sent: dict[str, str] = {}
-    taken: set[str] = set()
-
-    def renamed(block: Block) -> Block:
-        if isinstance(block, ToolUse):
-            free = block.provider_id and block.provider_id not in taken
-            sent[block.id] = block.provider_id if free else block.id
-            taken.add(sent[block.id])
-            return replace(block, id=sent[block.id])
-        if isinstance(block, ToolResult) and block.tool_use_id in sent:
-            return replace(block, tool_use_id=sent[block.tool_use_id])
-        return block
-
-    for message in messages:
-        if not span_turns:
-            taken.clear()
-        yield Message(message.role, [renamed(block) for block in message.content])
+def _merged(body: dict[str, Any], params: dict[str, Any]) -> dict[str, Any]:
+    """An object in `params` adds to the body's of the same name. `None` removes a field."""
+    merged = body | params
+    for key, value in params.items():
+        if isinstance(value, dict) and isinstance(body.get(key), dict):
+            merged[key] = _merged(body[key], value)
+    return {key: value for key, value in merged.items() if value is not None}
 
 
 def _completed(request: ModelRequest) -> ModelRequest:
@@ -268,10 +337,3 @@ def _completed(request: ModelRequest) -> ModelRequest:
     if messages and messages[-1].role == "assistant":
         messages += (Message("user", [TextBlock("Continue from where you stopped.")]),)
     return replace(request, system_prompt=prompt.strip(), messages=messages)
-
-
-def safe_name(name: str) -> str:
-    """A name or an id that both APIs take. Different ones stay different."""
-    if name and portable_name(name) == name:
-        return name
-    return f"{portable_name(name)[:55]}_{zlib.crc32(name.encode()):08x}"

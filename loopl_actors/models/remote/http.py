@@ -1,29 +1,32 @@
 """Bounds what is read from a server. The SDKs hold a whole event, or a whole error, in memory."""
 
-from collections.abc import AsyncIterator
-
-import httpx2
+from collections.abc import AsyncIterator, Awaitable, Callable
+from types import ModuleType
+from typing import Any
 
 MAX_EVENT_BYTES = 16 << 20
-EVENT_ENDS = (b"\n\n", b"\r\n\r\n", b"\r\r")
 
 
-async def bound(response: httpx2.Response) -> None:
-    """A response hook. Reading the body then raises `ValueError` past the limit."""
-    assert isinstance(response.stream, httpx2.AsyncByteStream)
-    response.stream = _Bounded(response.stream, is_events=response.is_success)
+def bounding(httpx: ModuleType, event_ends: tuple[bytes, ...]) -> Callable[[Any], Awaitable[None]]:
+    """A response hook for `httpx` or `httpx2`. Reading past the limit then raises `ValueError`."""
+    bounded = type("Bounded", (_Bounded, httpx.AsyncByteStream), {})
+
+    async def bound(response: Any) -> None:
+        response.stream = bounded(response.stream, event_ends if response.is_success else ())
+
+    return bound
 
 
-class _Bounded(httpx2.AsyncByteStream):
-    def __init__(self, stream: httpx2.AsyncByteStream, is_events: bool) -> None:
-        self._stream, self._is_events = stream, is_events
+class _Bounded:
+    def __init__(self, stream: Any, event_ends: tuple[bytes, ...]) -> None:
+        self._stream, self._event_ends = stream, event_ends
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
         held = 0
         async for data in self._stream:
             if (held := held + len(data)) > MAX_EVENT_BYTES:
                 raise ValueError(f"one event or error has over {MAX_EVENT_BYTES:,} bytes")
-            if self._is_events and any(end in data for end in EVENT_ENDS):
+            if any(end in data for end in self._event_ends):
                 held = 0
             yield data
 

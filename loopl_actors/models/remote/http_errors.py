@@ -6,7 +6,6 @@ import math
 import re
 import time
 from collections.abc import Mapping
-from types import ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -30,36 +29,67 @@ OVERFLOW = re.compile(
 SHARED_CACHE_FULL = re.compile(r"context size has been exceeded", re.I)
 # OpenAI's 429 for one request that is above the allowance of a whole minute. Waiting cannot help.
 OVER_ALLOWANCE = re.compile(r"request too large", re.I)
-FILTERED = re.compile(r"content[ _](filter|policy)", re.I)
+FILTERED = re.compile(r"content[ _](filter|policy)|(bio|cyber)_policy|policy_violation", re.I)
+# OpenAI says this with a 429 and Anthropic with a 400, though only paying helps.
+OUT_OF_CREDIT = re.compile(r"insufficient_quota|credit balance is too low")
 REMEDIES = {401: "check the key", 403: "check the key", 404: "check the model's name and base_url"}
 
 
+class StatusError(Exception):
+    """An error that a server sent. One within a stream comes with 200, and is given a status."""
+
+    def __init__(self, status: int, body: Any, headers: Mapping[str, str] | None = None) -> None:
+        # Gemini puts its error in a list.
+        body = body[0] if isinstance(body, list) and body else body
+        body = body.get("error", body) if isinstance(body, dict) else body
+        fields = body if isinstance(body, dict) else {"message": body}
+        self.code = f"{fields.get('code')} {fields.get('type')}"
+        self.message = str(fields.get("message") or body or "no reason given")
+        self.status, self.headers, self.in_stream = status, headers or {}, status == 200
+        if self.in_stream:
+            self.status = 400 if "invalid_" in self.code or FILTERED.search(self.code) else 500
+            self.status = fields["code"] if fields.get("code") in range(400, 600) else self.status
+
+    @property
+    def words(self) -> str:
+        return f"{self.code} {self.message:.2000}"
+
+    @property
+    def is_passing(self) -> bool:
+        """Whether the same request may succeed later."""
+        return self.status in (408, 409, 429) or (self.status >= 500 and self.status != 501)
+
+    def rejects(self, words: re.Pattern[str] | None) -> bool:
+        """Whether the request was turned down in these words, before any reply had begun."""
+        early = self.status in (400, 404, 422) and not self.in_stream
+        return bool(early and words and words.search(self.words))
+
+
 def classify(
-    error: Exception, sdk: ModuleType, url: str, key: str, timeout: float
+    error: Exception, url: str, key: str, timeout: float, remedies: Mapping[int, str]
 ) -> LooplError | None:
     """The loop's error, with `key` taken out. `None` stands for a request that was filtered."""
     host = urlsplit(url).netloc
-    if isinstance(error, ValueError):
-        why = _redacted(describe(error), key)
-        return ModelUnavailableError(f"{host} sent a bad reply ({why}); check base_url")
     if isinstance(error, TimeoutError):
         return ModelThrottledError(f"{host} was silent for {timeout:g} s")
-    if isinstance(error, OSError | sdk.APIConnectionError):
+    if isinstance(error, OSError):
         why = _redacted(describe(error.__cause__ or error), key)
         return ModelThrottledError(f"the connection to {host} failed ({why})")
-    status, code, message = _details(error)
-    said = f"{host} answered {status}: {_redacted(message, key)}"
-    if _overflowed(status, f"{code} {message:.2000}"):
+    if not isinstance(error, StatusError):
+        why = _redacted(describe(error), key)
+        return ModelUnavailableError(f"{host} sent a bad reply ({why}); check base_url")
+    status, said = error.status, f"{host} answered {error.status}: {_redacted(error.message, key)}"
+    if _overflowed(status, error.words):
         return ContextWindowOverflowError(said)
-    if status == 400 and FILTERED.search(f"{code} {message}"):
+    if status == 400 and FILTERED.search(error.words):
         return None
-    passing = status in (408, 409, 429) or (status >= 500 and status != 501)
-    if passing and "insufficient_quota" not in code:
-        headers = getattr(getattr(error, "response", None), "headers", {})
-        return ModelThrottledError(said, _retry_after(headers))
+    if OUT_OF_CREDIT.search(error.words):
+        return ModelUnavailableError(said)
+    if error.is_passing:
+        return ModelThrottledError(said, _retry_after(error.headers))
     if status in (400, 422):
         return RequestRejectedError(said)
-    remedy = REMEDIES.get(status)
+    remedy = remedies.get(status)
     if status in (401, 403) and not key:
         remedy = "no key was sent, so pass one as api_key (LOOPL_API_KEY for loopl)"
     return ModelUnavailableError(f"{said}; {remedy}" if remedy else said)
@@ -77,19 +107,6 @@ def _redacted(text: str, key: str) -> str:
     text = text.replace(key, "[key]") if key else text
     # Some servers quote both ends of a key, with stars between.
     return re.sub(r"\S*\*{4}\S*", "[key]", " ".join(clip(text, 500).split()))
-
-
-def _details(error: Any) -> tuple[int, str, str]:
-    """An API error's status, codes and message. One within a stream has no status of its own."""
-    # Gemini puts its error in a list.
-    body = error.body[0] if isinstance(error.body, list) and error.body else error.body
-    body = body.get("error", body) if isinstance(body, dict) else body
-    fields = body if isinstance(body, dict) else {"message": body}
-    status, code = getattr(error, "status_code", 200), f"{fields.get('code')} {fields.get('type')}"
-    if status == 200:
-        status = 400 if "invalid_request" in code else 500
-        status = fields["code"] if fields.get("code") in range(400, 600) else status
-    return status, code, str(fields.get("message") or body or "no reason given")
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

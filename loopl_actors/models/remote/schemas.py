@@ -7,6 +7,9 @@ the loop still checks arguments against.
 
 from typing import Any
 
+from loopl_actors.models.remote.history import safe_name
+from loopl_actors.protocol.content import ToolSpec
+from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.schema import MAX_INLINED, Schema, forms, map_subschemas, member, target
 
 DEFINITIONS = ("$defs", "definitions")
@@ -22,6 +25,18 @@ def portable(schema: Schema) -> Schema:
         for ref in waiting:
             definitions[rewriter.kept[ref]] = rewriter.rewrite(target(ref, schema), (ref,))
     return result | {"type": "object"} | ({"$defs": definitions} if definitions else {})
+
+
+def function_of(tool: ToolSpec) -> dict[str, Any]:
+    """A tool as OpenAI and Ollama describe one."""
+    parameters = {"type": "object", "properties": {}} | tool.input_schema
+    return {"name": safe_name(tool.name), "description": tool.description, "parameters": parameters}
+
+
+def enforced_schema(request: ModelRequest) -> Schema | None:
+    """On some servers a format rules out tool calls, and OpenAI takes one only for an object."""
+    schema = request.output_schema or {}
+    return portable(schema) if schema.get("type") == "object" and not request.tools else None
 
 
 def _one_object(alternatives: list[Schema]) -> Schema:
