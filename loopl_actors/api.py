@@ -5,6 +5,7 @@ from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.agent import Agent
 from loopl_actors.extras import MissingExtraError
 from loopl_actors.hooks import hook
+from loopl_actors.models.fallback import FallbackModel
 from loopl_actors.models.local.model import LocalModel
 from loopl_actors.models.remote.anthropic import AnthropicModel
 from loopl_actors.models.remote.ollama import OllamaModel
@@ -109,6 +110,7 @@ __all__ = [
     "Decided",
     "Done",
     "EventLoopError",
+    "FallbackModel",
     "Forget",
     "GetApprovals",
     "GetMessages",

@@ -17,6 +17,7 @@ from loopl_actors.protocol.events import (
     ForceStop,
     LoopWarning,
     MessageAdded,
+    ModelFallback,
     ModelLoading,
     ModelResponded,
     Reasoning,
@@ -45,6 +46,7 @@ __all__ = [
     "ForceStop",
     "LoopWarning",
     "MessageAdded",
+    "ModelFallback",
     "ModelLoading",
     "ModelResponded",
     "Reasoning",
@@ -67,6 +69,7 @@ AnyEvent: typing.TypeAlias = (
     | Reasoning
     | ToolUseStream
     | Discarded
+    | ModelFallback
     | ModelLoading
     | ModelResponded
     | MessageAdded

@@ -121,6 +121,8 @@ class _SpanRecorder:
                 self._end_chat(run, "context_overflow")
             case events.Throttle():
                 self._end_chat(run, "throttled")
+            case events.ModelFallback(name) if run.chat:
+                run.chat.set_attribute("gen_ai.response.model", name)
             case events.ModelResponded(stop_reason, usage) if run.chat:
                 run.chat.set_attribute("gen_ai.response.finish_reasons", [stop_reason])
                 run.chat.set_attributes(_tokens(usage) if usage else {})

@@ -63,6 +63,8 @@ def _notice(event: events.Event) -> str | None:
     match event:
         case events.Discarded():
             return "That attempt at a reply was discarded."
+        case events.ModelFallback(name, cause):
+            return f"Asking {name} in place of {cause}"
         case events.Throttle(delay, cause):
             return f"Trying again in {delay:g} s: {cause}"
         case events.ContextReduced(before, after):

@@ -31,7 +31,7 @@ class PartialMessage(msgspec.Struct, frozen=True):
 
 
 def fold(
-    reply: PartialMessage, event: stream.StreamEvent, max_chars: int = MAX_REPLY_CHARS
+    reply: PartialMessage, event: stream.ModelEvent, max_chars: int = MAX_REPLY_CHARS
 ) -> tuple[PartialMessage, events.Delta | None]:
     """The reply after an event, and the delta to pass on.
 
@@ -59,6 +59,8 @@ def fold(
             return replace(reply, parts=parts, block=None, chars=reply.chars + len(signature)), None
         case stream.MessageStop(stop_reason):
             return replace(reply, stop_reason=stop_reason), None
+        case stream.Fallback():
+            return PartialMessage(), None
         case stream.Metadata():
             return replace(reply, metadata=event), None
     return reply, None

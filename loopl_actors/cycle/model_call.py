@@ -9,7 +9,7 @@ from loopl_actors.cycle.state import Outcome
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import errors, events, hooks
 from loopl_actors.protocol.content import Message, ToolUse
-from loopl_actors.protocol.stream import Loading, StopReason
+from loopl_actors.protocol.stream import Fallback, Loading, StopReason
 
 # How many replies in a row may hold neither text nor a call before the run halts.
 MAX_EMPTY_REPLIES = 2
@@ -39,6 +39,10 @@ def on_streamed(ctx: StepContext, message: Streamed) -> Outcome | None:
             run.since = ctx.now  # Loading is not model time.
             ctx.emit(events.ModelLoading(*astuple(event)))
             continue
+        if isinstance(event, Fallback):
+            if run.partial.chars:
+                ctx.emit(events.Discarded())
+            ctx.emit(events.ModelFallback(event.name, event.cause))
         run.partial, delta = assembler.fold(run.partial, event, longest)
         if delta:
             ctx.emit(delta, run.spec)

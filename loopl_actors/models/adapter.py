@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
+import contextvars
 import inspect
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Literal
 
 from loopl_actors.protocol.model import Model, ModelRequest
@@ -45,18 +46,44 @@ async def _read_async(
 
 
 async def read_reply(model: Model, request: ModelRequest, take: Callable[[Any], bool]) -> None:
-    """As `read`, from async code and for a model of either kind. A sync one gets a thread."""
-    over = threading.Event()
+    """As `read`, from async code and for a model of either kind."""
+    async with contextlib.aclosing(events_of(model, request)) as events:
+        async for event in events:
+            if not take(event):
+                break
 
-    def start() -> Awaitable[None] | None:
-        return read(model.stream(request), lambda event: not over.is_set() and take(event))
+
+async def events_of(model: Model, request: ModelRequest) -> AsyncGenerator[Any, None]:
+    """The events of a model of either kind. A sync one runs on a thread."""
+    is_async = inspect.isasyncgenfunction(model.stream)
+    stream = model.stream(request) if is_async else await asyncio.to_thread(model.stream, request)
+    events = stream if isinstance(stream, AsyncIterator) else _from_thread(stream)
+    try:
+        async for event in events:
+            yield event
+    finally:
+        if hasattr(events, "aclose"):
+            await events.aclose()
+
+
+async def _from_thread(stream: Iterable[Any]) -> AsyncGenerator[Any, None]:
+    events, end, running = iter(stream), object(), threading.Lock()
+    in_context = contextvars.copy_context().run
+
+    def on_thread(function: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+        def call() -> Any:
+            # A generator cannot be closed while it runs.
+            with running:
+                return in_context(function, *args)
+
+        return asyncio.get_running_loop().run_in_executor(None, call)
 
     try:
-        is_async = inspect.isasyncgenfunction(model.stream)
-        if reading := start() if is_async else await asyncio.to_thread(start):
-            await reading
+        while (event := await on_thread(next, events, end)) is not end:
+            yield event
     finally:
-        over.set()
+        if hasattr(stream, "close"):
+            on_thread(stream.close)
 
 
 class ModelAdapter:

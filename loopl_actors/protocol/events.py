@@ -67,6 +67,13 @@ class ModelLoading(Event, frozen=True):
     warning: str | None = None
 
 
+class ModelFallback(Event, frozen=True):
+    """The model of this `name` is asked for the reply, in place of one that failed."""
+
+    name: str
+    cause: str = ""
+
+
 class ModelResponded(Event, frozen=True):
     stop_reason: StopReason
     usage: Usage | None

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from loopl_actors.protocol.content import Message, ToolSpec
-from loopl_actors.protocol.stream import Loading, StreamEvent
+from loopl_actors.protocol.stream import ModelEvent
 
 MAX_REPLY_CHARS = 4_000_000
 
@@ -36,9 +36,7 @@ class Model(ABC):
     context_length: int = 8192
 
     @abstractmethod
-    def stream(
-        self, request: ModelRequest
-    ) -> Iterator[StreamEvent | Loading] | AsyncIterator[StreamEvent | Loading]:
+    def stream(self, request: ModelRequest) -> Iterator[ModelEvent] | AsyncIterator[ModelEvent]:
         """Generate one reply; several calls may be under way at once.
 
         A generator runs on a pool thread, and is cancelled by being closed at its next `yield`.

@@ -1,4 +1,4 @@
-"""The six events that a model streams, and its progress while it loads.
+"""The six events that a model streams, and what it says of loading and of falling back.
 
 A reply is `MessageStart`, then for each block a `ContentBlockStart`, its deltas and a
 `ContentBlockStop`, then `MessageStop` and `Metadata`. Blocks do not interleave.
@@ -75,9 +75,18 @@ class Loading(msgspec.Struct, frozen=True, tag=True):
     warning: str | None = None
 
 
+class Fallback(msgspec.Struct, frozen=True, tag=True):
+    """What was streamed so far is void, and the reply starts over from the model of this `name`."""
+
+    name: str
+    cause: str = ""
+
+
 StreamEvent = (
     MessageStart | ContentBlockStart | ContentBlockDelta | ContentBlockStop | MessageStop | Metadata
 )
+
+ModelEvent = StreamEvent | Loading | Fallback
 
 
 class BlockWriter:

@@ -96,6 +96,8 @@ def _log(event: events.Event) -> None:
             name, fields = "model_responded", {"stop": stop_reason, "seconds": round(duration_s, 3)}
         case events.ToolFinished(use, result):
             name, fields = "tool_finished", {"call": use.id, "status": result.status}
+        case events.ModelFallback(model):
+            name, fields = "falling_back", {"model": model}
         case events.Throttle(delay):
             name, fields = "backing_off", {"seconds": delay}
         case events.ContextReduced(before, after):

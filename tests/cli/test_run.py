@@ -9,7 +9,7 @@ import pytest
 from loopl_actors import Agent, events
 from loopl_actors.testing import ScriptedModel
 from tests.cli.harness import HOSTILE, OBEYED, Terminal, call, exported, loopl, start
-from tests.support.mock_api import Anthropic, MockAPI
+from tests.support.mock_api import Anthropic, MockAPI, Ollama, OpenAI, Responses
 from tests.support.mock_hub import MockHub
 
 
@@ -78,6 +78,17 @@ def test_the_key_also_goes_to_a_server_that_the_environment_names(server):
     env = {"OPENAI_BASE_URL": server.url, "LOOPL_API_KEY": "ours", "OPENAI_API_KEY": "theirs"}
     done = loopl("run", "Hi", "--model", "openai:mock", env=env)
     assert (done.stdout, server.keys) == ("Hello.\n", ["Bearer ours"])
+
+
+@pytest.mark.parametrize(
+    ("prefix", "wire"),
+    [("ollama", Ollama), ("openai-responses", Responses), ("openai-chat", OpenAI)],
+)
+def test_a_prefix_chooses_the_api(api, prefix, wire):
+    api.replies.append(wire.say("Hello."))
+    env = {"OLLAMA_HOST": api.url, "OPENAI_BASE_URL": f"{api.url}/v1"}
+    done = loopl("run", "Hi", "--model", f"{prefix}:qwen3:8b", env=env)
+    assert (done.stdout, api.bodies[0]["model"]) == ("Hello.\n", "qwen3:8b")
 
 
 def test_a_cut_reply_is_no_answer_and_no_prompt_continues(server, tmp_path):

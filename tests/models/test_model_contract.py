@@ -8,14 +8,18 @@ import pytest
 from loopl_actors import (
     Agent,
     ContextWindowOverflowError,
+    FallbackModel,
     LocalModel,
     MaxTokensReachedError,
     Message,
     ModelRequest,
+    ModelUnavailableError,
+    OllamaModel,
     events,
     tool,
 )
-from tests.support.mock_api import STALL, Anthropic, OpenAI
+from loopl_actors.testing import ScriptedModel
+from tests.support.mock_api import STALL, WIRES, Anthropic
 
 LETTERS = {
     "MessageStart": "<",
@@ -25,6 +29,7 @@ LETTERS = {
     "MessageStop": ">",
     "Metadata": "m",
     "Loading": "",
+    "Fallback": "f",
 }
 MAX_TOKENS = 40
 
@@ -41,15 +46,19 @@ def local(smol_gguf):
         yield model
 
 
-@pytest.fixture(params=[None, OpenAI, Anthropic], ids=["local", "openai", "anthropic"])
+@pytest.fixture(params=["local", *WIRES, "fallback"])
 def model_that(request, api):
     """Gives the model. A mock is told to reply as a real model does."""
 
     def prepare(script):
-        if request.param is None:
+        if request.param == "local":
             return request.getfixturevalue("local")
-        api.replies += script(request.param)
-        return request.param.model(api, context_length=1024, max_tokens=MAX_TOKENS)
+        wire = Anthropic if request.param == "fallback" else request.param
+        api.replies += script(wire)
+        model = wire.model(api, context_length=1024, max_tokens=MAX_TOKENS)
+        if request.param == "fallback":
+            return FallbackModel(ScriptedModel(lambda _: ModelUnavailableError("gone")), model)
+        return model
 
     return prepare
 
@@ -62,7 +71,7 @@ def test_the_events_of_a_reply_come_in_order(model_that):
         return [event async for event in model.stream(request)]
 
     seen = asyncio.run(collect())
-    assert re.fullmatch(r"<(\(d+\))+>m", "".join(LETTERS[type(e).__name__] for e in seen))
+    assert re.fullmatch(r"(<f)?<(\(d+\))+>m", "".join(LETTERS[type(e).__name__] for e in seen))
     assert "Paris" in "".join(getattr(event, "delta", "") for event in seen)
     assert seen[-2].stop_reason == "end_turn"
     usage = seen[-1].usage
@@ -77,7 +86,8 @@ def test_a_tool_cycle(model_that):
     (use,) = result.messages[1].tool_uses
     assert (use.name, use.input) == ("weather", {"city": "Oslo"})
     assert "17" in result.text
-    assert result.metrics.cached_tokens > 0
+    # Ollama does not report it.
+    assert result.metrics.cached_tokens > 0 or isinstance(model, OllamaModel)
 
 
 def test_structured_output(model_that):

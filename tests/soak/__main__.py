@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 
 CHECKS = ("crashes", "children", "worker", "stops", "scale", "inputs", "senders", "forgets")
+# This one needs Ollama, and builds llama-server.
+ON_REQUEST = ("servers",)
 
 
 def run(name):
@@ -25,8 +27,10 @@ def run(name):
 
 
 def main(names):
-    if unknown := set(names) - set(CHECKS):
-        return f"there is no check named {min(unknown)}; choose from {', '.join(CHECKS)}"
+    if unknown := set(names) - {*CHECKS, *ON_REQUEST}:
+        return (
+            f"there is no check named {min(unknown)}; choose from {', '.join(CHECKS + ON_REQUEST)}"
+        )
     if len(names) == 1:
         return not run(names[0])
     # A process each, so that memory that one check has freed cannot hide another's growth.

@@ -15,7 +15,7 @@ from loopl_actors.models.adapter import ModelAdapter, read
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import checked, clean, new_call_id
 from loopl_actors.protocol.model import Model, ModelRequest
-from loopl_actors.protocol.stream import ContentBlockDelta, ContentBlockStart, Loading, StreamEvent
+from loopl_actors.protocol.stream import ContentBlockDelta, ContentBlockStart, ModelEvent
 from loopl_actors.runtime.children import CLOSE_TIMEOUT_S, Child, ChildDied
 from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.executor import Invocation, UserCodeExecutor
@@ -110,7 +110,7 @@ class _StreamReader:
     def _take(self, event: Any) -> bool:
         if isinstance(event, ContentBlockDelta):
             event = ContentBlockDelta(clean(event.delta))
-        elif isinstance(event, StreamEvent | Loading):
+        elif isinstance(event, ModelEvent):
             event = checked(event, type(event), "a stream event")
         else:
             raise TypeError(f"a model must yield stream events, not {type(event).__name__}")

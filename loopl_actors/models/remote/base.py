@@ -155,16 +155,16 @@ class RemoteModel(Model):
     async def stream(self, request: ModelRequest) -> AsyncGenerator[StreamEvent, None]:
         names = {history.safe_name(tool.name): tool.name for tool in request.tools}
         stamp = history.stamp_of(self.base_url, self.path, self.name)
-        signed = False
+        is_call = False
         yield MessageStart()
         await self._learn_limits()
         try:
             async with contextlib.aclosing(self._reply(self._prepared(request, stamp))) as events:
                 async for event in events:
                     if isinstance(event, ContentBlockStart):
-                        signed = event.kind != "text"
+                        is_call = event.kind == "tool_use"
                         event = replace(event, name=names.get(event.name, event.name))
-                    elif isinstance(event, ContentBlockStop) and signed:
+                    elif isinstance(event, ContentBlockStop) and (is_call or event.signature):
                         event = ContentBlockStop(stamp + event.signature)
                     yield event
             return

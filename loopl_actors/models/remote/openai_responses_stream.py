@@ -36,7 +36,7 @@ class EventReader:
         self._blocks = BlockQueue()
         # The items that have had a delta, by their place in the output.
         self._streamed: set[int] = set()
-        self._called = self._refused = False
+        self._called = self._reasoned = self._refused = False
         self._response: dict[str, Any] | None = None
 
     def feed(self, chunk: Any) -> Iterator[stream.StreamEvent]:
@@ -87,8 +87,11 @@ class EventReader:
         if index not in self._streamed:
             texts = (part.get("text") or part.get("refusal") or "" for part in parts)
             self._write(index, item.get("arguments") or "\n\n".join(texts))
+        self._reasoned |= item["type"] == "reasoning"
+        if not (self._reasoned or item.get("phase")):
+            self._blocks.pop((index, "fields"), None)  # An id goes back only with reasoning.
         signed = self._blocks.get((index, "fields"), self._blocks[index])
-        signed.signature = _signature(item)
+        signed.signature = "" if signed.start.kind == "text" else _signature(item)
         signed.stopped = self._blocks[index].stopped = True
         self.chars += len(signed.signature)
 

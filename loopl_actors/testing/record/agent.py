@@ -33,7 +33,14 @@ from loopl_actors.testing.scenario.yaml_reader import ScenarioError
 from loopl_actors.testing.scenario.yaml_writer import flow, save
 from loopl_actors.tools.decorator import by_name
 
-WATCHED = ("ModelCalled", "ApprovalNeeded", "ToolStarted", "ToolFinished", "Throttle")
+WATCHED = (
+    "ModelCalled",
+    "ModelFallback",
+    "ApprovalNeeded",
+    "ToolStarted",
+    "ToolFinished",
+    "Throttle",
+)
 UNFAITHFUL = (
     "# This is the real run's trace. A replay of the script alone differs, as it does if the run\n"
     "# relied on a conversation manager or on suspended runs, which a file cannot hold.\n"

@@ -14,7 +14,7 @@ from loopl_actors.protocol import commands, events
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import Message, clip
 from loopl_actors.protocol.hooks import BeforeModelCallEvent
-from loopl_actors.protocol.stream import Loading
+from loopl_actors.protocol.stream import Fallback
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.job import Job, PartialReply
@@ -182,9 +182,10 @@ class Recorder:
     def _hear_model(self, name: str, turn: Data, began: float, reply: Any) -> None:
         if isinstance(reply, PartialReply):
             for event in reply.events:
-                if not isinstance(event, Loading):
-                    so_far = turn.get("streamed", assembler.PartialMessage())
-                    turn["streamed"], _ = assembler.fold(so_far, event)
+                if isinstance(event, Fallback):
+                    turn.setdefault("fallback", []).append(event.name)
+                so_far = turn.get("streamed", assembler.PartialMessage())
+                turn["streamed"], _ = assembler.fold(so_far, event)
             return
         turn["takes"] = round(self.stamp(name) - began, 3)
         if reply.error:

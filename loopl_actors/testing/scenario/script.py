@@ -62,6 +62,7 @@ class Turn(Part, frozen=True):
     SHORT = "say"
 
     conversation: str | None = None
+    fallback: list[str] = []
     loading: float | None = None
     prefill: float = 0
     think: list[str] = []

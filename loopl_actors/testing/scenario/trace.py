@@ -37,6 +37,7 @@ KINDS = {
     "State": "state hook |",
     "CycleStarted": "cycle |",
     "ModelLoading": "| stage",
+    "ModelFallback": "name | cause",
     "ModelCalled": "| messages system_prompt tools output_schema changes",
     "Text": "delta |",
     "Reasoning": "delta |",

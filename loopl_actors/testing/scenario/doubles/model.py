@@ -32,6 +32,8 @@ class ModelDouble(Model):
         self._playback.note("ModelCalled", **self._playback.trace.of_request(request))
         turn = self._next_turn(self._playback.trace.name(request.conversation))
         parts = self._parts(turn)
+        for name in turn.fallback:
+            yield stream.Fallback(name, "scenario")
         if turn.loading is not None:
             yield stream.Loading("load", "scenario", 0)
             await pause(turn.loading)

@@ -1,0 +1,215 @@
+"""`FallbackModel` uses the first of its models that works."""
+
+import threading
+
+import pytest
+
+from loopl_actors import (
+    Agent,
+    AgentConfig,
+    ContextWindowOverflowError,
+    EventLoopError,
+    FallbackModel,
+    Message,
+    ModelCrashedError,
+    ModelThrottledError,
+    ModelUnavailableError,
+    RequestRejectedError,
+    Retry,
+    SummarizingConversationManager,
+    ToolUse,
+    events,
+)
+from loopl_actors.testing import RecordingAgent, ScriptedModel, replay
+from tests.models.test_remote_models import drain, over
+from tests.support.mock_api import DROP, STALL, WIRES, OpenAI
+
+DOWN = ModelUnavailableError("gone")
+
+
+def named(name, script, **options):
+    model = ScriptedModel(script, **options)
+    model.name = name
+    return model
+
+
+def told(seen):
+    """What a client hears of the replies."""
+    kinds = events.Text, events.Discarded, events.ModelFallback, events.Throttle
+    words = (getattr(e, "delta", type(e).__name__) for e in seen if isinstance(e, kinds))
+    return list(words)
+
+
+@pytest.mark.parametrize("error", [DOWN, ModelThrottledError("gone"), ModelCrashedError("gone")])
+def test_it_moves_on_at_once_and_discards_what_was_streamed(error):
+    ran = []
+
+    def pay():
+        ran.append(1)
+
+    first = named("a", [ToolUse("pay"), ["Half", ToolUse("pay"), error]])
+    with Agent(FallbackModel(first, named("b", ["Paid."])), tools=[pay]) as agent:
+        seen = list(agent.stream("go"))
+    assert told(seen) == ["Half", "Discarded", "ModelFallback", "Paid."]
+    (moved,) = (event for event in seen if isinstance(event, events.ModelFallback))
+    assert (moved.name, moved.cause) == ("b", "a: gone")
+    assert events.decode(events.encode(moved)) == moved
+    assert (ran, seen[-1].result.messages[-1]) == ([1], Message("assistant", "Paid."))
+
+
+@over(*WIRES)
+def test_a_connection_that_drops_in_a_reply(wire, api):
+    api.replies.append([*wire.say("Wr", "ong")[:3], DROP])
+    with Agent(FallbackModel(wire.model(api), ScriptedModel(["Right"]))) as agent:
+        assert told(agent.stream("go"))[-3:] == ["Discarded", "ModelFallback", "Right"]
+
+
+@pytest.mark.parametrize(
+    ("cooldown", "error", "then"),
+    [
+        (3600, DOWN, ["ModelFallback", "b"]),
+        (0, DOWN, ["a"]),
+        (0, ModelThrottledError(retry_after=3600), ["ModelFallback", "b"]),
+    ],
+)
+def test_the_first_is_tried_again_later(cooldown, error, then):
+    model = FallbackModel(ScriptedModel([error, "a"]), ScriptedModel(["b", "b"]), cooldown=cooldown)
+    with Agent(model) as agent:
+        assert [told(agent.stream("go")) for _ in range(2)] == [["ModelFallback", "b"], then]
+
+
+def test_one_request_finds_out_whether_the_first_is_back(hang, monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("loopl_actors.models.fallback.monotonic", lambda: now[0])
+
+    def slowly():
+        hang()
+        yield "a"
+
+    model = FallbackModel(ScriptedModel([DOWN, slowly(), "a"]), ScriptedModel(lambda _: "b"))
+    with Agent(model) as agent:
+        agent("go")
+        now[0] = 61
+        probe = threading.Thread(target=agent, args=["go"], kwargs={"conversation": "probe"})
+        probe.start()
+        hang.reached()
+        assert agent("go").text == "b"
+        hang.release()
+        probe.join()
+        assert agent("go").text == "a"
+
+
+def test_when_all_fail_the_loop_backs_off_and_each_is_tried_again():
+    first, second = named("a", [ModelThrottledError("busy", 7), "ok"]), named("b", [DOWN])
+    config = AgentConfig(retry=Retry(initial_delay=0, max_delay=0))
+    with Agent(FallbackModel(first, second), config=config) as agent:
+        seen = list(agent.stream("go"))
+    assert told(seen) == ["ModelFallback", "Throttle", "ok"]
+    assert [e.cause for e in seen if isinstance(e, events.Throttle)] == ["a: busy; b: gone"]
+
+
+def test_what_a_later_model_rejects_waits_for_the_first():
+    second = ScriptedModel(lambda _: RequestRejectedError("no tools"))
+    with Agent(FallbackModel(ScriptedModel([DOWN, "ok"]), second)) as agent:
+        with pytest.raises(EventLoopError, match=r"gone.*no tools"):
+            agent("go", run_id="r")
+        assert agent("go", run_id="r").text == "ok"
+
+
+@pytest.mark.parametrize(
+    "error", [RequestRejectedError("bad top_p"), ContextWindowOverflowError(), KeyError()]
+)
+def test_no_other_error_sends_a_request_elsewhere(error):
+    second = ScriptedModel(["b"])
+    with pytest.raises(type(error)):
+        drain(FallbackModel(ScriptedModel([error]), second))
+    assert not second.requests
+
+
+def test_the_window_is_cut_for_a_smaller_model_only_once_that_is_used():
+    def small(request):
+        fits = sum(len(message.text) for message in request.messages) < 4000
+        return request.messages[-1].text if fits else ContextWindowOverflowError()
+
+    first = ScriptedModel([*["word " * 500] * 5, DOWN], context_length=100_000)
+    model = FallbackModel(first, ScriptedModel(small, context_length=1000))
+    with Agent(model) as agent:
+        for _ in range(5):
+            agent("go")
+        assert (model.context_length, len(agent.messages())) == (100_000, 10)
+        assert (agent("The task").text, model.context_length) == ("The task", 1000)
+
+
+def test_a_summary_holds_nothing_of_the_model_that_failed():
+    writer = FallbackModel(
+        ScriptedModel(lambda _: ["WRONG", DOWN]), ScriptedModel(lambda _: "NOTE")
+    )
+    config = AgentConfig(conversation_manager=SummarizingConversationManager(writer))
+    with Agent(ScriptedModel(lambda _: "word " * 200, 1000), config=config) as agent:
+        for _ in range(5):
+            agent("go")
+        window = str(agent.messages())
+    assert "NOTE" in window and "WRONG" not in window
+
+
+def test_stop_closes_the_stream_of_the_model_in_use(api, hang):
+    closed = threading.Event()
+
+    class Plain:
+        def stream(self, request):
+            try:
+                for event in ScriptedModel([["a", ToolUse("f")]]).stream(request):
+                    yield event
+                    if hasattr(event, "delta"):
+                        hang()
+            finally:
+                closed.set()
+
+    api.replies.append([*OpenAI.say("a", "b")[:3], STALL])
+    for second in (OpenAI.model(api), Plain()):
+        with Agent(FallbackModel(ScriptedModel([DOWN]), second)) as agent:
+            for event in agent.stream("go"):
+                if isinstance(event, events.Text):
+                    agent.stop()
+            assert event.result.reason == "cancelled"
+            if isinstance(second, Plain):
+                hang.release()
+            assert (closed if isinstance(second, Plain) else api.hung_up).wait(30)
+
+
+def test_every_model_is_opened_told_to_forget_and_closed():
+    calls = []
+
+    class Noting(ScriptedModel):
+        def open(self):
+            calls.append("open")
+
+        def forget(self, conversation, store):
+            calls.append(conversation)
+
+        def close(self):
+            calls.append("close")
+            raise OSError("stuck")
+
+    with Agent(FallbackModel(Noting(["a"]), Noting([]))) as agent:
+        agent("go", conversation="secret")
+        agent.forget("secret")
+    assert calls == ["open", "open", "secret", "secret", "close", "close"]
+
+
+def test_a_recording_replays_the_fallback_and_the_reply_that_was_kept(tmp_path):
+    model = FallbackModel(named("a", [["Half", DOWN]]), named("b", [DOWN]), named("c", ["Whole."]))
+    with RecordingAgent(path := tmp_path / "run.yaml", model) as agent:
+        agent("go")
+    report = replay(path)
+    assert report.passed and "Half" not in path.read_text()
+    assert [e.fields["name"] for e in report.trace if e.kind == "ModelFallback"] == ["b", "c"]
+
+
+def test_bad_settings_are_refused_at_once():
+    model = ScriptedModel([])
+    for models in ([model], [[model, model]], [model, "ollama:m"], [model, ScriptedModel]):
+        with pytest.raises(TypeError, match=r"two or more models|is not a model"):
+            FallbackModel(*models)
+    with pytest.raises(ValueError, match="cooldown"):
+        FallbackModel(model, model, cooldown=-1)
