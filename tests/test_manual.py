@@ -125,7 +125,7 @@ def environment(tiny_gguf):
     ours = {k: v for k, v in os.environ.items() if not re.search("(?i)_proxy$|_API_KEY$", k)}
     with contextlib.closing(MockAPI()) as api:
         yield ours | {
-            "PYTHONPATH": str(ROOT / "tests/examples"),
+            "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/examples"), str(ROOT)]),
             "MOCK_API": api.url,
             "TINY_GGUF": str(tiny_gguf),
             "HF_HUB_OFFLINE": "1",
