@@ -17,6 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.actors import messages
+from loopl_actors.actors.conversation.deadlines import DeadlineTimer
 from loopl_actors.actors.conversation.jobs import RunJobs
 from loopl_actors.actors.conversation.live_runs import LiveRuns
 from loopl_actors.actors.conversation.runner import ConversationRunner, Pending
@@ -90,6 +91,7 @@ class Supervisor(Actor):
             self._start_children(store, resources)
             self._resources = resources.pop_all()
         self._scope, self._subscribers = contextvars.copy_context(), Subscribers()
+        self._deadlines = DeadlineTimer(self._children)
         self._runners: dict[str, ConversationRunner] = {}
         # The latest lookup under way for each approval, or for "" if it is a `Resume`'s.
         self._lookups: dict[str, Lookup] = {}
@@ -188,7 +190,7 @@ class Supervisor(Actor):
         match command:
             case commands.Decide(approval_id):
                 decide = partial(self._decide, command)
-                self._look_up(command, approval_id, queries.LocateApproval(approval_id), decide)
+                self._look_up(command, approval_id, queries.LocateWait(approval_id), decide)
             case commands.GetStatus():
                 answer(command, self._status())
             case commands.GetApprovals():

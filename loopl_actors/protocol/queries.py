@@ -11,7 +11,7 @@ import msgspec
 from loopl_actors.protocol.answers import ConversationInfo, RunInfo
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.events import ApprovalNeeded
-from loopl_actors.protocol.records import Batch, Snapshot
+from loopl_actors.protocol.records import Batch, Snapshot, Wait
 from loopl_actors.protocol.result import AgentResult
 
 Reply = TypeVar("Reply", covariant=True)
@@ -81,10 +81,17 @@ class FindApprovals(SlowQuery[tuple[ApprovalNeeded, ...]], frozen=True):
     now: float
 
 
-class LocateApproval(Query[str | None], frozen=True):
-    """The conversation that asked for an approval, even one that is over."""
+class LocateWait(Query[str | None], frozen=True):
+    """The conversation of a wait, even of an approval that is over."""
 
-    approval_id: str
+    id: str
+
+
+class FindWaits(Query[tuple[Wait, ...]], frozen=True):
+    """Up to `limit` waits that have a deadline, in the order of deadline and id, from `first`."""
+
+    first: tuple[float, str]
+    limit: int
 
 
 class FindErasable(SlowQuery[tuple[str, ...]], frozen=True):

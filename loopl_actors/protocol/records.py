@@ -4,7 +4,8 @@ These structs are the store's format: a change that old rows cannot decode into 
 """
 
 import enum
-from typing import Any
+import math
+from typing import Any, Literal
 
 import msgspec
 
@@ -201,6 +202,21 @@ class SaveCall(msgspec.Struct, frozen=True):
     call: Call
 
 
+WaitKind = Literal["approval", "result", "sub-agent", "time limit", "schedule"]
+
+
+class Wait(msgspec.Struct, frozen=True):
+    """Something that a conversation waits for, until `deadline` in seconds since the epoch.
+
+    Its `id` is unique in the store. As a write, it replaces the wait that has the same id.
+    """
+
+    id: str
+    conversation: str
+    kind: WaitKind
+    deadline: float = math.inf
+
+
 class SaveWindowState(msgspec.Struct, frozen=True):
     pinned: tuple[int, ...] = msgspec.field(name="task")
     estimate: TokenEstimate = msgspec.field(name="gauge")
@@ -215,6 +231,7 @@ Write = (
     | KeepMessages
     | SetWindow
     | SaveCall
+    | Wait
     | SaveWindowState
 )
 

@@ -116,6 +116,11 @@ class ChildSupervisor:
         job = self.new_job(None, lambda _: callback(), conversation)
         return self.clock.call_later(delay, lambda: job.finish(None))
 
+    def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
+        """As `Clock.call_at`, but the callback runs in the supervisor."""
+        job = self.new_job(None, lambda _: callback())
+        return self.clock.call_at(time, lambda: job.finish(None))
+
     def send(self, child: type[Child[Message]], job: Job[Message]) -> None:
         self.in_flight[job] = child
         self.tell(child, job)

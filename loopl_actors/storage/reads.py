@@ -137,7 +137,7 @@ def conversations(query: queries.FindConversations, db: Connection) -> tuple[Con
 @answer.register
 def approvals(query: queries.FindApprovals, db: Connection) -> tuple[ApprovalNeeded, ...]:
     sql = """SELECT call FROM calls c
-        WHERE EXISTS (SELECT 1 FROM approvals a WHERE a.conversation = c.conversation)"""
+        WHERE EXISTS (SELECT 1 FROM waits w WHERE w.conversation = c.conversation)"""
     calls = (decode(call, type=Call) for (call,) in db.execute(sql))
     asked = (
         c.approval for c in calls if c.stage is Stage.ASKING and c.approval and c.allowed is None
@@ -146,10 +146,16 @@ def approvals(query: queries.FindApprovals, db: Connection) -> tuple[ApprovalNee
 
 
 @answer.register
-def locate_approval(query: queries.LocateApproval, db: Connection) -> str | None:
-    sql = "SELECT conversation FROM approvals WHERE id = ?"
-    found = db.execute(sql, (query.approval_id,)).fetchone()
+def locate_wait(query: queries.LocateWait, db: Connection) -> str | None:
+    found = db.execute("SELECT conversation FROM waits WHERE id = ?", (query.id,)).fetchone()
     return found[0] if found else None
+
+
+@answer.register
+def waits(query: queries.FindWaits, db: Connection) -> tuple[records.Wait, ...]:
+    sql = """SELECT id, conversation, kind, deadline FROM waits
+        WHERE deadline IS NOT NULL AND (deadline, id) >= (?, ?) ORDER BY deadline, id LIMIT ?"""
+    return tuple(records.Wait(*row) for row in db.execute(sql, (*query.first, query.limit)))
 
 
 @answer.register

@@ -1,6 +1,7 @@
 """The SQL that commits a batch, and that of each write in `protocol.records`."""
 
 import contextlib
+import math
 import zlib
 from collections.abc import Sequence
 from typing import assert_never
@@ -97,9 +98,12 @@ def _write(db: Connection, name: str, write: records.Write) -> None:
                 ON CONFLICT (conversation, position) DO UPDATE SET call = excluded.call"""
             db.execute(sql, (name, index, _json(call)))
             if call.approval:
-                sql = """INSERT INTO approvals (id, conversation) VALUES (?, ?)
-                    ON CONFLICT (id) DO UPDATE SET conversation = excluded.conversation"""
-                db.execute(sql, (call.approval.approval_id, name))
+                _write(db, name, records.Wait(call.approval.approval_id, name, "approval"))
+        case records.Wait(wait_id, _, kind, deadline):
+            sql = """INSERT INTO waits (id, conversation, kind, deadline) VALUES (?, ?, ?, ?)
+                ON CONFLICT (id) DO UPDATE
+                SET conversation = excluded.conversation, deadline = excluded.deadline"""
+            db.execute(sql, (wait_id, name, kind, None if deadline == math.inf else deadline))
         case records.SaveWindowState():
             db.execute("UPDATE conversations SET marks = ? WHERE id = ?", (_json(write), name))
         case _:

@@ -32,7 +32,12 @@ class VirtualClock:
             return self._timers.add(self._after(max(delay, 0)), callback)
 
     def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
-        return self.call_later(time - self._now, callback)
+        """A time that has come fires at once, since the test may have advanced past it already."""
+        with self.changed:
+            if round(time, 6) > self._now:
+                return self.call_later(time - self._now, callback)
+        callback()
+        return lambda: None
 
     def close(self) -> None:
         pass
@@ -75,6 +80,9 @@ class DeterministicScheduler(VirtualClock):
     def _clear(self) -> None:
         queues = (TimerQueue(self.changed) for _ in range(4))
         self._timers, self._starting, self._replies, self._sleeping = queues
+
+    def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
+        return self.call_later(time - self._now, callback)
 
     def hold_replies(self, job: Job[object]) -> None:
         """Keep a job's replies for their turn. A job that is `busy` is so until it replies."""

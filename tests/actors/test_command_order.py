@@ -16,7 +16,7 @@ from loopl_actors import (
     events,
     tool,
 )
-from loopl_actors.protocol.queries import FindUnfinished, LocateApproval
+from loopl_actors.protocol.queries import FindUnfinished, LocateWait
 from loopl_actors.storage.sqlite.store import SQLiteStore
 from tests.soak.kit import Hang
 
@@ -34,7 +34,7 @@ def send_at_once(monkeypatch):
         read = SQLiteStore.read
 
         def slow(store, query):
-            if isinstance(query, LocateApproval | FindUnfinished):
+            if isinstance(query, LocateWait | FindUnfinished):
                 hang()
             return read(store, query)
 

@@ -185,11 +185,16 @@ def test_open_approvals_are_listed_and_closed_ones_are_still_located(store):
     assert [each.approval_id for each in store.read(q.FindApprovals(5))] == ["soon", "late"]
     commit(store, "c", r.SaveCall(0, asking("brief", 9)), say("the results"))
     assert store.read(q.FindApprovals(5)) == ()
-    assert [store.read(q.LocateApproval(each)) for each in ("late", "brief", "?")] == [
-        "c",
-        "c",
-        None,
-    ]
+    assert [store.read(q.LocateWait(each)) for each in ("late", "brief", "?")] == ["c", "c", None]
+
+
+def test_waits_are_read_in_pages_by_deadline(store):
+    deadlines = {"b": 5.0, "a": 5.0, "first": 1.0, "moved": 2.0}
+    commit(store, "c", *(r.Wait(name, "c", "result", time) for name, time in deadlines.items()))
+    commit(store, "c", r.Wait("moved", "c", "result", 9.0), r.Wait("over", "c", "approval"))
+    assert [wait.id for wait in store.read(q.FindWaits((0, ""), 2))] == ["first", "a"]
+    assert [wait.id for wait in store.read(q.FindWaits((5, "b"), 9))] == ["b", "moved"]
+    assert store.read(q.LocateWait("over")) == "c"
 
 
 def test_a_family_is_erased_whole_once_none_of_it_runs(store):
