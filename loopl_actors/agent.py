@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
+from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
 import pykka
@@ -16,7 +17,7 @@ from loopl_actors.mailbox import Mailbox
 from loopl_actors.protocol import answers, commands
 from loopl_actors.protocol.commands import Command, Prompt, Recipient
 from loopl_actors.protocol.config import AgentConfig
-from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.content import Message, StoredMessage
 from loopl_actors.protocol.errors import RefusedError
 from loopl_actors.protocol.events import ApprovalNeeded, Event, ForceStop, Terminal
 from loopl_actors.protocol.model import Model
@@ -176,17 +177,28 @@ class Agent:
         """The window: what the model sees."""
         return list(self._ask(commands.GetMessages, conversation).messages)
 
-    def history(self, conversation: str = "default") -> list[Message]:
-        """Every message that the conversation has held."""
+    def history(self, conversation: str = "default") -> list[StoredMessage]:
+        """Every message that the conversation has held, each with its `time`."""
         return list(self._ask(commands.GetMessages, conversation, history=True).messages)
 
     def replace_messages(self, conversation: str, messages: Sequence[Message]) -> None:
         self._ask(commands.ReplaceMessages, conversation, messages)
 
     def runs(
-        self, conversation: str | None = None, run_id: str | None = None, limit: int | None = None
+        self,
+        conversation: str | None = None,
+        run_id: str | None = None,
+        limit: int | None = None,
+        *,
+        state: commands.RunState | None = None,
+        since: datetime | float | None = None,
+        until: datetime | float | None = None,
+        before: str | None = None,
     ) -> list[answers.RunInfo]:
-        return list(self._ask(commands.GetRuns, conversation, run_id=run_id, limit=limit).runs)
+        """The newest `limit` runs that match, oldest first. `GetRuns` explains the filters."""
+        filters = {"state": state, "since": since, "until": until, "before": before}
+        found = self._ask(commands.GetRuns, conversation, run_id=run_id, limit=limit, **filters)
+        return list(found.runs)
 
     def conversations(self, idle_for: float = 0) -> list[answers.ConversationInfo]:
         return list(self._ask(commands.ListConversations, idle_for).conversations)

@@ -51,6 +51,7 @@ from loopl_actors.protocol.config import (
 from loopl_actors.protocol.content import (
     Message,
     ReasoningBlock,
+    StoredMessage,
     TextBlock,
     ToolResult,
     ToolSpec,
@@ -154,6 +155,7 @@ __all__ = [
     "Status",
     "Stop",
     "StoreError",
+    "StoredMessage",
     "StreamEvent",
     "Subscribe",
     "SummarizingConversationManager",

@@ -198,8 +198,8 @@ class Supervisor(Actor):
             case commands.ListConversations(idle_for):
                 since = now - idle_for if idle_for else math.inf
                 self._query(command, queries.FindConversations(since), answers.Conversations)
-            case commands.GetRuns(None, _, run_id, limit):
-                self._query(command, queries.FindRuns(None, run_id, limit), self._with_live_state)
+            case commands.GetRuns(None):
+                self._after_lookups(partial(self._list_runs, command))
             case commands.Forget():
                 if not self._accepting:
                     raise RefusedError(SHUTTING_DOWN)
@@ -249,9 +249,17 @@ class Supervisor(Actor):
             for command in outgoing:
                 self._route(command.conversation, command)
 
-    def _with_live_state(self, runs: Runs) -> answers.Runs:
-        found = ((run, self._runners.get(run.conversation)) for run in runs)
-        return answers.Runs(tuple(at.with_live_state(run) if at else run for run, at in found))
+    def _live_states(self) -> dict[RunRef, commands.RunState]:
+        return dict(pair for each in self._runners.values() for pair in each.live_states().items())
+
+    def _list_runs(self, command: commands.GetRuns) -> None:
+        def with_newer_states(runs: Runs) -> answers.Runs:
+            live = self._live_states()
+            states = ((run, live.get(RunRef(run.conversation, run.run_id))) for run in runs)
+            runs = (replace(r, state=state) if state and not r.result else r for r, state in states)
+            return answers.Runs(tuple(run for run in runs if command.state in (None, run.state)))
+
+        self._query(command, queries.FindRuns.of(command, self._live_states()), with_newer_states)
 
     def _status(self) -> answers.Status:
         states = [runner.state for runner in self._runners.values() if runner.state]
@@ -312,7 +320,8 @@ class Supervisor(Actor):
 
     def _on_resume(self, command: commands.Resume, scope: contextvars.Context) -> None:
         def pick_up(unfinished: Runs, lookup: Lookup) -> None:
-            runs = [r for r in self._with_live_state(unfinished).runs if r.state == "suspended"]
+            live = self._live_states()
+            runs = [run for run in unfinished if RunRef(run.conversation, run.run_id) not in live]
             answer(command, answers.Runs(tuple(runs)))
             why = "its conversation was forgotten before it was resumed"
             for run in runs:

@@ -10,8 +10,9 @@ import msgspec
 from loopl_actors.cli import formatting
 from loopl_actors.cli.terminal import write
 from loopl_actors.protocol.answers import ConversationInfo
+from loopl_actors.protocol.content import StoredMessage
 from loopl_actors.protocol.errors import LooplError
-from loopl_actors.protocol.queries import FindConversations, ReadHistory
+from loopl_actors.protocol.queries import FindConversations, ReadStoredMessages
 from loopl_actors.storage import read_store
 
 PAGE = 500
@@ -32,8 +33,13 @@ def show_conversation(store: Path, name: str, last: int | None, json: bool) -> N
         raise LooplError(f"{store} has no conversation {name!r}; leave the name out to list them")
     # The store is closed between pages, so that a pager left open holds up no writer.
     for first in range(max(count - last, 0) if last else 0, count, PAGE):
-        page = read_store(store, ReadHistory(name, first, min(first + PAGE, count)))
-        _print(map(_json, page) if json else (t for m in page for t in formatting.transcript(m)))
+        page = read_store(store, ReadStoredMessages(name, first, min(first + PAGE, count)))
+        _print(map(_json, page) if json else (line for each in page for line in _lines(each)))
+
+
+def _lines(message: StoredMessage) -> Iterable[str]:
+    when = "" if message.time is None else time.strftime("%F %T  ", time.localtime(message.time))
+    return (when + text for text in formatting.transcript(message))
 
 
 def _row(info: ConversationInfo) -> str:

@@ -8,7 +8,10 @@ import threading
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Literal
 
+from msgspec.structs import replace
+
 from loopl_actors.protocol.model import Model, ModelRequest
+from loopl_actors.protocol.stream import Metadata, Usage
 
 
 def read(
@@ -45,6 +48,14 @@ async def _read_async(
                 await asyncio.sleep(0.001)
 
 
+def attributed(event: Any, model: Model) -> Any:
+    """The event, with the model's `name` on its usage, unless that names a model already."""
+    if isinstance(event, Metadata) and isinstance(usage := event.usage, Usage) and not usage.model:
+        name = getattr(model, "name", "")
+        return replace(event, usage=replace(usage, model=name if isinstance(name, str) else ""))
+    return event
+
+
 async def read_reply(model: Model, request: ModelRequest, take: Callable[[Any], bool]) -> None:
     """As `read`, from async code and for a model of either kind."""
     async with contextlib.aclosing(events_of(model, request)) as events:
@@ -60,7 +71,7 @@ async def events_of(model: Model, request: ModelRequest) -> AsyncGenerator[Any, 
     events = stream if isinstance(stream, AsyncIterator) else _from_thread(stream)
     try:
         async for event in events:
-            yield event
+            yield attributed(event, model)
     finally:
         if hasattr(events, "aclose"):
             await events.aclose()

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from loopl_actors.protocol.commands import Command
+from loopl_actors.protocol.commands import Command, RunState
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.errors import LooplError
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
@@ -33,15 +33,22 @@ class Messages(msgspec.Struct, frozen=True):
 
 
 class RunInfo(msgspec.Struct, frozen=True):
-    """A finished run has its `result`, without the `messages`. A sub-agent's has a `parent`."""
+    """A finished run has its `result`, without the `messages`. A sub-agent's has a `parent`.
+
+    It was accepted at `created` and finished at `ended`, in seconds since the epoch. Pass `cursor`
+    as `GetRuns.before` to list the runs before it.
+    """
 
     conversation: str
     run_id: str
-    state: Literal["queued", "running", "suspended", "finished"]
+    state: RunState
     text: str | None
     context: Any
     result: AgentResult | None
     parent: RunRef | None = None
+    created: float | None = None
+    ended: float | None = None
+    cursor: str = ""
 
 
 class Runs(msgspec.Struct, frozen=True):

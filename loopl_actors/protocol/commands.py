@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol, get_type_hints
+from datetime import datetime
+from typing import Any, Literal, Protocol, get_args, get_type_hints
 
 import msgspec
 from msgspec.structs import force_setattr
@@ -10,6 +11,7 @@ from msgspec.structs import force_setattr
 from loopl_actors.protocol.config import RunOptions, require_positive
 from loopl_actors.protocol.content import Message, checked, clean, new_id
 from loopl_actors.protocol.hooks import Hook
+from loopl_actors.protocol.times import Cursor, seconds
 
 MAX_NAME_CHARS = 1000
 
@@ -153,17 +155,35 @@ class ReplaceMessages(Command, frozen=True):
         self._check(messages=tuple[Message, ...])
 
 
+RunState = Literal["queued", "running", "suspended", "finished"]
+
+
 class GetRuns(Command, frozen=True):
-    """The runs, or the newest `limit` of them, oldest first. Answer: `Runs`."""
+    """The runs that match, or the newest `limit` of them, oldest first. Answer: `Runs`.
+
+    They were accepted at `since` or later, and before `until`. For the next page, `before` is the
+    `cursor` of this page's first run.
+    """
 
     conversation: str | None = None
     reply_to: Recipient | None = None
     run_id: str | None = None
     limit: int | None = None
+    state: RunState | None = None
+    since: datetime | float | None = None
+    until: datetime | float | None = None
+    before: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "limit", whole=True)
+        if self.state not in (None, *(states := get_args(RunState))):
+            raise ValueError(f"GetRuns.state must be one of {states}, not {self.state!r:.60}")
+        for name in ("since", "until"):
+            if (moment := getattr(self, name)) is not None:
+                force_setattr(self, name, seconds(moment, name))
+        if self.before is not None:
+            Cursor.parse(self.before)
 
 
 class GetApprovals(Command, frozen=True):

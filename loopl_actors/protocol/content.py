@@ -167,6 +167,25 @@ class Message(msgspec.Struct, frozen=True):
         return tuple(block for block in self.content if isinstance(block, ToolResult))
 
 
+class StoredMessage(Message, frozen=True, eq=False):
+    """A message of a history, which equals any `Message` of the same role and content.
+
+    `time` is when it was stored, in seconds since the epoch, unless that was before format 3.
+    """
+
+    time: float | None = None
+
+    def __eq__(self, other: object) -> bool:
+        own = self.role, self.content
+        return isinstance(other, Message) and own == (other.role, other.content)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(Message(self.role, self.content))
+
+
 class ToolSpec(msgspec.Struct, frozen=True):
     """A tool as the model sees it."""
 

@@ -4,13 +4,14 @@ A query's base class names the type of its reply. `storage/reads.py` has the SQL
 """
 
 import math
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import msgspec
 
 from loopl_actors.protocol.answers import ConversationInfo, RunInfo
-from loopl_actors.protocol.content import Message
-from loopl_actors.protocol.events import ApprovalNeeded
+from loopl_actors.protocol.commands import GetRuns, RunState
+from loopl_actors.protocol.content import Message, StoredMessage
+from loopl_actors.protocol.events import ApprovalNeeded, RunRef
 from loopl_actors.protocol.records import Batch, Snapshot, Wait
 from loopl_actors.protocol.result import AgentResult
 
@@ -42,6 +43,14 @@ class ReadHistory(SlowQuery[tuple[Message, ...]], frozen=True):
     run_id: str | None = None
 
 
+class ReadStoredMessages(SlowQuery[tuple[StoredMessage, ...]], frozen=True):
+    """The messages at positions from `start` up to `end`, with their times."""
+
+    conversation: str
+    start: int = 0
+    end: int | None = None
+
+
 class ReadWindow(SlowQuery[tuple[Message, ...]], frozen=True):
     """The messages that the model would see next."""
 
@@ -49,11 +58,21 @@ class ReadWindow(SlowQuery[tuple[Message, ...]], frozen=True):
 
 
 class FindRuns(SlowQuery[tuple[RunInfo, ...]], frozen=True):
-    """The newest `limit` runs that match, oldest first. Unfinished ones read as suspended."""
+    """As `GetRuns`. `live` has the states of the runs in memory, which the store cannot know."""
 
     conversation: str | None = None
     run_id: str | None = None
     limit: int | None = None
+    state: RunState | None = None
+    since: float | None = None
+    until: float | None = None
+    before: str | None = None
+    live: dict[RunRef, RunState] = {}
+
+    @classmethod
+    def of(cls, command: GetRuns, live: dict[RunRef, RunState]) -> Self:
+        names = (name for name in cls.__struct_fields__ if name != "live")
+        return cls(**{name: getattr(command, name) for name in names}, live=live)
 
 
 class FindUnfinished(Query[tuple[RunInfo, ...]], frozen=True):

@@ -65,6 +65,7 @@ class Progress(msgspec.Struct, omit_defaults=True):
     model_s: float = 0
     tool_s: float = 0
     wall_s: float = 0
+    usage: tuple[Usage, ...] = ()
 
     @property
     def generated_tokens(self) -> int:
@@ -76,13 +77,24 @@ class Progress(msgspec.Struct, omit_defaults=True):
         self.input_tokens += spent.input_tokens
         self.cached_tokens += spent.cached_tokens
         self.output_tokens += spent.output_tokens
+        by_model = {each.model: each for each in self.usage}
+        for more in spent.usage:
+            so_far = by_model.get(more.model, Usage())
+            by_model[more.model] = Usage(
+                so_far.input_tokens + more.input_tokens,
+                so_far.output_tokens + more.output_tokens,
+                so_far.cached_tokens + more.cached_tokens,
+                more.model,
+            )
+        self.usage = tuple(by_model.values())
 
     def count(self, usage: Usage | None, estimate: float) -> None:
         """Count one reply's tokens, or an estimate of its output if the model reported none."""
         if usage is None:
             self.unreported_tokens += round(estimate)
         else:
-            self.charge(Metrics(0, 0, usage.input_tokens, usage.cached_tokens, usage.output_tokens))
+            tokens = usage.input_tokens, usage.cached_tokens, usage.output_tokens
+            self.charge(Metrics(0, 0, *tokens, usage=(usage,)))
 
     def metrics(self) -> Metrics:
         return Metrics(
@@ -95,6 +107,7 @@ class Progress(msgspec.Struct, omit_defaults=True):
             self.model_s,
             self.tool_s,
             self.wall_s,
+            self.usage,
         )
 
 

@@ -5,13 +5,16 @@ from typing import Any, Literal
 import msgspec
 
 from loopl_actors.protocol.content import Message
-from loopl_actors.protocol.stream import StopReason
+from loopl_actors.protocol.stream import StopReason, Usage
 
 Outcome = Literal["answered", "halted", "failed"]
 
 
 class Metrics(msgspec.Struct, frozen=True):
-    """Tokens are those that the model reported. Calls and tokens include sub-agents'."""
+    """Tokens are those that the model reported. Calls and tokens include sub-agents'.
+
+    `usage` has the same tokens by model, in the order that the models were first used.
+    """
 
     cycle_count: int = 0
     tool_calls: int = 0
@@ -22,6 +25,7 @@ class Metrics(msgspec.Struct, frozen=True):
     model_time_s: float = 0
     tool_time_s: float = 0
     wall_time_s: float = 0
+    usage: tuple[Usage, ...] = ()
 
 
 class AgentResult(msgspec.Struct, frozen=True):

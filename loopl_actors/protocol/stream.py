@@ -15,11 +15,15 @@ StopReason = Literal[
 
 
 class Usage(msgspec.Struct, frozen=True):
-    """Tokens of one model call. `input_tokens` includes the `cached_tokens`."""
+    """Tokens that one model has used. `input_tokens` includes the `cached_tokens`.
+
+    If a model leaves `model` empty, the loop fills in that model's `name`, if it has one.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+    model: str = ""
 
 
 class MessageStart(msgspec.Struct, frozen=True, tag=True):

@@ -1,9 +1,12 @@
 """The SQL that answers each query of `protocol.queries`.
 
-`loopl history` cannot migrate what it reads, so `history` and `conversations` suit every format.
+`loopl history` cannot migrate what it reads, so what it asks suits every format.
 """
 
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from functools import singledispatch
+from itertools import islice
 from typing import Any
 
 from msgspec.json import decode
@@ -11,13 +14,16 @@ from msgspec.structs import replace
 
 from loopl_actors.protocol import queries, records
 from loopl_actors.protocol.answers import ConversationInfo, RunInfo
-from loopl_actors.protocol.content import Message
-from loopl_actors.protocol.events import ApprovalNeeded
+from loopl_actors.protocol.commands import RunState
+from loopl_actors.protocol.content import Message, StoredMessage
+from loopl_actors.protocol.events import ApprovalNeeded, RunRef
 from loopl_actors.protocol.records import Call, Progress, RunSpec, Snapshot, Stage
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.protocol.times import Cursor
 from loopl_actors.storage.interface import Connection
 
 ALL = 2**62
+RUN_COLUMNS = "r.conversation, task, result, number, created, ended"
 # CROSS JOIN has SQLite start from `progress`, which has rows for unfinished runs only.
 UNFINISHED = """progress p CROSS JOIN runs r
     WHERE r.conversation = p.conversation AND r.run_id = p.run_id"""
@@ -37,6 +43,20 @@ def history(query: queries.ReadHistory, db: Connection) -> tuple[Message, ...]:
         (query.conversation, query.start, ALL if query.end is None else query.end),
     )
     return tuple(decode(row, type=Message) for run, row in rows if query.run_id in (None, run))
+
+
+@answer.register
+def stored_messages(query: queries.ReadStoredMessages, db: Connection) -> tuple[StoredMessage, ...]:
+    rows = db.execute(
+        """SELECT * FROM messages
+        WHERE conversation = ? AND position >= ? AND position < ? ORDER BY position""",
+        (query.conversation, query.start, ALL if query.end is None else query.end),
+    )
+    columns = [column[0] for column in rows.description]
+    named = (dict(zip(columns, row, strict=True)) for row in rows)
+    return tuple(
+        replace(decode(row["message"], type=StoredMessage), time=row.get("time")) for row in named
+    )
 
 
 @answer.register
@@ -90,27 +110,49 @@ def _result(db: Connection, name: str, run_id: str) -> AgentResult | None:
 
 @answer.register
 def runs(query: queries.FindRuns, db: Connection) -> tuple[RunInfo, ...]:
-    filters = {"conversation": query.conversation, "run_id": query.run_id}
-    given = {column: value for column, value in filters.items() if value is not None}
-    where = "".join(f" AND {column} = ?" for column in given)
-    sql = f"SELECT conversation, task, result FROM runs WHERE TRUE{where} ORDER BY number DESC"
-    rows = db.execute(f"{sql} LIMIT ?", (*given.values(), query.limit or ALL))
-    return tuple(_run_info(*row) for row in rows)[::-1]
+    """A page starts at a key of an index, so its cost is its size, and new runs do not shift it."""
+    terms: dict[str, tuple[Any, ...]] = {
+        "conversation = ?": (query.conversation,),
+        "run_id = ?": (query.run_id,),
+        "created >= ?": (query.since,),
+        "created < ?": (query.until,),
+    }
+    by_time = query.since is not None or query.until is not None
+    if query.before is not None:
+        number, created = Cursor.parse(query.before)
+        if not by_time:
+            terms["number < ?"] = (number,)
+        elif query.until is None or created < query.until:
+            del terms["created < ?"]  # Given two upper bounds, SQLite may start from the higher.
+            terms["(created, number) < (?, ?)"] = (created, number)
+    if query.state:
+        terms["result IS NOT NULL" if query.state == "finished" else "result IS NULL"] = ()
+    terms = {term: values for term, values in terms.items() if None not in values}
+    order = "created DESC, number DESC" if by_time else "number DESC"
+    sql = f"SELECT {RUN_COLUMNS} FROM runs r WHERE {' AND '.join(['TRUE', *terms])}"
+    with closing(db.execute(f"{sql} ORDER BY {order}", sum(terms.values(), ()))) as rows:
+        is_live = query.state in ("queued", "running")
+        busy = {run.conversation for run in query.live}
+        found = (_run_info(row, query.live) for row in rows if row[0] in busy or not is_live)
+        matching = (run for run in found if query.state in (None, run.state))
+        return tuple(islice(matching, min(query.limit or ALL, ALL)))[::-1]
 
 
 @answer.register
 def unfinished(query: queries.FindUnfinished, db: Connection) -> tuple[RunInfo, ...]:
     names = lineage(db, query.conversation) if query.conversation else []
     where = f"AND p.conversation IN ({', '.join('?' * len(names))})" if names else ""
-    sql = f"SELECT p.conversation, task, result FROM {UNFINISHED} {where} ORDER BY number"
-    return tuple(run for row in db.execute(sql, names) if not (run := _run_info(*row)).parent)
+    sql = f"SELECT {RUN_COLUMNS} FROM {UNFINISHED} {where} ORDER BY number"
+    return tuple(run for row in db.execute(sql, names) if not (run := _run_info(row, {})).parent)
 
 
-def _run_info(name: str, stored_spec: str, stored_result: str | None) -> RunInfo:
+def _run_info(row: Sequence[Any], live: Mapping[RunRef, RunState]) -> RunInfo:
+    name, stored_spec, stored_result, number, created, ended = row
     spec = decode(stored_spec, type=RunSpec)
     result = decode(stored_result, type=AgentResult) if stored_result else None
-    run = RunInfo(name, spec.run_id, "suspended", spec.text, spec.context, result, spec.parent)
-    return replace(run, state="finished") if result else run
+    state = "finished" if result else live.get(RunRef(name, spec.run_id), "suspended")
+    run = RunInfo(name, spec.run_id, state, spec.text, spec.context, result, spec.parent)
+    return replace(run, created=created, ended=ended, cursor=str(Cursor(number, created or 0)))
 
 
 @answer.register

@@ -60,8 +60,8 @@ def _without_superseded(writes: Sequence[records.Write]) -> list[records.Write]:
 def _write(db: Connection, name: str, write: records.Write) -> None:
     match write:
         case records.AddRun(spec):
-            sql = """INSERT INTO runs (conversation, run_id, task, first_message)
-                SELECT id, ?, ?, messages FROM conversations WHERE id = ?"""
+            sql = """INSERT INTO runs (conversation, run_id, task, first_message, created)
+                SELECT id, ?, ?, messages, updated FROM conversations WHERE id = ?"""
             db.execute(sql, (spec.run_id, _json(spec), name))
             _write(db, name, records.SaveProgress(spec.run_id, records.Progress()))
             if spec.parent:
@@ -77,8 +77,8 @@ def _write(db: Connection, name: str, write: records.Write) -> None:
         case records.EndRun(run_id, result):
             # The messages are in their own table, and an output is what the text says.
             output = None if result.output is None else decode(json_in(result.text))
-            sql = """UPDATE runs SET result = ?,
-                last_message = (SELECT messages FROM conversations WHERE id = conversation)
+            sql = """UPDATE runs SET result = ?, (last_message, ended) =
+                (SELECT messages, updated FROM conversations WHERE id = conversation)
                 WHERE conversation = ? AND run_id = ?"""
             db.execute(sql, (_json(replace(result, messages=(), output=output)), name, run_id))
             db.execute("DELETE FROM progress WHERE conversation = ? AND run_id = ?", (name, run_id))
@@ -111,8 +111,8 @@ def _write(db: Connection, name: str, write: records.Write) -> None:
 
 
 def _append(db: Connection, name: str, run_id: str | None, message: Message) -> None:
-    sql = """INSERT INTO messages (conversation, position, run_id, message, digest)
-        SELECT id, messages, ?, ?, ? FROM conversations WHERE id = ?"""
+    sql = """INSERT INTO messages (conversation, position, run_id, message, digest, time)
+        SELECT id, messages, ?, ?, ?, updated FROM conversations WHERE id = ?"""
     db.execute(sql, (run_id, _json(message), digest(message), name))
     db.execute("UPDATE conversations SET messages = messages + 1 WHERE id = ?", (name,))
 

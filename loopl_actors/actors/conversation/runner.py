@@ -31,6 +31,7 @@ from loopl_actors.protocol.commands import (
     GetMessages,
     GetRuns,
     ReplaceMessages,
+    RunState,
     Stop,
 )
 from loopl_actors.protocol.errors import StoreError
@@ -91,13 +92,15 @@ class ConversationRunner:
             return True
         return any(c.approval and c.approval.approval_id in approval_ids for c in self.state.calls)
 
-    def with_live_state(self, run: answers.RunInfo) -> answers.RunInfo:
+    def live_states(self) -> dict[events.RunRef, RunState]:
         """The store takes every unfinished run for suspended, which a live one is not."""
-        if run.result or run.run_id not in self._runs.by_id or not self.state:
-            return run
-        queue = self.state.queue
-        queued = any(each.spec.run_id == run.run_id and not each.progress.host for each in queue)
-        return replace(run, state="queued" if queued else "running")
+        if not self.state:
+            return {}
+        queued = {each.spec.run_id for each in self.state.queue if not each.progress.host}
+        return {
+            events.RunRef(self.name, run_id): "queued" if run_id in queued else "running"
+            for run_id in self._runs.by_id
+        }
 
     # Commands
 
@@ -155,11 +158,11 @@ class ConversationRunner:
                 yield from self._load()
                 self._fail(cause)
             case GetMessages():
-                read = queries.ReadHistory(name) if command.history else queries.ReadWindow(name)
+                read = (queries.ReadStoredMessages if command.history else queries.ReadWindow)(name)
                 answer(command, answers.Messages(name, (yield from self._ask(StoreActor, read))))
-            case GetRuns(run_id=run_id, limit=limit):
-                runs = yield from self._ask(StoreActor, queries.FindRuns(name, run_id, limit))
-                answer(command, answers.Runs(tuple(map(self.with_live_state, runs))))
+            case GetRuns():
+                find = queries.FindRuns.of(command, self.live_states())
+                answer(command, answers.Runs((yield from self._ask(StoreActor, find))))
             case Erasure() if name in command.holds:
                 command.reach(name, busy=bool(self._runs.by_id))
                 while name in command.holds:

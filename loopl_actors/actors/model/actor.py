@@ -11,7 +11,7 @@ from loopl_actors.actors.model.reduction import Reduction
 from loopl_actors.cycle.effects import CallModel, Prepare, ReduceContext
 from loopl_actors.cycle.inputs import ModelEnded
 from loopl_actors.log import log
-from loopl_actors.models.adapter import ModelAdapter, read
+from loopl_actors.models.adapter import ModelAdapter, attributed, read
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import checked, clean, new_call_id
 from loopl_actors.protocol.model import Model, ModelRequest
@@ -111,7 +111,7 @@ class _StreamReader:
         if isinstance(event, ContentBlockDelta):
             event = ContentBlockDelta(clean(event.delta))
         elif isinstance(event, ModelEvent):
-            event = checked(event, type(event), "a stream event")
+            event = checked(attributed(event, self._model.model), type(event), "a stream event")
         else:
             raise TypeError(f"a model must yield stream events, not {type(event).__name__}")
         if isinstance(event, ContentBlockStart) and event.kind == "tool_use":

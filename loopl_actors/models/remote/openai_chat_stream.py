@@ -54,7 +54,8 @@ class ChunkReader:
         if usage := chunk.get("usage"):
             cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
             counts = usage.get("prompt_tokens"), usage.get("completion_tokens"), cached
-            self._usage = stream.Usage(*(int(count or 0) for count in counts))
+            read, written, reused = (int(count or 0) for count in counts)
+            self._usage = stream.Usage(read, written, reused)
         for choice in chunk.get("choices") or ():
             if not choice.get("index"):
                 # A whole message may stand in for the deltas, or repeat them.

@@ -110,7 +110,8 @@ class EventReader:
         usage = response.get("usage") or {}
         cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
         counts = usage.get("input_tokens"), usage.get("output_tokens"), cached
-        yield stream.Metadata(stream.Usage(*(int(n or 0) for n in counts)) if usage else None)
+        read, written, reused = (int(count or 0) for count in counts)
+        yield stream.Metadata(stream.Usage(read, written, reused) if usage else None)
 
 
 def _signature(item: dict[str, Any]) -> str:

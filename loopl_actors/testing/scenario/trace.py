@@ -240,10 +240,12 @@ class Trace:
         result = event.result
         cause = event.error.__cause__ if isinstance(event, events.ForceStop) else None
         metrics = msgspec.structs.asdict(result.metrics)
+        usage = {each.pop("model"): each for each in msgspec.to_builtins(metrics.pop("usage"))}
         plain = ("outcome", "reason", "text", "output", "summary", "stop_reason")
         return {
             **{key: getattr(result, key) for key in plain},
             **{key: value and round(value, 6) for key, value in metrics.items()},
+            "usage": usage,
             "messages": [_summary(message) for message in result.messages],
             "joined": self.name(result.run_id) if result.run_id != event.run_id else None,
             "cause": None if cause is None else type(cause).__name__,
