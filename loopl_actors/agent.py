@@ -181,6 +181,10 @@ class Agent:
         """Every message that the conversation has held, each with its `time`."""
         return list(self._ask(commands.GetMessages, conversation, history=True).messages)
 
+    def state(self, conversation: str = "default") -> dict[str, Any]:
+        """A copy of what the conversation's tools keep in `ToolContext.state`."""
+        return dict(self._ask(commands.GetState, conversation).state)
+
     def replace_messages(self, conversation: str, messages: Sequence[Message]) -> None:
         self._ask(commands.ReplaceMessages, conversation, messages)
 

@@ -21,6 +21,7 @@ from loopl_actors.protocol.answers import (
     RunInfo,
     Runs,
     Status,
+    ToolState,
 )
 from loopl_actors.protocol.commands import (
     AddHook,
@@ -29,6 +30,7 @@ from loopl_actors.protocol.commands import (
     GetApprovals,
     GetMessages,
     GetRuns,
+    GetState,
     GetStatus,
     ListConversations,
     Prompt,
@@ -116,6 +118,7 @@ __all__ = [
     "GetApprovals",
     "GetMessages",
     "GetRuns",
+    "GetState",
     "GetStatus",
     "Limits",
     "ListConversations",
@@ -165,6 +168,7 @@ __all__ = [
     "ToolContext",
     "ToolResult",
     "ToolSpec",
+    "ToolState",
     "ToolUse",
     "Unsubscribe",
     "Usage",

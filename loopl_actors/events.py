@@ -27,6 +27,7 @@ from loopl_actors.protocol.events import (
     Text,
     Throttle,
     ToolFinished,
+    ToolProgress,
     ToolStarted,
     ToolUseStream,
 )
@@ -56,6 +57,7 @@ __all__ = [
     "Text",
     "Throttle",
     "ToolFinished",
+    "ToolProgress",
     "ToolStarted",
     "ToolUseStream",
     "decode",
@@ -74,6 +76,7 @@ AnyEvent: typing.TypeAlias = (
     | ModelResponded
     | MessageAdded
     | ToolStarted
+    | ToolProgress
     | ToolFinished
     | ApprovalNeeded
     | Throttle

@@ -9,9 +9,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from loopl_actors.protocol.commands import Recipient
-from loopl_actors.protocol.events import Delta, Event, Terminal
+from loopl_actors.protocol.events import Delta, Event, Terminal, ToolProgress
 from loopl_actors.runtime.subscribers import Waiter, deliver
 from loopl_actors.runtime.threads import blocking
+
+# A reader that is this many messages behind misses reports of progress, which would be stale.
+MAX_LAG = 1000
 
 
 class Mailbox(Waiter):
@@ -36,6 +39,8 @@ class Mailbox(Waiter):
         if self._closed:
             return
         if not self._streaming and isinstance(message, Event) and not isinstance(message, Terminal):
+            return
+        if isinstance(message, ToolProgress) and len(self._items) >= MAX_LAG:
             return
         pieces = []
         if isinstance(message, Delta):

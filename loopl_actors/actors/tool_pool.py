@@ -8,9 +8,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import msgspec
+from msgspec.structs import replace
 
 from loopl_actors.cycle.effects import RunTool
 from loopl_actors.cycle.inputs import ToolDone
+from loopl_actors.cycle.tool_state import not_kept
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import ToolResult, clean, clip
 from loopl_actors.protocol.copies import detached
@@ -23,8 +25,10 @@ from loopl_actors.runtime.job import Job, KeyedLock
 from loopl_actors.runtime.threads import LoopThread
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 from loopl_actors.tools.decorator import by_name
+from loopl_actors.tools.progress import ProgressReporter
 from loopl_actors.tools.redaction import masked
 from loopl_actors.tools.results import to_text
+from loopl_actors.tools.state import CallState
 
 _adapters: WeakKeyDictionary[Tool, TypeAdapter] = WeakKeyDictionary()
 
@@ -72,14 +76,14 @@ class ToolPool(Child[RunTool]):
         self._executor, self._locks = tools.executor, tools.locks
 
     def perform(self, job: Job[RunTool]) -> None:
-        call, tool, cancelled = job.message, job.message.tool, threading.Event()
+        call, tool, running = job.message, job.message.tool, _RunningCall(job, self._executor)
         invocation = Invocation(
             job,
-            lambda: _call(call, job.owner.conversation, cancelled),
-            lambda done, error: job.finish(done if error is None else _failure(call, error)),
+            running.run,
+            running.done,
             timeout=tool.timeout or self._executor.timeout,
             is_async=tool.is_async,
-            cancelled=cancelled,
+            cancelled=running.cancelled,
         )
         start = partial(self._executor.submit, invocation)
         if tool.exclusive:
@@ -109,20 +113,51 @@ class ToolPool(Child[RunTool]):
         job.when_over(self._executor.clock.call_later(timeout, look))
 
 
-def _call(call: RunTool, conversation: str, cancelled: threading.Event) -> Any:
-    tool = call.tool
-    keywords = arguments_for(tool, call.use.input)
-    if tool.context_parameter:
-        context = detached(call.spec.context)
-        keywords[tool.context_parameter] = ToolContext(
-            conversation, call.spec.run_id, call.use.id, context, cancelled
+class _RunningCall:
+    """One call of a tool's handler. Only a tool that takes a `ToolContext` pays for its parts."""
+
+    def __init__(self, job: Job[RunTool], executor: UserCodeExecutor) -> None:
+        self._job, self._call, self._executor = job, job.message, executor
+        self.cancelled = threading.Event()
+        self._state: CallState | None = None
+        self._progress: ProgressReporter | None = None
+
+    def run(self) -> Any:
+        tool = self._call.tool
+        keywords = arguments_for(tool, self._call.use.input)
+        if tool.context_parameter:
+            keywords[tool.context_parameter] = self._context()
+        value = tool.handler(**keywords)  # type: ignore[operator]
+        return self._awaited(value) if inspect.isawaitable(value) else self._returned(value)
+
+    def done(self, reply: ToolDone, error: BaseException | None) -> None:
+        if self._progress:
+            self._progress.flush()
+        self._job.finish(reply if error is None else _failure(self._call, error))
+
+    def _context(self) -> ToolContext:
+        job, call = self._job, self._call
+        self._state = CallState(call.state, self._executor.limits.max_state_bytes)
+        self._progress = ProgressReporter(job, call.use, self._executor.clock)
+        return ToolContext(
+            job.owner.conversation,
+            call.spec.run_id,
+            call.use.id,
+            detached(call.spec.context),
+            self.cancelled,
+            state=self._state,
+            on_progress=self._progress.report,
         )
-    value = tool.handler(**keywords)  # type: ignore[operator]
-    return _awaited(call, value) if inspect.isawaitable(value) else _result(call, value)
 
+    async def _awaited(self, value: Awaitable[Any]) -> ToolDone:
+        return self._returned(await value)
 
-async def _awaited(call: RunTool, value: Awaitable[Any]) -> ToolDone:
-    return _result(call, await value)
+    def _returned(self, value: Any) -> ToolDone:
+        reply = _result(self._call, value)
+        try:
+            return reply if self._state is None else replace(reply, changes=self._state.changes())
+        except ValueError as error:
+            return ToolDone(reply.job, not_kept(error, reply.content), failed=True, error=error)
 
 
 def _result(call: RunTool, value: Any) -> ToolDone:

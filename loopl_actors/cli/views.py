@@ -1,5 +1,7 @@
 """The ways to show a run's events: as text for a person, or as JSON."""
 
+import math
+import time
 from abc import ABC, abstractmethod
 from typing import IO
 
@@ -9,6 +11,9 @@ from loopl_actors.cli.screen import Screen
 from loopl_actors.cli.terminal import one_line, write
 from loopl_actors.protocol.content import ToolUse
 
+# Where there is no spinner, a call's progress gets a line this often at most.
+PROGRESS_LINE_S = 1
+
 
 class View(ABC):
     """Shows calls, results and notices. A subclass decides what becomes of the model's text."""
@@ -16,6 +21,7 @@ class View(ABC):
     def __init__(self, screen: Screen) -> None:
         self.screen = screen
         self._running: dict[tuple[str, str], ToolUse] = {}
+        self._reported: dict[str, tuple[str, float]] = {}
 
     @abstractmethod
     def add_text(self, delta: str) -> None: ...
@@ -41,6 +47,8 @@ class View(ABC):
                 self.screen.loading(event)
             case events.ToolStarted() | events.ToolFinished():
                 self._show_tool(event)
+            case events.ToolProgress():
+                self._show_progress(event)
             case _ if notice := _notice(event):
                 self.screen.say(one_line(notice), "yellow")
 
@@ -51,12 +59,23 @@ class View(ABC):
         if isinstance(event, events.ToolStarted):
             self._running[event.run_id, use.id] = use
         else:
+            self._reported.pop(use.id, None)
             result = event.result
             text = formatting.brief(f"{use.name}: {result.content}")
             line = f"{indent}{formatting.mark(result)} {text}"
             self.screen.say(line, "dim" if result.status == "success" else "red")
         names = ", ".join(dict.fromkeys(each.name for each in self._running.values()))
         self.spin(f"Running {names}" if names else "Thinking")
+
+    def _show_progress(self, event: events.ToolProgress) -> None:
+        use, percent = event.tool_use, "" if event.fraction is None else f" {event.fraction:.0%}"
+        line, now = f"{use.name}{percent}: {event.message}".removesuffix(": "), time.monotonic()
+        last, since = self._reported.get(use.id, ("", -math.inf))
+        if self.screen.console.is_interactive:
+            self.spin(f"Running {line}")
+        elif line != last and now - since >= PROGRESS_LINE_S:
+            self._reported[use.id] = line, now
+            self.screen.say(f"  {formatting.brief(line)}")
 
 
 def _notice(event: events.Event) -> str | None:

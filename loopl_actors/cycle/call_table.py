@@ -63,6 +63,7 @@ STAGES = {
     Stage.RUNNING: Row(
         tool_call.run,
         on={
+            inputs.Streamed: tool_call.on_progress,
             ToolDone: tool_call.on_done,
             Interrupt: tool_call.cut_short,
             Restart: tool_call.on_restart,
@@ -72,7 +73,7 @@ STAGES = {
             "refused": Stage.REFUSED,
             "interrupted": Stage.REFUSED,
             "restarted, so its result is unknown": Stage.DONE,
-            "restarted, with a sub-agent to rejoin": Stage.WAITING,
+            "restarted, and safe to start again": Stage.WAITING,
         },
         stored=True,
     ),

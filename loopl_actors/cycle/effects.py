@@ -57,6 +57,7 @@ class RunTool(Start, frozen=True):
     tool: Tool
     use: ToolUse
     index: int
+    state: Mapping[str, Any] = {}
 
 
 class Delegate(Start, frozen=True):

@@ -8,11 +8,11 @@ import msgspec
 from loopl_actors.protocol.commands import Decide, IfBusy, ReplaceMessages, Stop
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.hooks import HookEvent
-from loopl_actors.protocol.records import RunSpec
+from loopl_actors.protocol.records import RunSpec, StateChange
 from loopl_actors.protocol.result import AgentResult, Metrics
-from loopl_actors.protocol.stream import Loading, StreamEvent
 
 E = TypeVar("E", bound=HookEvent)
+T = TypeVar("T")
 
 
 class Submit(msgspec.Struct, frozen=True):
@@ -32,10 +32,10 @@ class Reply(msgspec.Struct, frozen=True):
     job: str
 
 
-class Streamed(Reply, frozen=True):
-    """What the model has sent since the last of these."""
+class Streamed(Reply, Generic[T], frozen=True):
+    """What the model, or a tool that reports its progress, has sent since the last of these."""
 
-    events: Sequence[StreamEvent | Loading]
+    events: Sequence[T]
 
 
 class ModelEnded(Reply, frozen=True):
@@ -84,6 +84,7 @@ class ToolDone(Reply, frozen=True):
     failed: bool = False
     error: BaseException | None = None
     spent: Metrics | None = None
+    changes: tuple[StateChange, ...] = ()
 
 
 Input = Submit | Wake | Stop | Decide | ReplaceMessages | Reply

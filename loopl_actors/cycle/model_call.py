@@ -9,7 +9,7 @@ from loopl_actors.cycle.state import Outcome
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import errors, events, hooks
 from loopl_actors.protocol.content import Message, ToolUse
-from loopl_actors.protocol.stream import Fallback, Loading, StopReason
+from loopl_actors.protocol.stream import Fallback, Loading, StopReason, StreamEvent
 
 # How many replies in a row may hold neither text nor a call before the run halts.
 MAX_EMPTY_REPLIES = 2
@@ -32,7 +32,7 @@ def call(ctx: StepContext) -> Start:
     return CallModel(ctx.new_job(), ctx.run.spec, ctx.run.request)
 
 
-def on_streamed(ctx: StepContext, message: Streamed) -> Outcome | None:
+def on_streamed(ctx: StepContext, message: Streamed[StreamEvent | Loading]) -> Outcome | None:
     run, longest = ctx.run, ctx.config.limits.max_reply_chars
     for event in message.events:
         if isinstance(event, Loading):

@@ -135,6 +135,8 @@ class Conversation(msgspec.Struct):
     estimate: TokenEstimate = TokenEstimate()
     # The calls of the window's last message, until their results are appended.
     calls: list[Call] = []
+    # What its tools keep in `ToolContext.state`. It is replaced, and never changed in place.
+    tool_state: Mapping[str, Any] = {}
 
     run: Run | None = None
     queue: tuple[QueuedRun, ...] = ()
@@ -175,6 +177,7 @@ def restore(name: str, agent: AgentSpec, snapshot: Snapshot, nonce: str) -> Conv
         pinned=snapshot.pinned,
         estimate=snapshot.estimate,
         calls=[snapshot.calls.get(index, Call(use)) for index, use in enumerate(uses)],
+        tool_state=snapshot.tool_state,
         queue=snapshot.queue,
         dormant=bool(snapshot.queue),
         added=snapshot.added,

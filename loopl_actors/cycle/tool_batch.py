@@ -51,12 +51,23 @@ def advance(ctx: StepContext) -> Outcome | None:
         send_all(ctx, Refuse(tool_call.not_run(ctx)))
     if unfinished := [index for index, call in enumerate(calls) if call.stage is not Stage.DONE]:
         for index in unfinished[: 1 if ctx.config.tool_executor == "sequential" else None]:
-            if calls[index].stage is Stage.WAITING:
+            if calls[index].stage is Stage.WAITING and not _needs_earlier_state(ctx, index):
                 call_table.send(ctx, index, Begin())
         return None
     ctx.run.progress.tool_s += max(ctx.now - ctx.run.since, 0)
     ctx.append(Message("user", [call.result for call in calls if call.result]))
     return "done"
+
+
+def _needs_earlier_state(ctx: StepContext, index: int) -> bool:
+    """An exclusive tool sees what its earlier calls did to the state, so they must be done."""
+    calls = ctx.conversation.calls
+    tool = ctx.run.config.tools.get(calls[index].use.name)
+    if not (tool and tool.exclusive and tool.context_parameter):
+        return False
+    return any(
+        call.use.name == tool.name and call.stage is not Stage.DONE for call in calls[:index]
+    )
 
 
 def on_interrupt(ctx: StepContext, message: Interrupt) -> None:

@@ -4,21 +4,23 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from loopl_actors.cycle import inputs, sub_agents
+from loopl_actors.cycle import inputs, sub_agents, tool_state
 from loopl_actors.cycle.effects import Cancel, RunTool, Start, StartTimer, StopChild
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, hooks
 from loopl_actors.protocol.commands import Decide
 from loopl_actors.protocol.content import ToolResult, clip, parse_arguments
-from loopl_actors.protocol.records import Call, SaveCall, Stage
+from loopl_actors.protocol.records import Call, SaveCall, SaveToolState, Stage
 from loopl_actors.protocol.tool import SubAgent, Tool
 
 Outcome = (
     Literal["its turn", "hooks skipped", "needs approval", "allowed", "returned", "retry", "done"]
     | Literal["refused", "interrupted", "has a sub-agent", "owes hooks", "restarted"]
-    | Literal["restarted, so its result is unknown", "restarted, with a sub-agent to rejoin"]
+    | Literal["restarted, so its result is unknown", "restarted, and safe to start again"]
 )
 INTERRUPTED = "The process ended during this call, so it may or may not have run."
+# How often an idempotent call is started, since it may be what ends the process each time.
+MAX_ATTEMPTS = 5
 # What the model is told of each reason for which a run ends.
 CAUSES: dict[str | None, str] = {
     "cancelled": "the run was stopped",
@@ -51,7 +53,9 @@ class CallContext:
         self.update(result=ToolResult(self.record.use.id, why, "error"))
 
     def refuse(self, why: str) -> Outcome:
-        self.update(denial=why)
+        """A call that a restart cut short may have run, whatever keeps it from running again."""
+        restarted = self.record.attempts and self.record.stage is not Stage.RUNNING
+        self.update(denial=INTERRUPTED if restarted else why)
         return "refused"
 
 
@@ -83,7 +87,8 @@ def on_before(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEven
     run.selected = {**run.selected, call.index: (tool := event.selected_tool)}
     # After a restart, the decision is still about the call that was put up for approval.
     use = approval.tool_use if approval else replace(event.tool_use, id=call.record.use.id)
-    call.update(use=use)
+    if not call.record.attempts:
+        call.update(use=use)
     if why := _obstacle(call, done):
         return call.refuse(why)
     gated = approval or event.needs_approval or (tool and tool.needs_approval is True)
@@ -102,6 +107,8 @@ def _obstacle(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEven
     if tool is None or (run.progress.withheld and _is_withheld(call, tool)):
         offered = ", ".join(name for name in run.config.tools if name not in run.progress.withheld)
         return f"There is no tool named {use.name!r}. The tools are: {offered or 'none'}."
+    if call.record.attempts and not tool.idempotent:
+        return INTERRUPTED
     if _out_of_calls(call):
         return f"Not run: {CAUSES['budget']}."
     if isinstance(use.input, str):
@@ -125,7 +132,12 @@ def _is_withheld(call: CallContext, tool: Tool) -> bool:
 def _out_of_calls(call: CallContext) -> bool:
     run = call.ctx.run
     most = run.config.budget.max_tool_calls
-    return most is not None and run.progress.tool_calls >= most and not call.record.child
+    return most is not None and run.progress.tool_calls >= most and not _is_counted(call)
+
+
+def _is_counted(call: CallContext) -> bool:
+    """Whether the call had started before a restart, and so counts as made."""
+    return bool(call.record.child or call.record.attempts)
 
 
 def ask(call: CallContext) -> Outcome | Start:
@@ -171,8 +183,10 @@ def run(call: CallContext) -> Outcome | Start:
     assert tool is not None
     if _out_of_calls(call):
         return call.refuse(f"Not run: {CAUSES['budget']}.")
-    ctx.run.progress.tool_calls += not child
-    effect: Start = RunTool(job, ctx.run.spec, tool, use, call.index)
+    ctx.run.progress.tool_calls += not _is_counted(call)
+    if tool.idempotent and not isinstance(tool.handler, SubAgent):
+        call.update(attempts=call.record.attempts + 1)
+    effect: Start = RunTool(job, ctx.run.spec, tool, use, call.index, ctx.conversation.tool_state)
     if isinstance(tool.handler, SubAgent):
         if why := sub_agents.obstacle(ctx, tool, use):
             return call.refuse(f"Not run: {why}.")
@@ -182,11 +196,15 @@ def run(call: CallContext) -> Outcome | Start:
     return effect
 
 
-def on_done(call: CallContext, message: inputs.ToolDone) -> Outcome:
+def on_progress(call: CallContext, message: inputs.Streamed[events.ToolProgress]) -> None:
+    for event in message.events:
+        call.ctx.emit(event)
 
+
+def on_done(call: CallContext, message: inputs.ToolDone) -> Outcome:
     use = call.record.use
     result = ToolResult(use.id, message.content, "error" if message.failed else "success")
-    call.update(child=None, spent=message.spent, result=result)
+    call.update(child=None, spent=message.spent, result=result, changes=message.changes)
     call.exception = message.error
     return "returned"
 
@@ -202,9 +220,9 @@ def cut_short(call: CallContext, message: inputs.Interrupt) -> Outcome:
 
 
 def on_restart(call: CallContext, message: inputs.Restart) -> Outcome:
-    """A tool that had started is never run again. A sub-agent has its own record to go on from."""
-    if call.record.child:
-        return "restarted, with a sub-agent to rejoin"
+    """Only an idempotent tool is run again. A sub-agent has its own record to go on from."""
+    if call.record.child or 0 < call.record.attempts < MAX_ATTEMPTS:
+        return "restarted, and safe to start again"
     call.fail(INTERRUPTED)
     return "restarted, so its result is unknown"
 
@@ -251,7 +269,24 @@ def on_after(call: CallContext, done: inputs.HooksDone[hooks.AfterToolCallEvent]
     return "done"
 
 
+def _keep_changes(call: CallContext) -> None:
+    """Put the call's changes to the state in this step's commit, or fail it if they are refused."""
+    conversation, record = call.ctx.conversation, call.record
+    assert record.result is not None
+    most = call.ctx.config.limits.max_state_bytes
+    try:
+        conversation.tool_state = state = tool_state.applied(
+            conversation.tool_state, record.changes, most
+        )
+    except ValueError as error:
+        call.fail(tool_state.not_kept(error, record.result.content))
+    else:
+        call.ctx.writes.append(SaveToolState(state))
+
+
 def finish(call: CallContext) -> None:
+    if call.record.changes:
+        _keep_changes(call)
     ctx, record = call.ctx, call.record
     assert record.result is not None
     if record.spent:

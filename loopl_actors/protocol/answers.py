@@ -32,6 +32,11 @@ class Messages(msgspec.Struct, frozen=True):
     messages: tuple[Message, ...]
 
 
+class ToolState(msgspec.Struct, frozen=True):
+    conversation: str
+    state: dict[str, Any]
+
+
 class RunInfo(msgspec.Struct, frozen=True):
     """A finished run has its `result`, without the `messages`. A sub-agent's has a `parent`.
 

@@ -143,6 +143,13 @@ class GetMessages(Command, frozen=True):
     history: bool = False
 
 
+class GetState(Command, frozen=True):
+    """What a conversation's tools keep in `ToolContext.state`. Answer: `ToolState`."""
+
+    conversation: str = "default"
+    reply_to: Recipient | None = None
+
+
 class ReplaceMessages(Command, frozen=True):
     """Set the window of an idle conversation. The history loses nothing. Answer: `Done`."""
 

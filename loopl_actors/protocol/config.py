@@ -93,6 +93,7 @@ class Limits(Settings, frozen=True):
     threads: int = 32
     max_abandoned_threads: int = 64
     max_restarts: int = 10
+    max_state_bytes: int = 100_000
 
     def __post_init__(self) -> None:
         require_positive(self, *self.__struct_fields__, whole=True, needed=True)

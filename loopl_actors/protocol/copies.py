@@ -47,6 +47,7 @@ _COPIERS: dict[type, Any] = {
     events.MessageAdded: lambda event: replace(event, message=_message(event.message)),
     events.ApprovalNeeded: _about_a_call,
     events.ToolStarted: _about_a_call,
+    events.ToolProgress: _about_a_call,
     events.ToolFinished: _about_a_call,
     events.Finished: _terminal,
     events.ForceStop: _terminal,

@@ -88,6 +88,14 @@ class ToolStarted(Event, frozen=True):
     tool_use: ToolUse
 
 
+class ToolProgress(Event, frozen=True):
+    """A running tool's own report. `fraction` is from 0 to 1. It is not stored."""
+
+    tool_use: ToolUse
+    message: str
+    fraction: float | None = None
+
+
 class ToolFinished(Event, frozen=True):
     """The result is in the store. Every call gets one, also a call that never started."""
 

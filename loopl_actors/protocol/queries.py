@@ -4,7 +4,7 @@ A query's base class names the type of its reply. `storage/reads.py` has the SQL
 """
 
 import math
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
@@ -53,6 +53,12 @@ class ReadStoredMessages(SlowQuery[tuple[StoredMessage, ...]], frozen=True):
 
 class ReadWindow(SlowQuery[tuple[Message, ...]], frozen=True):
     """The messages that the model would see next."""
+
+    conversation: str
+
+
+class ReadToolState(SlowQuery[dict[str, Any]], frozen=True):
+    """What a conversation's tools keep in `ToolContext.state`."""
 
     conversation: str
 

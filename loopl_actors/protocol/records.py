@@ -137,11 +137,24 @@ class Stage(enum.StrEnum):
     DONE = enum.auto()
 
 
+class StateChange(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A call set `key` of its conversation's state to `value`, where UNSET stands for no value.
+
+    If it had `read` the key first, `seen` is what it found there.
+    """
+
+    key: str
+    value: Any = msgspec.UNSET
+    read: bool = False
+    seen: Any = msgspec.UNSET
+
+
 class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     """One tool call of the newest reply. `job` is what it waits for.
 
     `allowed` is the decision on its `approval`, and `denial` the reason why it may not run.
     `child` is its sub-agent's run, and `spent` what that has used, once it has ended.
+    `attempts` counts its starts if its tool is idempotent. `changes` wait for its result's commit.
     """
 
     use: ToolUse
@@ -153,6 +166,8 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     denial: str = ""
     child: RunRef | None = None
     spent: Metrics | None = None
+    attempts: int = 0
+    changes: tuple[StateChange, ...] = ()
 
 
 class TokenEstimate(msgspec.Struct, frozen=True):
@@ -173,6 +188,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     queue: tuple[QueuedRun, ...] = ()
     calls: dict[int, Call] = {}
     added: tuple[Message, ...] = ()
+    tool_state: dict[str, Any] = {}
 
 
 class AddRun(msgspec.Struct, frozen=True):
@@ -230,6 +246,10 @@ class Wait(msgspec.Struct, frozen=True):
     deadline: float = math.inf
 
 
+class SaveToolState(msgspec.Struct, frozen=True):
+    state: dict[str, Any]
+
+
 class SaveWindowState(msgspec.Struct, frozen=True):
     pinned: tuple[int, ...] = msgspec.field(name="task")
     estimate: TokenEstimate = msgspec.field(name="gauge")
@@ -244,6 +264,7 @@ Write = (
     | KeepMessages
     | SetWindow
     | SaveCall
+    | SaveToolState
     | Wait
     | SaveWindowState
 )

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, MutableMapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -23,6 +24,8 @@ class ToolContext:
     """Given to a tool that has a parameter of this type. The model never sees it.
 
     `cancelled` is set on a stop or a timeout: a long sync tool should poll it or wait on it.
+    `state` is JSON that lasts for the conversation. What the call changes in it is committed with
+    its result, unless it raises or is cut short.
     """
 
     conversation: str
@@ -30,6 +33,20 @@ class ToolContext:
     tool_use_id: str
     context: Any = None
     cancelled: threading.Event = field(default_factory=threading.Event)
+    state: MutableMapping[str, Any] = field(default_factory=dict)
+    on_progress: Callable[[str, float | None], None] | None = field(default=None, repr=False)
+
+    def progress(self, message: str = "", fraction: float | None = None) -> None:
+        """Send the run's listeners a `ToolProgress` event. It never waits, in any thread.
+
+        `fraction` is the part that is done, and is brought within 0 and 1.
+        """
+        if not isinstance(message, str):
+            raise TypeError(f"progress takes text and then a fraction, not {message!r:.60}")
+        if fraction is not None:
+            fraction = None if math.isnan(fraction) else min(max(float(fraction), 0.0), 1.0)
+        if self.on_progress:
+            self.on_progress(message, fraction)
 
 
 def portable_name(name: str) -> str:
@@ -57,6 +74,7 @@ class Tool:
     """A handler, sync or async, that gets arguments of `input_schema` as keywords.
 
     `timeout` overrides `AgentConfig.tool_timeout`. An `exclusive` tool never runs twice at once.
+    An `idempotent` one is run again, under the same `tool_use_id`, if a crash cuts it short.
     `needs_approval` is a flag, or a test that gets the arguments and the prompt's `context`.
     `bind` turns the model's arguments into the keywords, and raises `ValueError` for bad ones;
     without it they are checked against the schema and passed as they are. The parameter for
@@ -70,6 +88,7 @@ class Tool:
     _: KW_ONLY
     timeout: float | None = None
     exclusive: bool = False
+    idempotent: bool = False
     needs_approval: bool | Callable[[dict[str, Any], Any], Any] = False
     bind: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     context_parameter: str | None = None

@@ -68,13 +68,22 @@ def window(query: queries.ReadWindow, db: Connection) -> tuple[Message, ...]:
 
 
 @answer.register
+def tool_state(query: queries.ReadToolState, db: Connection) -> dict[str, Any]:
+    sql = "SELECT tool_state FROM tool_states WHERE conversation = ?"
+    found = db.execute(sql, (query.conversation,)).fetchone()
+    return decode(found[0], type=dict[str, Any]) if found else {}
+
+
+@answer.register
 def load(query: queries.Load, db: Connection) -> tuple[Snapshot | None, AgentResult | None]:
     snapshot = _snapshot(db, query.conversation) if query.with_snapshot else None
     return snapshot, None if query.run_id is None else _result(db, query.conversation, query.run_id)
 
 
 def _snapshot(db: Connection, name: str) -> Snapshot:
-    found = db.execute("SELECT revision, marks FROM conversations WHERE id = ?", (name,)).fetchone()
+    sql = """SELECT revision, marks, tool_state
+        FROM conversations LEFT JOIN tool_states ON conversation = id WHERE id = ?"""
+    found = db.execute(sql, (name,)).fetchone()
     if not found:
         return Snapshot()
     revision, state = found[0], decode(found[1], type=records.SaveWindowState)
@@ -87,7 +96,10 @@ def _snapshot(db: Connection, name: str) -> Snapshot:
         if run.progress.started:
             added = history(queries.ReadHistory(name, first, run_id=run.spec.run_id), db)
     messages, calls = window(queries.ReadWindow(name), db), _calls(db, name)
-    return Snapshot(revision, messages, state.pinned, state.estimate, tuple(queue), calls, added)
+    kept = decode(found[2]) if found[2] else {}
+    return Snapshot(
+        revision, messages, state.pinned, state.estimate, tuple(queue), calls, added, kept
+    )
 
 
 def _calls(db: Connection, name: str) -> dict[int, Call]:

@@ -104,6 +104,10 @@ def _write(db: Connection, name: str, write: records.Write) -> None:
                 ON CONFLICT (id) DO UPDATE
                 SET conversation = excluded.conversation, deadline = excluded.deadline"""
             db.execute(sql, (wait_id, name, kind, None if deadline == math.inf else deadline))
+        case records.SaveToolState(state):
+            sql = """INSERT INTO tool_states (conversation, tool_state) VALUES (?, ?)
+                ON CONFLICT (conversation) DO UPDATE SET tool_state = excluded.tool_state"""
+            db.execute(sql, (name, _json(state)))
         case records.SaveWindowState():
             db.execute("UPDATE conversations SET marks = ? WHERE id = ?", (_json(write), name))
         case _:

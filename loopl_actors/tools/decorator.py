@@ -31,6 +31,7 @@ _PARAMETERS = re.compile(
 class Options(TypedDict, total=False):
     timeout: float | None
     exclusive: bool
+    idempotent: bool
     needs_approval: bool | Callable[[dict[str, Any], Any], Any]
 
 

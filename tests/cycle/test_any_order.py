@@ -41,13 +41,14 @@ from loopl_actors.cycle.state import State, restore
 from loopl_actors.cycle.step import step
 from loopl_actors.protocol import queries
 from loopl_actors.protocol.content import history_fault
-from loopl_actors.protocol.records import Batch, RunSpec
+from loopl_actors.protocol.records import Batch, RunSpec, StateChange
 from loopl_actors.storage import open_store
 from loopl_actors.testing.scripted_model import play
 
 TOOLS = {
     "plain": Tool("plain", "", {}, print),
     "gated": Tool("gated", "", {}, print, needs_approval=True),
+    "again": Tool("again", "", {}, print, idempotent=True),
     "child": sub_agent("child", ""),
 }
 PAIRS = {
@@ -61,7 +62,7 @@ HOOK_GROUPS = [*PAIRS.items(), (hooks.MessageAddedEvent,)]
 MISCHIEF = [None] * 30 + ["raise", "cancel", "retry"]
 REPLIES = ["calls"] * 14 + ["text", "empty", "max_tokens", "content_filtered"]
 REPLIES += ["throttle", "outage", "overflow", "bug"]
-NAMES = ["plain"] * 3 + ["gated", "child", "nope"]
+NAMES = ["plain"] * 3 + ["gated", "again", "child", "nope"]
 
 
 class AnyOrder(RuleBasedStateMachine):
@@ -86,6 +87,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.task_texts, self.finished = [], {}
         self.senders, self.children, self.offered, self.banned = {}, {}, set(), set()
         self.announced = Counter()
+        self.cut_short, self.jobs = set(), {}
         self.crash()
 
     def teardown(self):
@@ -150,6 +152,9 @@ class AnyOrder(RuleBasedStateMachine):
                 self.approvals[approval_id] = use.id
             case events.ToolFinished(use, result):
                 assert self.finished.setdefault(use.id, result) is result, "two results for a call"
+                returned = result.content.startswith("result")
+                kept = use.id in self.store.read(queries.ReadToolState("c"))
+                assert kept == returned or "withheld" in result.content, "state without its result"
             case events.MessageAdded(message) if message.text in self.texts.values():
                 run = self.state.run
                 if run and self.texts[effect.run_id] == message.text:
@@ -157,7 +162,8 @@ class AnyOrder(RuleBasedStateMachine):
                 self.task_texts.append(message.text)
             case effects.RunTool(use=use):
                 assert use.id not in self.banned, "its request did not offer the tool"
-                self.may_start[use.id] -= 1
+                self.may_start[use.id] -= use.name != "again" or use.id not in self.cut_short
+                self.cut_short.discard(use.id)
                 assert self.may_start[use.id] >= 0, "a call started twice"
                 assert use.name != "gated" or use.id in self.allowed, "it was never approved"
                 calls = self.store.read(queries.Load("c"))[0].calls.values()
@@ -259,8 +265,10 @@ class AnyOrder(RuleBasedStateMachine):
                 reply = inputs.OutputChecked(job.job, None, error)
             case effects.StartTimer():
                 reply = job.reply(job.job)
-            case _:
-                reply = inputs.ToolDone(job.job, "result " * 3 ** len(names), bool(error), error)
+            case effects.RunTool(use=use):
+                self.send(inputs.Streamed(job.job, [events.ToolProgress(use, "on")]))
+                content, changes = "result " * 3 ** len(names), (StateChange(use.id, True),)
+                reply = inputs.ToolDone(job.job, content, bool(error), error, changes=changes)
         self.send(reply)
         self.answered.append(reply)
 
@@ -307,6 +315,7 @@ class AnyOrder(RuleBasedStateMachine):
         if hasattr(self, "state") and not self.state.run:
             assert not +self.open_hooks, "a Before hook never got its After"
         snapshot = self.store.read(queries.Load("c"))[0]
+        self.cut_short |= {c.use.id for c in snapshot.calls.values() if c.stage == "running"}
         self.state = restore("c", self.setup, snapshot, f"n{next(self.ids)}-")
         self.revision, self.jobs, self.open_hooks = snapshot.revision, {}, Counter()
 

@@ -7,7 +7,7 @@ import socket
 import sys
 
 import uvicorn
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Context, MCPServer
 from starlette.responses import Response
 
 server = MCPServer("mock", log_level="CRITICAL")
@@ -31,6 +31,13 @@ async def wait() -> None:
         await asyncio.Event().wait()
     finally:
         note("notifications/cancelled")
+
+
+@server.tool()
+async def count(ctx: Context) -> str:
+    await ctx.report_progress(1, 4, "one")
+    await ctx.report_progress(2)
+    return "counted"
 
 
 @server.tool()

@@ -24,7 +24,7 @@ from loopl_actors.runtime.job import Job
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 
 # What the parent's `reply_to` sees of a child. Its text or its end would pass for the parent's.
-FORWARDED = (events.ApprovalNeeded, events.ToolStarted, events.ToolFinished)
+FORWARDED = (events.ApprovalNeeded, events.ToolStarted, events.ToolProgress, events.ToolFinished)
 
 SubAgentCommand = StartOrAttach | Stop | SuspendChild
 

@@ -30,6 +30,7 @@ from loopl_actors.protocol.commands import (
     Decide,
     GetMessages,
     GetRuns,
+    GetState,
     ReplaceMessages,
     RunState,
     Stop,
@@ -138,7 +139,7 @@ class ConversationRunner:
         return outgoing
 
     def _carry_out(self, command: Pending) -> Iterator[None]:
-        while self._committing and isinstance(command, GetMessages | GetRuns | Erasure):
+        while self._committing and isinstance(command, GetMessages | GetRuns | GetState | Erasure):
             yield
         name = self.name
         match command:
@@ -160,6 +161,9 @@ class ConversationRunner:
             case GetMessages():
                 read = (queries.ReadStoredMessages if command.history else queries.ReadWindow)(name)
                 answer(command, answers.Messages(name, (yield from self._ask(StoreActor, read))))
+            case GetState():
+                kept = yield from self._ask(StoreActor, queries.ReadToolState(name))
+                answer(command, answers.ToolState(name, kept))
             case GetRuns():
                 find = queries.FindRuns.of(command, self.live_states())
                 answer(command, answers.Runs((yield from self._ask(StoreActor, find))))

@@ -176,5 +176,5 @@ def _block(data: Data, indent: str) -> Iterator[str]:
             yield f"{indent}{key}:"
             items = (flow(item)[1:-1] if key == "steps" else flow(item) for item in value)
             yield from (f"{indent}  - {item}" for item in items)
-        elif value or key == "budget" or (key, value) == ("needs_approval", []):
+        elif value or key == "budget" or (key, value) in (("needs_approval", []), ("state", {})):
             yield f"{indent}{key}: {flow(value)}"

@@ -193,10 +193,19 @@ class Recorder:
             turn["retry_after"] = getattr(reply.error, "retry_after", None)
 
     def _hear_tool(self, name: str, outcome: Data, began: float, reply: Any) -> None:
+        if isinstance(reply, PartialReply):
+            reports = ({"message": e.message, "fraction": e.fraction} for e in reply.events)
+            outcome.setdefault("progress", []).extend(map(without_none, reports))
+            return
         outcome["takes"] = round(self.stamp(name) - began, 3)
         if isinstance(reply, inputs.ToolDone):
             content = clip(reply.content, self._limits.max_result_chars)
             outcome["error" if reply.failed else "returns"] = content
+            for change in reply.changes:
+                if change.value is msgspec.UNSET:
+                    outcome.setdefault("unset", []).append(change.key)
+                else:
+                    outcome.setdefault("state", {})[change.key] = change.value
             if isinstance(reply.error, BadArgumentsError):
                 outcome["takes"] = 0  # A real tool refuses them before a replay can make it wait.
 

@@ -76,12 +76,24 @@ class Turn(Part, frozen=True):
     times: int = 1
 
 
+class Report(Part, frozen=True):
+    """The arguments of one `ToolContext.progress`."""
+
+    SHORT = "message"
+
+    message: str = ""
+    fraction: float | None = None
+
+
 class Outcome(Part, frozen=True):
     """What a tool does: on every call or, with an `input`, on one that has these arguments."""
 
     SHORT = "returns"
 
     input: dict[str, Any] | None = None
+    progress: list[Report] = []
+    state: dict[str, Any] | None = None
+    unset: list[str] = []
     takes: float = 0
     returns: AsTyped = ""
     error: str | None = None
@@ -108,6 +120,7 @@ class ToolScript(Outcome, frozen=True):
     is_async: bool = msgspec.field(default=False, name="async")
     timeout: float | None = None
     exclusive: bool = False
+    idempotent: bool = False
     needs_approval: bool | list[dict[str, Any]] = False
     agent: AgentScript | None = None
 
@@ -116,7 +129,17 @@ class ToolScript(Outcome, frozen=True):
         if self.input is not None:
             raise ValueError("input picks one call of a tool; put it in an entry of calls")
         own = ToolScript(description=self.description) if self.agent else None
-        names = ("takes", "returns", "error", "raises", "calls", "schema", "is_async", "exclusive")
+        names: tuple[str, ...] = (
+            "takes",
+            "returns",
+            "error",
+            "raises",
+            "calls",
+            "schema",
+            "is_async",
+            "exclusive",
+        )
+        names += ("idempotent", "progress", "state", "unset")
         if own and any(getattr(self, name) != getattr(own, name) for name in names):
             raise ValueError("an agent takes only description, timeout and needs_approval")
 

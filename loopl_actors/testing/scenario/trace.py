@@ -27,6 +27,7 @@ ANSWERS = {
     "Refused": "command error |",
     "Decided": "status |",
     "Messages": "messages |",
+    "ToolState": "state |",
     "Runs": "runs |",
     "Approvals": "tools |",
     "Conversations": "names |",
@@ -47,7 +48,8 @@ KINDS = {
     "MessageAdded": "user assistant call results |",
     "ApprovalNeeded": "name input | call deadline",
     "ToolStarted": "name input | call",
-    "ToolRan": "name | input call context",
+    "ToolRan": "name | input call context state",
+    "ToolProgress": "name message fraction | input call",
     "ToolFinished": "name status result | input call",
     "HookRan": "event name | tool cancel_message",
     "Throttle": "delay | cause",
@@ -210,6 +212,10 @@ class Trace:
                 return {"delta": delta, "name": name, "call": call}
             case events.ToolStarted(use):
                 return of_call(use)
+            case events.ToolProgress(use, text, fraction):
+                return of_call(use) | {"message": text, "fraction": fraction}
+            case answers.ToolState(conversation, state):
+                return {"conversation": conversation, "state": state}
             case events.ApprovalNeeded(_, use, deadline):
                 return of_call(use) | {"deadline": round(deadline, 6)}
             case events.ToolFinished(use, ToolResult(_, content, status)):

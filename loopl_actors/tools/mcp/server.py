@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -27,6 +28,8 @@ WATCHDOG = Path(__file__).with_name("watchdog.py")
 IDLE_PROBE_S, CANCELLED_PROBE_S = 10, 2
 # How often an exclusive call looks whether it has been abandoned.
 POLL_S = 0.2
+
+OnProgress = Callable[[str, float | None], None]
 
 # With no handler, the SDK prints a traceback for each banner that a server writes to stdout.
 logging.getLogger("mcp").addHandler(logging.NullHandler())
@@ -50,17 +53,21 @@ class Server:
         return self._connection.tools
 
     async def call_exclusive(
-        self, name: str, arguments: dict[str, Any], abandoned: threading.Event
+        self, name: str, arguments: dict[str, Any], progress: OnProgress, abandoned: threading.Event
     ) -> ToolResult:
         """A call that overlaps no other of the same tool. It returns only when the server is done.
 
         It is never cancelled, since a server does not say when a cancelled call has stopped.
         """
         async with self._locks[name]:
-            return await self.call(name, arguments, abandoned)
+            return await self.call(name, arguments, progress, abandoned)
 
     async def call(
-        self, name: str, arguments: dict[str, Any], abandoned: threading.Event | None = None
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        progress: OnProgress,
+        abandoned: threading.Event | None = None,
     ) -> ToolResult:
         """Send a call at most once. Every failure is an error result."""
         await self._connection.check()
@@ -71,7 +78,7 @@ class Server:
             ]
             self._connection = _Connection(self._config, self._timeout)
         try:
-            result = await self._connection.call(name, arguments, abandoned)
+            result = await self._connection.call(name, arguments, progress, abandoned)
         except (ConnectionError, MCPError) as error:
             why = self._explain(error)
         except (RuntimeError, ValueError) as error:
@@ -158,15 +165,22 @@ class _Connection:
         return self._session
 
     async def call(
-        self, name: str, arguments: dict[str, Any], abandoned: threading.Event | None
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        progress: OnProgress,
+        abandoned: threading.Event | None,
     ) -> types.CallToolResult:
+        async def report(done: float, total: float | None, message: str | None) -> None:
+            progress(message or ("" if total else f"{done:g}"), done / total if total else None)
+
         self._calls += 1
         try:
             session = await self.session()
             if abandoned and abandoned.is_set():
                 raise ConnectionError("the call was given up before it could be sent")
             # `Client.call_tool` would send the call again after some answers.
-            request = session.call_tool(name, arguments)
+            request = session.call_tool(name, arguments, progress_callback=report)
             if not (abandoned and self._is_process):
                 return await request
             answer = asyncio.ensure_future(request)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from loopl_actors.extras import require
 from loopl_actors.protocol.config import Limits, require_positive
 from loopl_actors.protocol.errors import LooplError
-from loopl_actors.protocol.tool import MAX_PORTABLE_NAME_CHARS, Tool, portable_name
+from loopl_actors.protocol.tool import MAX_PORTABLE_NAME_CHARS, Tool, ToolContext, portable_name
 from loopl_actors.runtime.threads import LoopThread
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 from loopl_actors.tools.mcp.config import Config, load
@@ -205,15 +205,21 @@ class _Caller(NamedTuple):
     name: str
 
     async def call(self, /, **arguments: Any) -> Any:
-        return await asyncio.wrap_future(self.loop.submit(self.server.call, self.name, arguments))
+        context = _take_context(arguments)
+        call = self.loop.submit(self.server.call, self.name, arguments, context.progress)
+        return await asyncio.wrap_future(call)
 
     def call_exclusive(self, /, **arguments: Any) -> Any:
         """Sync, so that after a timeout the tool's lock stays held until the server answers."""
-        context = arguments.pop(CONTEXT, None)
-        abandoned = context.cancelled if context else threading.Event()
+        context = _take_context(arguments)
         return self.loop.submit(
-            self.server.call_exclusive, self.name, arguments, abandoned
+            self.server.call_exclusive, self.name, arguments, context.progress, context.cancelled
         ).result()
+
+
+def _take_context(arguments: dict[str, Any]) -> ToolContext:
+    """A tool that is called directly is given none."""
+    return arguments.pop(CONTEXT, None) or ToolContext("", "", "")
 
 
 class _MCPTool(Tool):
@@ -223,7 +229,7 @@ class _MCPTool(Tool):
         if isinstance(caller := getattr(self.handler, "__self__", None), _Caller):
             alone = self.exclusive
             object.__setattr__(self, "handler", caller.call_exclusive if alone else caller.call)
-            object.__setattr__(self, "context_parameter", CONTEXT if alone else None)
+            object.__setattr__(self, "context_parameter", CONTEXT)
         super().__post_init__()
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from loopl_actors.protocol.content import ToolResult
-from loopl_actors.protocol.tool import SubAgent, Tool
+from loopl_actors.protocol.tool import SubAgent, Tool, ToolContext
 from loopl_actors.runtime.job import within
 from loopl_actors.testing.scenario.doubles.playback import Playback
 from loopl_actors.testing.scenario.real_checks import tool_faults
@@ -20,6 +20,8 @@ from loopl_actors.tools.decorator import by_name
 
 # A hook that always asks for a retry would never let the scenario end.
 MAX_RERUNS = 100
+# The keyword for a scripted tool's `ToolContext`, which no argument has.
+CONTEXT = "<tool context>"
 
 
 class ToolDoubles:
@@ -59,28 +61,33 @@ class ToolDoubles:
             options |= {"system_prompt": agent_script.system_prompt, "budget": agent_script.budget}
             return sub_agent(name, script.description, **options)
         bind = functools.partial(_bind, script, TypeAdapter(script.schema))
-        options |= {"exclusive": script.exclusive, "bind": bind}
+        options |= {"exclusive": script.exclusive, "bind": bind, "idempotent": script.idempotent}
+        if any(o.progress or o.unset or o.state is not None for o in (script, *script.calls)):
+            options["context_parameter"] = CONTEXT
         return Tool(name, script.description, script.schema, self._handler(script, None), **options)
 
     def _handler(self, script: ToolScript, real: Tool | None) -> Callable[..., Any]:
         playback, scheduler, unused = self._playback, self._playback.scheduler, list(script.calls)
         timeout = (real and real.timeout) or playback.config.tool_timeout
 
-        def begin() -> Outcome:
+        def begin(arguments: dict[str, Any]) -> Outcome:
             call = within.get()[-1].message
-            playback.note("ToolRan", **of_call(call.use), context=call.spec.context)
+            playback.note(
+                "ToolRan", **of_call(call.use), context=call.spec.context, state=call.state
+            )
             self._runs[call.use.id] += 1
             if self._runs[call.use.id] > MAX_RERUNS:
                 why = "one call is retried for ever; give the hook nth"
                 playback.faults.append((script.line, why))
-            for index, outcome in enumerate(unused):
-                if _has(call.use.input, outcome.input or {}):
-                    return unused.pop(index)
-            return script
+            fitting = (i for i, each in enumerate(unused) if _has(call.use.input, each.input or {}))
+            outcome = script if (index := next(fitting, None)) is None else unused.pop(index)
+            if not real and CONTEXT in arguments:
+                _use_context(outcome, arguments[CONTEXT])
+            return outcome
 
         def handler(**arguments: Any) -> Any:
             scheduler.pause()
-            scheduler.pause((outcome := begin()).takes)
+            scheduler.pause((outcome := begin(arguments)).takes)
             if not real:
                 return _result(outcome)
             with playback.timed(real.name, timeout):
@@ -88,7 +95,7 @@ class ToolDoubles:
 
         async def async_handler(**arguments: Any) -> Any:
             await scheduler.pause_async()
-            await scheduler.pause_async((outcome := begin()).takes)
+            await scheduler.pause_async((outcome := begin(arguments)).takes)
             if not real:
                 return _result(outcome)
             with playback.timed(real.name, timeout):
@@ -96,6 +103,14 @@ class ToolDoubles:
 
         chosen = async_handler if (real or script).is_async else handler
         return functools.wraps(real.handler)(chosen) if real else chosen  # type: ignore[arg-type]
+
+
+def _use_context(outcome: Outcome, context: ToolContext) -> None:
+    for report in outcome.progress:
+        context.progress(report.message, report.fraction)
+    context.state.update(outcome.state or {})
+    for key in outcome.unset:
+        context.state.pop(key, None)
 
 
 def _result(outcome: Outcome) -> Any:
