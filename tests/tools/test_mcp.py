@@ -363,6 +363,13 @@ def test_the_sdks_own_server_over_stdio(journal):
         assert tools[0].description == "Say it again."
         stop_during(tools, "wait", journal)
         assert use(tools, "repeat", text="ab", times=2) == ("success", "abab")
+        assert progress_of(tools, "count") == [("one", 0.25), ("2", None)]
+
+
+def progress_of(tools, name):
+    with Agent(ScriptedModel([ToolUse(name), "done"]), tools=tools) as agent:
+        reports = (event for event in agent.stream("go") if isinstance(event, events.ToolProgress))
+        return [(report.message, report.fraction) for report in reports]
 
 
 @pytest.fixture

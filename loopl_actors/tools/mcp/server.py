@@ -53,20 +53,24 @@ class Server:
         return self._connection.tools
 
     async def call_exclusive(
-        self, name: str, arguments: dict[str, Any], progress: OnProgress, abandoned: threading.Event
+        self,
+        name: str,
+        arguments: dict[str, Any],
+        on_progress: OnProgress,
+        abandoned: threading.Event,
     ) -> ToolResult:
         """A call that overlaps no other of the same tool. It returns only when the server is done.
 
         It is never cancelled, since a server does not say when a cancelled call has stopped.
         """
         async with self._locks[name]:
-            return await self.call(name, arguments, progress, abandoned)
+            return await self.call(name, arguments, on_progress, abandoned)
 
     async def call(
         self,
         name: str,
         arguments: dict[str, Any],
-        progress: OnProgress,
+        on_progress: OnProgress,
         abandoned: threading.Event | None = None,
     ) -> ToolResult:
         """Send a call at most once. Every failure is an error result."""
@@ -78,7 +82,7 @@ class Server:
             ]
             self._connection = _Connection(self._config, self._timeout)
         try:
-            result = await self._connection.call(name, arguments, progress, abandoned)
+            result = await self._connection.call(name, arguments, on_progress, abandoned)
         except (ConnectionError, MCPError) as error:
             why = self._explain(error)
         except (RuntimeError, ValueError) as error:
@@ -168,11 +172,12 @@ class _Connection:
         self,
         name: str,
         arguments: dict[str, Any],
-        progress: OnProgress,
+        on_progress: OnProgress,
         abandoned: threading.Event | None,
     ) -> types.CallToolResult:
-        async def report(done: float, total: float | None, message: str | None) -> None:
-            progress(message or ("" if total else f"{done:g}"), done / total if total else None)
+        async def report(progress: float, total: float | None, message: str | None) -> None:
+            fraction = progress / total if total else None
+            on_progress(message or ("" if total else f"{progress:g}"), fraction)
 
         self._calls += 1
         try:
