@@ -15,8 +15,11 @@ else:
         # `from loopl_actors import events` asks here first, also from within `api`.
         if name.isidentifier() and importlib.util.find_spec(f"{__name__}.{name}"):
             return importlib.import_module(f"{__name__}.{name}")
-        if hasattr(api := importlib.import_module(f"{__name__}.api"), name):
-            return getattr(api, name)
+        api = vars(importlib.import_module(f"{__name__}.api"))
+        if name == "__all__":
+            return [each for each in api if not each.startswith("_")]
+        if name in api:
+            return api[name]
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:

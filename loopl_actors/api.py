@@ -1,186 +1,104 @@
-"""The public names, which users import from `loopl_actors`."""
+"""The public names, which users import from `loopl_actors`. `X as X` marks one as exported."""
 
-from loopl_actors import events, hooks
-from loopl_actors.actors.supervisor import Supervisor
-from loopl_actors.agent import Agent
-from loopl_actors.extras import MissingExtraError
-from loopl_actors.hooks import hook
-from loopl_actors.models.fallback import FallbackModel
-from loopl_actors.models.local.model import LocalModel
-from loopl_actors.models.remote.anthropic import AnthropicModel
-from loopl_actors.models.remote.ollama import OllamaModel
-from loopl_actors.models.remote.openai import OpenAIModel
+from loopl_actors import events as events, hooks as hooks
+from loopl_actors.actors.supervisor import Supervisor as Supervisor
+from loopl_actors.agent import Agent as Agent
+from loopl_actors.extras import MissingExtraError as MissingExtraError
+from loopl_actors.hooks import hook as hook
+from loopl_actors.models.fallback import FallbackModel as FallbackModel
+from loopl_actors.models.local.model import LocalModel as LocalModel
+from loopl_actors.models.remote.anthropic import AnthropicModel as AnthropicModel
+from loopl_actors.models.remote.ollama import OllamaModel as OllamaModel
+from loopl_actors.models.remote.openai import OpenAIModel as OpenAIModel
 from loopl_actors.protocol.answers import (
-    Approvals,
-    ConversationInfo,
-    Conversations,
-    Decided,
-    Done,
-    Messages,
-    Refused,
-    RunInfo,
-    Runs,
-    Status,
-    ToolState,
+    Approvals as Approvals,
+    ConversationInfo as ConversationInfo,
+    Conversations as Conversations,
+    Decided as Decided,
+    Done as Done,
+    Messages as Messages,
+    Refused as Refused,
+    RunInfo as RunInfo,
+    Runs as Runs,
+    Status as Status,
+    ToolState as ToolState,
 )
 from loopl_actors.protocol.commands import (
-    AddHook,
-    Decide,
-    Forget,
-    GetApprovals,
-    GetMessages,
-    GetRuns,
-    GetState,
-    GetStatus,
-    ListConversations,
-    Prompt,
-    ReplaceMessages,
-    Resume,
-    Shutdown,
-    Stop,
-    Subscribe,
-    Unsubscribe,
+    AddHook as AddHook,
+    Decide as Decide,
+    Forget as Forget,
+    GetApprovals as GetApprovals,
+    GetMessages as GetMessages,
+    GetRuns as GetRuns,
+    GetState as GetState,
+    GetStatus as GetStatus,
+    ListConversations as ListConversations,
+    Prompt as Prompt,
+    ReplaceMessages as ReplaceMessages,
+    Resume as Resume,
+    Shutdown as Shutdown,
+    Stop as Stop,
+    Subscribe as Subscribe,
+    Unsubscribe as Unsubscribe,
 )
 from loopl_actors.protocol.config import (
-    AgentConfig,
-    Budget,
-    ConversationManager,
-    Limits,
-    LoopDetector,
-    Retry,
-    Window,
+    AgentConfig as AgentConfig,
+    Budget as Budget,
+    ConversationManager as ConversationManager,
+    Limits as Limits,
+    LoopDetector as LoopDetector,
+    Retry as Retry,
+    Window as Window,
 )
 from loopl_actors.protocol.content import (
-    Message,
-    ReasoningBlock,
-    StoredMessage,
-    TextBlock,
-    ToolResult,
-    ToolSpec,
-    ToolUse,
-    printable,
+    Message as Message,
+    ReasoningBlock as ReasoningBlock,
+    StoredMessage as StoredMessage,
+    TextBlock as TextBlock,
+    ToolResult as ToolResult,
+    ToolSpec as ToolSpec,
+    ToolUse as ToolUse,
+    printable as printable,
 )
 from loopl_actors.protocol.errors import (
-    BusyError,
-    ContextWindowOverflowError,
-    EventLoopError,
-    LooplError,
-    MaxTokensReachedError,
-    ModelCrashedError,
-    ModelThrottledError,
-    ModelUnavailableError,
-    RefusedError,
-    RequestRejectedError,
-    StoreError,
+    BusyError as BusyError,
+    ContextWindowOverflowError as ContextWindowOverflowError,
+    EventLoopError as EventLoopError,
+    LooplError as LooplError,
+    MaxTokensReachedError as MaxTokensReachedError,
+    ModelCrashedError as ModelCrashedError,
+    ModelThrottledError as ModelThrottledError,
+    ModelUnavailableError as ModelUnavailableError,
+    RefusedError as RefusedError,
+    RequestRejectedError as RequestRejectedError,
+    StoreError as StoreError,
 )
-from loopl_actors.protocol.model import Model, ModelRequest
-from loopl_actors.protocol.result import AgentResult, Metrics
+from loopl_actors.protocol.model import Model as Model, ModelRequest as ModelRequest
+from loopl_actors.protocol.result import AgentResult as AgentResult, Metrics as Metrics
 from loopl_actors.protocol.stream import (
-    ContentBlockDelta,
-    ContentBlockStart,
-    ContentBlockStop,
-    Loading,
-    MessageStart,
-    MessageStop,
-    Metadata,
-    StreamEvent,
-    Usage,
+    ContentBlockDelta as ContentBlockDelta,
+    ContentBlockStart as ContentBlockStart,
+    ContentBlockStop as ContentBlockStop,
+    Loading as Loading,
+    MessageStart as MessageStart,
+    MessageStop as MessageStop,
+    Metadata as Metadata,
+    StreamEvent as StreamEvent,
+    Usage as Usage,
 )
-from loopl_actors.protocol.tool import Tool, ToolContext
-from loopl_actors.tools import calculator, current_time, sub_agent, tool
-from loopl_actors.tools.mcp.tools import MCPServerError, MCPTools
-from loopl_actors.tracing import trace
-from loopl_actors.window.sliding import SlidingWindowConversationManager, trim_history
-from loopl_actors.window.summarizing import SummarizingConversationManager
-
-__all__ = [
-    "AddHook",
-    "Agent",
-    "AgentConfig",
-    "AgentResult",
-    "AnthropicModel",
-    "Approvals",
-    "Budget",
-    "BusyError",
-    "ContentBlockDelta",
-    "ContentBlockStart",
-    "ContentBlockStop",
-    "ContextWindowOverflowError",
-    "ConversationInfo",
-    "ConversationManager",
-    "Conversations",
-    "Decide",
-    "Decided",
-    "Done",
-    "EventLoopError",
-    "FallbackModel",
-    "Forget",
-    "GetApprovals",
-    "GetMessages",
-    "GetRuns",
-    "GetState",
-    "GetStatus",
-    "Limits",
-    "ListConversations",
-    "Loading",
-    "LocalModel",
-    "LoopDetector",
-    "LooplError",
-    "MCPServerError",
-    "MCPTools",
-    "MaxTokensReachedError",
-    "Message",
-    "MessageStart",
-    "MessageStop",
-    "Messages",
-    "Metadata",
-    "Metrics",
-    "MissingExtraError",
-    "Model",
-    "ModelCrashedError",
-    "ModelRequest",
-    "ModelThrottledError",
-    "ModelUnavailableError",
-    "OllamaModel",
-    "OpenAIModel",
-    "Prompt",
-    "ReasoningBlock",
-    "Refused",
-    "RefusedError",
-    "ReplaceMessages",
-    "RequestRejectedError",
-    "Resume",
-    "Retry",
-    "RunInfo",
-    "Runs",
-    "Shutdown",
-    "SlidingWindowConversationManager",
-    "Status",
-    "Stop",
-    "StoreError",
-    "StoredMessage",
-    "StreamEvent",
-    "Subscribe",
-    "SummarizingConversationManager",
-    "Supervisor",
-    "TextBlock",
-    "Tool",
-    "ToolContext",
-    "ToolResult",
-    "ToolSpec",
-    "ToolState",
-    "ToolUse",
-    "Unsubscribe",
-    "Usage",
-    "Window",
-    "calculator",
-    "current_time",
-    "events",
-    "hook",
-    "hooks",
-    "printable",
-    "sub_agent",
-    "tool",
-    "trace",
-    "trim_history",
-]
+from loopl_actors.protocol.tool import Tool as Tool, ToolContext as ToolContext
+from loopl_actors.tools import (
+    calculator as calculator,
+    current_time as current_time,
+    sub_agent as sub_agent,
+    tool as tool,
+)
+from loopl_actors.tools.mcp.tools import MCPServerError as MCPServerError, MCPTools as MCPTools
+from loopl_actors.tracing import trace as trace
+from loopl_actors.window.sliding import (
+    SlidingWindowConversationManager as SlidingWindowConversationManager,
+    trim_history as trim_history,
+)
+from loopl_actors.window.summarizing import (
+    SummarizingConversationManager as SummarizingConversationManager,
+)

@@ -5,34 +5,19 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
 from loopl_actors.protocol.hooks import (
-    AfterInvocationEvent,
-    AfterModelCallEvent,
-    AfterToolCallEvent,
-    AfterToolsEvent,
-    BeforeInvocationEvent,
-    BeforeModelCallEvent,
-    BeforeToolCallEvent,
-    BeforeToolsEvent,
+    AfterInvocationEvent as AfterInvocationEvent,
+    AfterModelCallEvent as AfterModelCallEvent,
+    AfterToolCallEvent as AfterToolCallEvent,
+    AfterToolsEvent as AfterToolsEvent,
+    BeforeInvocationEvent as BeforeInvocationEvent,
+    BeforeModelCallEvent as BeforeModelCallEvent,
+    BeforeToolCallEvent as BeforeToolCallEvent,
+    BeforeToolsEvent as BeforeToolsEvent,
     Hook,
-    HookEvent,
-    MessageAddedEvent,
-    ModelStopResponse,
+    HookEvent as HookEvent,
+    MessageAddedEvent as MessageAddedEvent,
+    ModelStopResponse as ModelStopResponse,
 )
-
-__all__ = [
-    "AfterInvocationEvent",
-    "AfterModelCallEvent",
-    "AfterToolCallEvent",
-    "AfterToolsEvent",
-    "BeforeInvocationEvent",
-    "BeforeModelCallEvent",
-    "BeforeToolCallEvent",
-    "BeforeToolsEvent",
-    "HookEvent",
-    "MessageAddedEvent",
-    "ModelStopResponse",
-    "hook",
-]
 
 F = TypeVar("F", bound=Callable[..., Any])
 Registry = Mapping[type[HookEvent], tuple[Hook, ...]]

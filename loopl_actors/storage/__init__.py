@@ -6,8 +6,7 @@ from pathlib import Path
 
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.storage.interface import Store
-from loopl_actors.storage.sqlite.store import SQLiteStore
-from loopl_actors.storage.sqlite.store import read_file as read_store
+from loopl_actors.storage.sqlite.store import SQLiteStore, read_file as read_store
 
 __all__ = ["open_store", "read_store"]
 

@@ -10,8 +10,7 @@ if TYPE_CHECKING:
     from loopl_actors.testing.clock import VirtualClock as VirtualClock
     from loopl_actors.testing.record.agent import RecordingAgent as RecordingAgent
     from loopl_actors.testing.scenario.report import Report as Report
-    from loopl_actors.testing.scenario.stage import Stage as Stage
-    from loopl_actors.testing.scenario.stage import replay as replay
+    from loopl_actors.testing.scenario.stage import Stage as Stage, replay as replay
     from loopl_actors.testing.scenario.yaml_reader import ScenarioError as ScenarioError
     from loopl_actors.testing.scripted_model import ScriptedModel as ScriptedModel
 else:

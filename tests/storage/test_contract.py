@@ -8,8 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from loopl_actors import AgentResult, Message, StoreError, ToolUse
-from loopl_actors.protocol import queries as q
-from loopl_actors.protocol import records as r
+from loopl_actors.protocol import queries as q, records as r
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
 from loopl_actors.storage import erase, open_store, reads
 

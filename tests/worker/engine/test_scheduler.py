@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from model_worker.engine.scheduler import Scheduler, Sequence
 from model_worker.kv.prefix_cache import PrefixCache

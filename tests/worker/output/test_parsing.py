@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from loopl_actors.protocol.content import ReasoningBlock, TextBlock
 from model_worker.output.parser import Parser

@@ -3,8 +3,7 @@
 from datetime import date
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from loopl_actors.cycle.assembler import without_cut_calls
 from loopl_actors.protocol.content import (
