@@ -1,92 +1,21 @@
 """What a run tells its `reply_to` and the subscribers, and its form as tagged JSON."""
 
-import typing
+from typing import Any, Union
 
 import msgspec
 
-from loopl_actors.protocol.events import (
-    Accepted,
-    ApprovalNeeded,
-    ContextPressure,
-    ContextReduced,
-    CycleStarted,
-    Delta,
-    Discarded,
-    Event,
-    Finished,
-    ForceStop,
-    LoopWarning,
-    MessageAdded,
-    ModelFallback,
-    ModelLoading,
-    ModelResponded,
-    Reasoning,
-    RunRef,
-    StateChanged,
-    Terminal,
-    Text,
-    Throttle,
-    ToolFinished,
-    ToolProgress,
-    ToolStarted,
-    ToolUseStream,
-)
+from loopl_actors.protocol.events import *  # noqa: F403
+from loopl_actors.protocol.events import Event as Event
 from loopl_actors.tools.results import encode_other
 
-__all__ = [
-    "Accepted",
-    "AnyEvent",
-    "ApprovalNeeded",
-    "ContextPressure",
-    "ContextReduced",
-    "CycleStarted",
-    "Delta",
-    "Discarded",
-    "Event",
-    "Finished",
-    "ForceStop",
-    "LoopWarning",
-    "MessageAdded",
-    "ModelFallback",
-    "ModelLoading",
-    "ModelResponded",
-    "Reasoning",
-    "RunRef",
-    "StateChanged",
-    "Terminal",
-    "Text",
-    "Throttle",
-    "ToolFinished",
-    "ToolProgress",
-    "ToolStarted",
-    "ToolUseStream",
-    "decode",
-    "encode",
-]
 
-AnyEvent: typing.TypeAlias = (
-    Accepted
-    | CycleStarted
-    | Text
-    | Reasoning
-    | ToolUseStream
-    | Discarded
-    | ModelFallback
-    | ModelLoading
-    | ModelResponded
-    | MessageAdded
-    | ToolStarted
-    | ToolProgress
-    | ToolFinished
-    | ApprovalNeeded
-    | Throttle
-    | ContextPressure
-    | ContextReduced
-    | LoopWarning
-    | StateChanged
-    | Finished
-    | ForceStop
-)
+def _kinds(base: type[Event]) -> list[type[Event]]:
+    """The events that are sent. Those with subclasses, such as `Delta`, only group them."""
+    subclasses = [each for each in base.__subclasses__() if each.__module__ == base.__module__]
+    return [kind for each in subclasses for kind in _kinds(each)] or [base]
+
+
+_ANY_EVENT: Any = Union[tuple(_kinds(Event))]  # noqa: UP007
 
 
 def encode(event: Event) -> bytes:
@@ -95,5 +24,5 @@ def encode(event: Event) -> bytes:
 
 
 def decode(line: bytes | str) -> Event:
-    event: Event = msgspec.json.decode(line, type=AnyEvent)
+    event: Event = msgspec.json.decode(line, type=_ANY_EVENT)
     return event
