@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-import os
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
 
@@ -16,15 +15,12 @@ from loopl_actors.hooks import register
 from loopl_actors.mailbox import Mailbox
 from loopl_actors.protocol import answers, commands
 from loopl_actors.protocol.commands import Command, Prompt, Recipient
-from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import Message, StoredMessage
 from loopl_actors.protocol.errors import RefusedError
 from loopl_actors.protocol.events import ApprovalNeeded, Event, ForceStop, Terminal
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.result import AgentResult
-from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.actor import join
-from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.threads import on_loop_thread
 
 # No conversation at all, as when a list of old ones is empty.
@@ -34,9 +30,9 @@ R = TypeVar("R")
 
 
 def _signature_of(
-    kind: Callable[P, Command],
+    kind: Callable[P, object],
 ) -> Callable[[Callable[..., R]], Callable[Concatenate[Any, P], R]]:
-    """Tell type checkers and editors that a method takes a command's arguments."""
+    """Tell type checkers and editors that a method takes the arguments of a class."""
     return lambda method: method
 
 
@@ -62,31 +58,12 @@ class Agent:
 
     _start_supervisor: Callable[..., pykka.ActorRef[Any]] = staticmethod(Supervisor.start)
 
-    def __init__(
-        self,
-        model: Model,
-        *,
-        tools: Iterable[Tool | Callable[..., Any]] = (),
-        system_prompt: str = "",
-        hooks: Iterable[Any] = (),
-        store: str | os.PathLike[str] | None = None,
-        config: AgentConfig = AgentConfig(),  # noqa: B008
-        loop: asyncio.AbstractEventLoop | None = None,
-        clock: Clock | None = None,
-    ) -> None:
-        self.supervisor: pykka.ActorRef[Supervisor] = self._start_supervisor(
-            model,
-            tools=tools,
-            system_prompt=system_prompt,
-            hooks=hooks,
-            store=store,
-            config=config,
-            loop=loop,
-            clock=clock,
-        )
+    @_signature_of(Supervisor)
+    def __init__(self, model: Model, **options: Any) -> None:
+        self.supervisor: pykka.ActorRef[Supervisor] = self._start_supervisor(model, **options)
         self._inbox = cast(CommandInbox, self.supervisor.actor_inbox)
         self.hooks = Hooks(self._send)
-        self._loop = loop
+        self._loop: asyncio.AbstractEventLoop | None = options.get("loop")
 
     @_signature_of(Prompt)
     def __call__(self, text: str | None = None, **options: Any) -> AgentResult:
