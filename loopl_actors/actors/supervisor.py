@@ -21,6 +21,7 @@ from loopl_actors.actors.conversation.deadlines import DeadlineTimer
 from loopl_actors.actors.conversation.jobs import RunJobs
 from loopl_actors.actors.conversation.live_runs import LiveRuns
 from loopl_actors.actors.conversation.runner import ConversationRunner, Pending
+from loopl_actors.actors.eraser import Eraser
 from loopl_actors.actors.hook_bus import HookBus, HookRegistry
 from loopl_actors.actors.messages import Envelope, Lookup, StartOrAttach
 from loopl_actors.actors.model.actor import ModelActor, ModelRegistry
@@ -42,7 +43,6 @@ from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.actor import Actor
 from loopl_actors.runtime.children import CLOSE_TIMEOUT_S, ChildDied, ChildSupervisor
 from loopl_actors.runtime.clock import Clock, SystemClock
-from loopl_actors.runtime.eraser import Eraser
 from loopl_actors.runtime.job import Job, JobFailed
 from loopl_actors.runtime.subscribers import Subscribers, answer, refuse
 from loopl_actors.runtime.threads import DaemonThreadPool, LoopThread

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from loopl_actors.actors.conversation.jobs import ChildSuspended, RunJobs, SubAgentCommand
 from loopl_actors.actors.conversation.live_runs import LiveRuns
+from loopl_actors.actors.eraser import Erasure
 from loopl_actors.actors.hook_bus import HookBus
 from loopl_actors.actors.messages import Leave, Lookup, ParseOutput, StartOrAttach, SuspendChild
 from loopl_actors.actors.store import StoreActor
@@ -40,7 +41,6 @@ from loopl_actors.protocol.output import json_in
 from loopl_actors.protocol.records import Batch
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.children import Child, ChildSupervisor
-from loopl_actors.runtime.eraser import Erasure
 from loopl_actors.runtime.job import JobFailed, PartialReply
 from loopl_actors.runtime.subscribers import answer, deliver, refuse
 
