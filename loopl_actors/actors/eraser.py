@@ -5,15 +5,19 @@ which of them have no unfinished run. The model forgets those, the store deletes
 conversations are let go, and the answer is sent once the disk has been scrubbed.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
+from loopl_actors.actors.messages import ForgetInModel
+from loopl_actors.actors.model.actor import ModelActor
+from loopl_actors.actors.store import StoreActor
 from loopl_actors.protocol.answers import Done
 from loopl_actors.protocol.commands import Forget
 from loopl_actors.protocol.errors import BusyError
-from loopl_actors.protocol.queries import Erase, FindErasable, Scrub, StoreMessage
+from loopl_actors.protocol.queries import Erase, FindErasable, Scrub
+from loopl_actors.runtime.children import ChildSupervisor
 from loopl_actors.runtime.job import JobFailed
 from loopl_actors.runtime.subscribers import answer, refuse
 
@@ -50,22 +54,17 @@ class Erasure:
 class Eraser:
     """Commands that come during one deletion share the next, and then all share one scrub.
 
-    `ask_store` and `forget_in_model` send a child a job, and pass its reply to their second
-    argument. `proceed` lets a conversation go on with the commands that were held back.
+    After each reply, the supervisor lets the conversations in `released` go on.
     """
 
-    def __init__(
-        self,
-        ask_store: Callable[[StoreMessage, Callable[[Any], None]], object],
-        forget_in_model: Callable[[tuple[str, ...], Callable[[JobFailed | None], None]], object],
-        proceed: Callable[[str], None],
-    ) -> None:
-        self._ask_store, self._forget_in_model, self._proceed = ask_store, forget_in_model, proceed
+    def __init__(self, children: ChildSupervisor, state_path: str | None) -> None:
+        self._children, self._state_path = children, state_path
         self._by_name: dict[str, tuple[Erasure, ...]] = {}
         self._ready: list[Erasure] = []
         self._deleted: list[Erasure] = []
         self._deleting = self._scrubbing = False
         self.unanswered: set[Erasure] = set()
+        self.released: deque[str] = deque()
 
     def holding(self, name: str) -> list[Erasure]:
         """What a conversation that comes into memory has to wait for."""
@@ -90,10 +89,11 @@ class Eraser:
         if self._ready and not self._deleting:
             batch, self._ready, self._deleting = self._ready, [], True
             names = set[str]().union(*(each.holds for each in batch))
-            self._ask_store(FindErasable(tuple(names)), partial(self._erase_in_model, batch))
+            find = FindErasable(tuple(names))
+            self._children.request(StoreActor, find, partial(self._erase_in_model, batch))
         elif self._deleted and not (self._deleting or self._scrubbing):
             batch, self._deleted, self._scrubbing = self._deleted, [], True
-            self._ask_store(Scrub(), partial(self._scrubbed, batch))
+            self._children.request(StoreActor, Scrub(), partial(self._scrubbed, batch))
 
     def _erase_in_model(self, batch: list[Erasure], names: tuple[str, ...] | JobFailed) -> None:
         """The model goes first: if it fails, the store still knows which sub-agents there were."""
@@ -105,7 +105,8 @@ class Eraser:
             busy = erasure.holds - erasable
             erasure.busy |= busy
             self._release(erasure, busy)
-        self._forget_in_model(names, partial(self._erase_in_store, batch, Erase(names)))
+        then = partial(self._erase_in_store, batch, Erase(names))
+        self._children.request(ModelActor, ForgetInModel(names, self._state_path), then)
 
     def _erase_in_store(
         self, batch: list[Erasure], erase: Erase, failure: JobFailed | None
@@ -113,7 +114,7 @@ class Eraser:
         if failure:
             self._end_deletion(batch, failure)
         else:
-            self._ask_store(erase, partial(self._end_deletion, batch))
+            self._children.request(StoreActor, erase, partial(self._end_deletion, batch))
 
     def _end_deletion(self, batch: list[Erasure], failure: JobFailed | None) -> None:
         self._deleting = False
@@ -131,8 +132,7 @@ class Eraser:
 
     def _release(self, erasure: Erasure, names: set[str]) -> None:
         erasure.holds -= names
-        for name in names & erasure.blocked:
-            self._proceed(name)
+        self.released += names & erasure.blocked
 
     def _scrubbed(self, batch: list[Erasure], failure: JobFailed | None) -> None:
         self._scrubbing = False

@@ -96,8 +96,7 @@ class Supervisor(Actor):
         # The latest lookup under way for each approval, or for "" if it is a `Resume`'s.
         self._lookups: dict[str, Lookup] = {}
         self._lookup_numbers = itertools.count()
-        ask_store = partial(self._children.request, StoreActor)
-        self._eraser = Eraser(ask_store, self._forget_in_model, self._advance)
+        self._eraser = Eraser(self._children, self._spec.state_path)
         self._store_error: str | None = None
         self._shutdowns: list[commands.Shutdown] = []
         self._drain_ends = math.inf
@@ -173,6 +172,8 @@ class Supervisor(Actor):
                 self._store_error = None
             job.on_reply(reply)
         self._advance(name)
+        while self._eraser.released:
+            self._advance(self._eraser.released.popleft())
 
     def _on_prompt(self, prompt: StartOrAttach) -> None:
         spec, limit = prompt.spec, self._spec.config.limits.max_prompt_chars
@@ -333,11 +334,6 @@ class Supervisor(Actor):
             self._look_up(command, "", queries.FindUnfinished(command.conversation), pick_up)
         else:
             refuse(command, RefusedError(SHUTTING_DOWN))
-
-    def _forget_in_model(self, names: tuple[str, ...], then: Callable[[Any], None]) -> None:
-        self._children.request(
-            ModelActor, messages.ForgetInModel(names, self._spec.state_path), then
-        )
 
     # Stopping
 
