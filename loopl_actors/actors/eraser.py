@@ -90,7 +90,7 @@ class Eraser:
             batch, self._ready, self._deleting = self._ready, [], True
             names = set[str]().union(*(each.holds for each in batch))
             find = FindErasable(tuple(names))
-            self._children.request(StoreActor, find, partial(self._erase_in_model, batch))
+            self._children.query(StoreActor, find, partial(self._erase_in_model, batch))
         elif self._deleted and not (self._deleting or self._scrubbing):
             batch, self._deleted, self._scrubbing = self._deleted, [], True
             self._children.request(StoreActor, Scrub(), partial(self._scrubbed, batch))

@@ -283,7 +283,7 @@ class Supervisor(Actor):
     ) -> None:
         """Answer a command with what `then` makes of a query's reply."""
         replied = partial(_unless_failed, command, lambda reply: answer(command, then(reply)))
-        self._after_lookups(partial(self._children.request, StoreActor, query, replied))
+        self._after_lookups(partial(self._children.query, StoreActor, query, replied))
 
     def _look_up(
         self,
@@ -304,7 +304,7 @@ class Supervisor(Actor):
             for action in lookup.then:
                 action()
 
-        self._children.request(StoreActor, query, replied)
+        self._children.query(StoreActor, query, replied)
 
     def _after_lookups(self, action: Callable[[], Any]) -> None:
         """Act once every earlier `Decide` and `Resume` has reached its conversation."""
@@ -405,7 +405,9 @@ def _current_spec(
     return replace(spec, tools=tools.by_name, hooks=hooks.by_event, context_length=length)
 
 
-def _unless_failed(command: Command, then: Callable[[Any], None], reply: object) -> None:
+def _unless_failed(
+    command: Command, then: Callable[[Reply], None], reply: Reply | JobFailed
+) -> None:
     """Go on with the store's reply, or refuse the command that needed it."""
     if isinstance(reply, JobFailed):
         refuse(command, reply.error)

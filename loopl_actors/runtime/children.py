@@ -15,6 +15,7 @@ import pykka
 
 from loopl_actors.log import log
 from loopl_actors.protocol.errors import EventLoopError, describe
+from loopl_actors.protocol.queries import Query, Reply
 from loopl_actors.runtime.actor import Actor, Inbox, join
 from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.job import Job, JobFailed, Owner
@@ -104,10 +105,20 @@ class ChildSupervisor:
         self,
         child: type[Child[Message]],
         message: Message,
-        on_reply: Callable[[Any], None],
+        on_reply: Callable[[JobFailed | None], None],
         conversation: str = "",
     ) -> None:
+        """Send a message whose reply says only whether it failed."""
         self.send(child, self.new_job(message, on_reply, conversation))
+
+    def query(
+        self,
+        child: type[Child[Any]],
+        query: Query[Reply],
+        on_reply: Callable[[Reply | JobFailed], None],
+    ) -> None:
+        """Send a query, whose type says what its reply is."""
+        self.send(child, self.new_job(query, on_reply))
 
     def call_later(
         self, delay: float, callback: Callable[[], None], conversation: str = ""

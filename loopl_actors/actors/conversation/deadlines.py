@@ -63,4 +63,4 @@ class DeadlineTimer:
                     handler(wait)
             self._set(self._next[0])
 
-        self._children.request(StoreActor, FindWaits(first, PAGE + 1), found)
+        self._children.query(StoreActor, FindWaits(first, PAGE + 1), found)

@@ -13,14 +13,14 @@ from loopl_actors.actors.messages import ParseOutput, StartOrAttach, SuspendChil
 from loopl_actors.actors.model.actor import ModelActor
 from loopl_actors.actors.tool_pool import ToolPool
 from loopl_actors.cycle import effects, results
-from loopl_actors.cycle.inputs import BackoffOver, ToolDone
+from loopl_actors.cycle.inputs import BackoffOver, Reply, ToolDone
 from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Stop
 from loopl_actors.protocol.hooks import BeforeToolCallEvent
 from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.result import AgentResult, Metrics
 from loopl_actors.runtime.children import ChildSupervisor
-from loopl_actors.runtime.job import Job
+from loopl_actors.runtime.job import Job, JobFailed, PartialReply
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 
 # What the parent's `reply_to` sees of a child. Its text or its end would pass for the parent's.
@@ -35,6 +35,9 @@ class ChildSuspended(NamedTuple):
     job: str
     ending: AgentResult
     cause: BaseException | None
+
+
+JobReply = Reply | PartialReply | ChildSuspended | JobFailed
 
 
 class RunJobs:
@@ -53,7 +56,7 @@ class RunJobs:
         effect: effects.Start,
         run: LiveRun,
         scope: contextvars.Context,
-        on_reply: Callable[[Any], None],
+        on_reply: Callable[[JobReply], None],
     ) -> None:
         children, message = self._children, _message_for(effect, run)
         job: Job[Any] = children.new_job(message, on_reply, self._conversation, scope)

@@ -9,11 +9,11 @@ import os
 from collections import deque
 from collections.abc import Callable, Container, Generator, Iterator
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.conversation.jobs import ChildSuspended, RunJobs, SubAgentCommand
+from loopl_actors.actors.conversation.jobs import ChildSuspended, JobReply, RunJobs, SubAgentCommand
 from loopl_actors.actors.conversation.live_runs import LiveRuns
 from loopl_actors.actors.eraser import Erasure
 from loopl_actors.actors.hook_bus import HookBus
@@ -44,7 +44,9 @@ from loopl_actors.runtime.children import Child, ChildSupervisor
 from loopl_actors.runtime.job import JobFailed, PartialReply
 from loopl_actors.runtime.subscribers import answer, deliver, refuse
 
-Message = TypeVar("Message")
+Reply = TypeVar("Reply")
+# A generator that yields for as long as it has to wait, and then returns a reply.
+Waiting = Generator[None, None, Reply]
 # What can stand in a conversation's line. The last two hold back the commands behind them.
 Pending = StartOrAttach | Command | Lookup | Erasure
 
@@ -173,17 +175,21 @@ class ConversationRunner:
                     self.state = None
                     yield
 
-    def _ask(self, child: type[Child[Message]], message: Message) -> Generator[None, None, Any]:
+    @overload
+    def _ask(self, child: type[StoreActor], message: queries.Query[Reply]) -> Waiting[Reply]: ...
+    @overload
+    def _ask(self, child: type[HookBus], message: ParseOutput) -> Waiting[inputs.OutputChecked]: ...
+    def _ask(self, child: type[Child[Any]], message: object) -> Waiting[object]:
         """Send a child a message, and wait for its reply."""
         replies: list[object] = []
-        self._children.request(child, message, replies.append, self.name)
+        self._children.send(child, self._children.new_job(message, replies.append, self.name))
         while not replies:
             yield
         if isinstance(replies[0], JobFailed):
             raise _RequestFailedError(replies[0].error)
         return replies[0]
 
-    def _load(self, run_id: str | None = None) -> Generator[None, None, AgentResult | None]:
+    def _load(self, run_id: str | None = None) -> Waiting[AgentResult | None]:
         """Wait until the state is in memory. Returns the stored result of `run_id`, if any."""
         result, asked = None, run_id is None
         while True:
@@ -225,7 +231,7 @@ class ConversationRunner:
         spec, cause = command.spec, None
         if command.output and result.output is not None and not self._children.closing:
             parse = ParseOutput("", command.output, json_in(result.text))
-            checked: inputs.OutputChecked = yield from self._ask(HookBus, parse)
+            checked = yield from self._ask(HookBus, parse)
             if (cause := checked.error) is None:
                 result = replace(result, output=checked.output)
             else:
@@ -310,9 +316,7 @@ class ConversationRunner:
             self._revision += 1
             self._guard(self._release_effects)
 
-    def _on_reply(
-        self, job_id: str, reply: inputs.Reply | PartialReply | ChildSuspended | JobFailed
-    ) -> None:
+    def _on_reply(self, job_id: str, reply: JobReply) -> None:
         if isinstance(reply, PartialReply):
             reply = inputs.Streamed(job_id, reply.events)
         else:
