@@ -220,7 +220,15 @@ def _received(ref: pykka.ActorRef[Any]) -> int:
     return int(getattr(ref.actor_inbox, "unfinished_tasks", 0))
 
 
-def replay(scenario: str | os.PathLike[str] | Scenario, **real: Any) -> Report:
-    """Play a scenario to its end, with `Stage`'s keywords. A bad file raises `ScenarioError`."""
-    with Stage(scenario, **real) as stage:
+def replay(
+    scenario: str | os.PathLike[str] | Scenario,
+    *,
+    tools: Iterable[Tool | Callable[..., Any]] | None = None,
+    hooks: Iterable[Any] | None = None,
+    system_prompt: str | None = None,
+    config: AgentConfig | None = None,
+) -> Report:
+    """Play a scenario to its end on a `Stage`. A bad file raises `ScenarioError`."""
+    stage = Stage(scenario, tools=tools, hooks=hooks, system_prompt=system_prompt, config=config)
+    with stage:
         return stage.play()
