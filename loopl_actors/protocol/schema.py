@@ -1,15 +1,17 @@
 """Reading and rewriting a JSON Schema: its references, and the forms that it allows."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from itertools import count
 from typing import Any
 from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-# Choices within choices multiply. One that would give more forms than this is left out.
-MAX_FORMS = 256
+# Choices within choices multiply, so listing a schema's forms may take only this many steps.
+MAX_STEPS = 5000
 # Definitions that use each other can multiply, so only this many references are replaced.
 MAX_INLINED = 200
+_COMBINATORS = ("$ref", "allOf", "anyOf", "oneOf")
 _SHAPES: dict[str, type | tuple[type, ...]] = {
     "$ref": str,
     "type": (str, list),
@@ -91,37 +93,40 @@ def inline(
     return rewrite(schema, frozenset())
 
 
-def forms(node: Any, root: Schema, followed: tuple[Any, ...] = ()) -> list[Schema]:
+def forms(schema: Any, root: Schema) -> list[Schema]:
     """A schema as its alternatives, with no `$ref`, `allOf`, `anyOf` or `oneOf` at their top.
 
     This describes values and does not check them: a form may allow more than the schema does.
     """
-    if not isinstance(node, dict):
-        return [] if node is False else [{}]
-    found = [{k: v for k, v in node.items() if k not in ("$ref", "allOf", "anyOf", "oneOf")}]
-    choices = [node[key] for key in ("anyOf", "oneOf") if isinstance(node.get(key), list)]
-    choices += [[part] for part in member(node, "allOf", list)]
-    if "$ref" in node and node["$ref"] not in followed:
-        followed += (node["$ref"],)
-        choices.append([target(node["$ref"], root)])
-    for choice in choices:
-        options = [form for option in choice for form in forms(option, root, followed)]
-        if len(found) * len(options) <= MAX_FORMS:
-            found = [_both(form, option) for form in found for option in options]
-    return found
+    steps = count()
+
+    def expand(given: Any, seen: frozenset[str]) -> Iterator[Schema]:
+        if next(steps) > MAX_STEPS:
+            raise RecursionError
+        rest = well_formed(given)
+        if (reference := rest.pop("$ref", None)) is not None:
+            definition = {} if reference in seen else target(reference, root)
+            for option in expand(definition, seen | {reference}):
+                yield from expand(merged(option, rest), seen)
+        elif parts := rest.pop("allOf", None):
+            for option in expand(parts[0], seen):
+                yield from expand(merged(option, rest) | {"allOf": parts[1:]}, seen)
+        elif choices := rest.pop("anyOf", None) or rest.pop("oneOf", None):
+            # A choice narrows the keywords beside it, but does not replace their default.
+            default = {"default": rest["default"]} if "default" in rest else {}
+            for choice in choices:
+                for option in expand(choice, seen):
+                    yield from expand(merged(rest, option) | default, seen)
+        elif given is not False:
+            yield rest
+
+    try:
+        return list(expand(schema, frozenset()))
+    except RecursionError:
+        own = {k: v for k, v in well_formed(schema).items() if k not in _COMBINATORS}
+        return [{"additionalProperties": True} | own]
 
 
 def member(node: Schema, keyword: str, kind: type) -> Any:
     """A keyword's value, or an empty one if it is missing or malformed."""
     return value if isinstance(value := node.get(keyword), kind) else kind()
-
-
-def _both(outer: Schema, inner: Schema) -> Schema:
-    both = inner | outer
-    ours, theirs = member(outer, "properties", dict), member(inner, "properties", dict)
-    if ours and theirs:
-        shared = {name: {"allOf": [ours[name], theirs[name]]} for name in ours if name in theirs}
-        both["properties"] = ours | theirs | shared
-    if required := [*member(outer, "required", list), *member(inner, "required", list)]:
-        both["required"] = [name for n, name in enumerate(required) if name not in required[:n]]
-    return both

@@ -3,15 +3,11 @@
 What is not understood allows anything.
 """
 
-from collections.abc import Iterator
-from itertools import count
-
-from loopl_actors.protocol.schema import Schema, merged, target, well_formed
+from loopl_actors.protocol.schema import Schema, forms
 
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 _PYTHON_TYPES = dict(zip((str, int, float, bool, type(None), list, dict), TYPES, strict=True))
 _IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
-_MAX_STEPS = 5000
 
 
 def type_of(value: object) -> str:
@@ -20,7 +16,7 @@ def type_of(value: object) -> str:
 
 def variants(schema: object, root: Schema) -> list[Schema]:
     """The alternatives that a schema allows, each with one `type` and no combinator on top."""
-    return [typed for option in _options(well_formed(schema), root) for typed in _by_type(option)]
+    return [typed for option in forms(schema, root) or [{}] for typed in _by_type(option)]
 
 
 def parameter_types(schema: Schema, key: str) -> set[str]:
@@ -29,34 +25,6 @@ def parameter_types(schema: Schema, key: str) -> set[str]:
     members = [o["properties"][key] for o in objects if key in o.get("properties", {})]
     members = members or [option.get("additionalProperties") for option in objects]
     return {option["type"] for option in variants({"anyOf": members}, schema)}
-
-
-def _options(schema: Schema, root: Schema) -> list[Schema]:
-    """Combinators can multiply without bound, so past a fixed effort a schema allows anything."""
-    steps = count()
-
-    def expand(schema: Schema, seen: frozenset[str]) -> Iterator[Schema]:
-        if next(steps) > _MAX_STEPS:
-            raise RecursionError
-        rest = dict(schema)
-        if (reference := rest.pop("$ref", None)) is not None:
-            definition = {} if reference in seen else well_formed(target(reference, root))
-            for option in expand(definition, seen | {reference}):
-                yield from expand(merged(option, rest), seen)
-        elif parts := rest.pop("allOf", None):
-            for option in expand(well_formed(parts[0]), seen):
-                yield from expand(merged(option, rest) | {"allOf": parts[1:]}, seen)
-        elif choices := rest.pop("anyOf", None) or rest.pop("oneOf", None):
-            for choice in choices:
-                for option in expand(well_formed(choice), seen):
-                    yield from expand(merged(rest, option), seen)
-        else:
-            yield rest
-
-    try:
-        return list(expand(schema, frozenset()))
-    except RecursionError:
-        return [{}]
 
 
 def _by_type(schema: Schema) -> list[Schema]:
