@@ -56,14 +56,6 @@ def attributed(event: Any, model: Model) -> Any:
     return event
 
 
-async def read_reply(model: Model, request: ModelRequest, take: Callable[[Any], bool]) -> None:
-    """As `read`, from async code and for a model of either kind."""
-    async with contextlib.aclosing(events_of(model, request)) as events:
-        async for event in events:
-            if not take(event):
-                break
-
-
 async def events_of(model: Model, request: ModelRequest) -> AsyncGenerator[Any, None]:
     """The events of a model of either kind. A sync one runs on a thread."""
     is_async = inspect.isasyncgenfunction(model.stream)

@@ -1,12 +1,12 @@
 """Reads a whole reply for a conversation manager, whose model calls are not streamed to anyone."""
 
+import contextlib
 import math
-from typing import Any
 
 from msgspec.structs import replace
 
 from loopl_actors.cycle.assembler import PartialMessage, fold
-from loopl_actors.models.adapter import read_reply
+from loopl_actors.models.adapter import events_of
 from loopl_actors.protocol.events import Text
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.stream import Fallback
@@ -17,16 +17,12 @@ async def read_whole(
 ) -> PartialMessage:
     """The reply, cut short as `max_tokens` at the request's limit or at `max_text` characters."""
     reply, room = PartialMessage(), max_text
-
-    def take(event: Any) -> bool:
-        nonlocal reply, room
-        reply, delta = fold(reply, event, request.max_reply_chars)
-        if isinstance(event, Fallback):
-            room = max_text
-        room -= len(delta.delta) if isinstance(delta, Text) else 0
-        if full := room <= 0 or reply.chars > request.max_reply_chars:
-            reply = replace(reply, stop_reason="max_tokens")
-        return not full
-
-    await read_reply(model, request, take)
+    async with contextlib.aclosing(events_of(model, request)) as events:
+        async for event in events:
+            reply, delta = fold(reply, event, request.max_reply_chars)
+            if isinstance(event, Fallback):
+                room = max_text
+            room -= len(delta.delta) if isinstance(delta, Text) else 0
+            if room <= 0 or reply.chars > request.max_reply_chars:
+                return replace(reply, stop_reason="max_tokens")
     return reply
