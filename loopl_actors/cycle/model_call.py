@@ -2,12 +2,13 @@
 
 from msgspec.structs import astuple, replace
 
-from loopl_actors.cycle import assembler, results, retry, tokens
+from loopl_actors.cycle import assembler, results, tokens
 from loopl_actors.cycle.effects import CallModel, Start, StartTimer
 from loopl_actors.cycle.inputs import BackoffOver, HooksDone, Interrupt, ModelEnded, Streamed
 from loopl_actors.cycle.state import Outcome
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import errors, events, hooks
+from loopl_actors.protocol.config import Retry
 from loopl_actors.protocol.content import Message, ToolUse
 from loopl_actors.protocol.stream import Fallback, Loading, StopReason, StreamEvent
 
@@ -173,6 +174,13 @@ def back_off(ctx: StepContext) -> Start:
     run = ctx.run
     assert isinstance(run.error, errors.ModelThrottledError)
     run.throttles += 1
-    delay = retry.backoff(ctx.config.retry, run.throttles, run.error.retry_after)
+    delay = _delay(ctx.config.retry, run.throttles, run.error.retry_after)
     ctx.emit(events.Throttle(delay, errors.describe(run.error)))
     return StartTimer(ctx.new_job(), run.spec, ctx.now + delay, BackoffOver)
+
+
+def _delay(retry: Retry, failures: int, retry_after: float | None) -> float:
+    """Seconds to wait: double for each failure, or what the provider asked for, up to the cap."""
+    delay: float = retry.initial_delay * 2 ** min(failures - 1, 64)
+    asked = retry_after if isinstance(retry_after, int | float) else 0
+    return min(max(delay, asked), retry.max_delay)
