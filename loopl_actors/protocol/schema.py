@@ -7,6 +7,9 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
+TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+TYPE_NAMES = dict(zip((str, int, float, bool, type(None), list, dict), TYPES, strict=True))
+
 # Choices within choices multiply, so listing a schema's forms may take only this many steps.
 MAX_STEPS = 5000
 # Definitions that use each other can multiply, so only this many references are replaced.

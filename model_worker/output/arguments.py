@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 import msgspec
 
-from loopl_actors.protocol.schema import Schema
+from loopl_actors.protocol.schema import TYPES, Schema
 from model_worker.dialects.dialect import MARKER
 from model_worker.dialects.notation import Notation, has_escapes
 from model_worker.output.scanner import Reading, Scanner, Sink
-from model_worker.output.schema import TYPES, parameter_types, type_of
+from model_worker.output.schema import parameter_types, type_of
 
 _WORDS = {"True": "true", "False": "false", "None": "null"}
 _WORD = re.compile(r"[\w.+-]*")

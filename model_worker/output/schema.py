@@ -3,15 +3,13 @@
 What is not understood allows anything.
 """
 
-from loopl_actors.protocol.schema import Schema, forms
+from loopl_actors.protocol.schema import TYPE_NAMES, TYPES, Schema, forms
 
-TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
-_PYTHON_TYPES = dict(zip((str, int, float, bool, type(None), list, dict), TYPES, strict=True))
 _IMPLIED = {"properties": "object", "items": "array", "prefixItems": "array"}
 
 
 def type_of(value: object) -> str:
-    return _PYTHON_TYPES[type(value)]
+    return TYPE_NAMES[type(value)]
 
 
 def variants(schema: object, root: Schema) -> list[Schema]:

@@ -2,8 +2,8 @@
 
 from itertools import count
 
-from loopl_actors.protocol.schema import MAX_INLINED, Schema, inline, target, well_formed
-from model_worker.output.schema import TYPES, variants
+from loopl_actors.protocol.schema import MAX_INLINED, TYPES, Schema, inline, target, well_formed
+from model_worker.output.schema import variants
 
 # These cost tokens in every prompt and tell the model nothing.
 _UNSHOWN = ("$defs", "definitions", "$schema", "title")

@@ -10,17 +10,7 @@ from typing import Any
 import msgspec
 
 from loopl_actors.protocol.content import MAX_DEPTH, nests_deeper
-from loopl_actors.protocol.schema import Schema, forms, member
-
-TYPES = {
-    type(None): "null",
-    bool: "boolean",
-    int: "integer",
-    float: "number",
-    str: "string",
-    list: "array",
-    dict: "object",
-}
+from loopl_actors.protocol.schema import TYPE_NAMES, TYPES, Schema, forms, member
 
 
 def coerce(data: Any, schema: Schema, defaults: bool = False) -> Any:
@@ -80,7 +70,7 @@ def _item(option: Schema, index: int) -> Any:
 
 def _allowing(value: Any, options: list[Schema]) -> list[Schema]:
     """The options that allow a value of this type."""
-    names = (TYPES[type(value)], "number") if type(value) is int else (TYPES.get(type(value)),)
+    names = ("integer", "number") if type(value) is int else (TYPE_NAMES.get(type(value)),)
     return [option for option in options if any(name in _types(option) for name in names)]
 
 
@@ -88,7 +78,7 @@ def _types(option: Schema) -> list[Any]:
     if declared := option.get("type"):
         return declared if isinstance(declared, list) else [declared]
     values = [option["const"]] if "const" in option else member(option, "enum", list)
-    return [TYPES.get(type(value)) for value in values] or list(TYPES.values())
+    return [TYPE_NAMES.get(type(value)) for value in values] or list(TYPES)
 
 
 def _converted(given: Any, options: list[Schema]) -> Any:
