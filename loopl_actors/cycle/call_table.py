@@ -2,6 +2,7 @@
 
 Rows read as those of `run_table.py` do, and a stage ignores a message that it has no handler for.
 `Restart` comes to each call when its run is resumed, so it is what a crash looks like.
+`REFUSED` is the way out for every call that gives no result of its own, also one that was stopped.
 """
 
 from collections.abc import Callable, Mapping

@@ -2,6 +2,7 @@
 
 A phase's `action` starts a job to wait for, or returns an outcome at once. A handler in `on` takes
 a message, and returns an outcome or `None` to go on waiting. `then` leads from there.
+Both get a `StepContext`, whose `emit` sends an event and whose `end` sets the run's ending.
 
 `Interrupt` stands for a `Stop`, a prompt that replaces the run, or the end of its time. It sets
 the run's ending in any phase. A phase with no handler for it lets its hooks finish.
