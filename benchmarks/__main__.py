@@ -8,7 +8,7 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import accuracy, bfcl, calls, levers, loop, report, speed, work
+from benchmarks import accuracy, bfcl, calls, levers, loop, recall, report, search, speed, work
 from benchmarks.measure import ROOT
 from benchmarks.peer import server_binary
 from benchmarks.workloads import WORKLOADS
@@ -24,6 +24,8 @@ REPORTS = {
     "held-out": lambda options: work.tasks("held-out", options),
     "leaderboard": work.leaderboard,
     "accuracy": accuracy.report,
+    "recall": recall.report,
+    "search": lambda options: search.report(options.scale),
 }
 
 

@@ -192,6 +192,10 @@ class Agent:
         if conversation is not NOTHING:
             self._ask(commands.Forget, conversation, more=more)
 
+    def forget_notes(self, scope: str | int) -> None:
+        """Erase all that `memory` keeps for a scope. That too goes through the whole file."""
+        self._ask(commands.ForgetNotes, scope)
+
     def status(self) -> answers.Status:
         status: answers.Status = self._ask(commands.GetStatus)
         return status

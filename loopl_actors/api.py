@@ -27,6 +27,7 @@ from loopl_actors.protocol.commands import (
     AddHook as AddHook,
     Decide as Decide,
     Forget as Forget,
+    ForgetNotes as ForgetNotes,
     GetApprovals as GetApprovals,
     GetMessages as GetMessages,
     GetRuns as GetRuns,
@@ -90,6 +91,8 @@ from loopl_actors.protocol.tool import Tool as Tool, ToolContext as ToolContext
 from loopl_actors.tools import (
     calculator as calculator,
     current_time as current_time,
+    memory as memory,
+    recall as recall,
     sub_agent as sub_agent,
     tool as tool,
 )

@@ -14,9 +14,10 @@ from loopl_actors.actors.messages import ForgetInModel
 from loopl_actors.actors.model.actor import ModelActor
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.protocol.answers import Done
-from loopl_actors.protocol.commands import Forget
+from loopl_actors.protocol.commands import Forget, ForgetNotes
 from loopl_actors.protocol.errors import BusyError
 from loopl_actors.protocol.queries import Erase, FindErasable, Scrub
+from loopl_actors.protocol.search import EraseNotes
 from loopl_actors.runtime.children import ChildSupervisor
 from loopl_actors.runtime.job import JobFailed
 from loopl_actors.runtime.subscribers import answer, refuse
@@ -31,7 +32,7 @@ class Erasure:
     `awaited` are those whose earlier commands are not done, and `blocked` those that it holds up.
     """
 
-    command: Forget
+    command: Forget | ForgetNotes
     holds: set[str]
     on_ready: Callable[["Erasure"], None]
     awaited: set[str] = field(default_factory=set)
@@ -81,6 +82,19 @@ class Eraser:
             self._on_ready(erasure)
         return erasure
 
+    def forget_notes(self, command: ForgetNotes) -> None:
+        """Notes belong to no conversation, so they wait for none, and share only the scrub."""
+        self.unanswered.add(erasure := Erasure(command, set(), self._on_ready))
+
+        def deleted(failure: JobFailed | None) -> None:
+            if failure:
+                self._answer([erasure], failure.error)
+            else:
+                self._deleted.append(erasure)
+                self._advance()
+
+        self._children.request(StoreActor, EraseNotes(str(command.scope)), deleted)
+
     def _on_ready(self, erasure: Erasure) -> None:
         self._ready.append(erasure)
         self._advance()
@@ -121,6 +135,7 @@ class Eraser:
         for erasure in batch:
             erased = bool(erasure.holds)
             self._release(erasure, set(erasure.holds))
+            assert isinstance(erasure.command, Forget)
             for name in (erasure.command.conversation, *erasure.command.more):
                 if others := tuple(e for e in self._by_name.pop(name, ()) if e is not erasure):
                     self._by_name[name] = others

@@ -1,7 +1,7 @@
 """The messages of the shell, and the inbox that makes them from a user's commands.
 
 The supervisor takes `protocol.commands` and those below. The StoreActor takes `protocol.queries`.
-The other children take `ModelMessage`, `RunTool` and `HookMessage`, and reply with `cycle.inputs`.
+The others take `ModelMessage`, `ToolMessage` and `HookMessage`, and reply with `cycle.inputs`.
 """
 
 import asyncio
@@ -9,18 +9,20 @@ import contextvars
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import pykka
 from msgspec.structs import replace
 
 from loopl_actors.cycle import effects, results
+from loopl_actors.protocol.answers import Refused
 from loopl_actors.protocol.commands import Command, IfBusy, Prompt, Recipient, Resume, Stop
 from loopl_actors.protocol.errors import RefusedError, describe
+from loopl_actors.protocol.queries import Query
 from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.actor import Inbox
-from loopl_actors.runtime.job import within
+from loopl_actors.runtime.job import Owner, within
 from loopl_actors.runtime.subscribers import Waiter
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 
@@ -54,6 +56,22 @@ class UseLoop(Command, frozen=True):
     """Run async tools and hooks on this loop from now on."""
 
     loop: asyncio.AbstractEventLoop
+
+
+class AskStore(Command, frozen=True):
+    """A built-in tool's question or change. Answer: the store's reply, alone in a list."""
+
+    message: Query[object]
+    reply_to: Recipient | None = None
+
+
+def ask_store(owner: Owner, message: Query[object]) -> object:
+    """In a tool's thread, wait for the store's reply. Raises the store's error."""
+    future: pykka.Future[Any] = pykka.ThreadingFuture()
+    cast(Inbox, owner.supervisor).accept(AskStore(message), future)
+    if isinstance(answer := future.get(), Refused):
+        raise answer.error
+    return answer[0]
 
 
 class Leave(Stop, frozen=True):
@@ -97,6 +115,7 @@ class ParseOutput(NamedTuple):
 
 
 ModelMessage = effects.CallModel | effects.ReduceContext | effects.Prepare | ForgetInModel
+ToolMessage = effects.RunTool | effects.FindMatches
 
 
 class CommandInbox(Inbox):

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from loopl_actors.protocol.errors import StoreError
-from loopl_actors.protocol.queries import Erase, Query, Scrub, SlowQuery, StoreMessage
+from loopl_actors.protocol.queries import Erase, Query, Scrub, SlowQuery, StoreMessage, Update
 from loopl_actors.protocol.records import Batch
 from loopl_actors.runtime.children import Child, ChildDied
 from loopl_actors.runtime.job import Job, JobFailed
@@ -46,14 +46,14 @@ class StoreActor(Child[StoreMessage]):
                 self._steps.pop(job, None)
             case Batch():
                 self._commits.append(job)
+            case Update() | Erase() | Scrub():
+                self._commit_waiting()
+                self._take_step(job, message)
             case SlowQuery():
                 self._commit_waiting()
                 self._read_slowly(job, message)
             case Query():
                 job.finish(_attempt(partial(self._store.read, message)))
-            case Erase() | Scrub():
-                self._commit_waiting()
-                self._take_step(job, message)
         self._commit_if_due()
 
     def ignore(self, message: object) -> None:
@@ -73,18 +73,23 @@ class StoreActor(Child[StoreMessage]):
         else:
             self._readers.submit(read, refuse=read)
 
-    def _take_step(self, job: Job[object], message: Erase | Scrub) -> None:
-        """Erase or scrub a little, then go to the back of the inbox so that others get a turn."""
-        store = self._store
-        steps = self._steps.pop(job, None) or (
-            store.erase(message.conversations) if isinstance(message, Erase) else store.scrub()
-        )
+    def _take_step(self, job: Job[object], message: Update | Erase | Scrub) -> None:
+        """Do a little of the work, then go to the back of the inbox so that others get a turn."""
+        steps = self._steps.pop(job, None) or self._steps_of(message)
         outcome = _attempt(lambda: next(steps, "done"))
         if outcome is None:
             self._steps[job] = steps
             self.actor_inbox.post(job)
         else:
             job.finish(None if outcome == "done" else outcome)
+
+    def _steps_of(self, message: Update | Erase | Scrub) -> Iterator[None]:
+        match message:
+            case Update():
+                return self._store.update(message)
+            case Erase(conversations):
+                return self._store.erase(conversations)
+        return self._store.scrub()
 
     def _commit_if_due(self) -> None:
         # A store in memory has no sync to share.

@@ -23,7 +23,7 @@ from loopl_actors.actors.conversation.live_runs import LiveRuns
 from loopl_actors.actors.conversation.runner import ConversationRunner, Pending
 from loopl_actors.actors.eraser import Eraser
 from loopl_actors.actors.hook_bus import HookBus, HookRegistry
-from loopl_actors.actors.messages import Envelope, Lookup, StartOrAttach
+from loopl_actors.actors.messages import AskStore, Envelope, Lookup, StartOrAttach
 from loopl_actors.actors.model.actor import ModelActor, ModelRegistry
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.actors.tool_pool import ToolPool, ToolRegistry
@@ -207,6 +207,12 @@ class Supervisor(Actor):
                 erasure = self._eraser.begin(command, self._runners.__contains__)
                 for name in list(erasure.awaited):
                     self._route(name, erasure)
+            case commands.ForgetNotes():
+                if not self._accepting:
+                    raise RefusedError(SHUTTING_DOWN)
+                self._eraser.forget_notes(command)
+            case AskStore(message):
+                self._query(command, message, lambda reply: [reply])
             case commands.Subscribe():
                 self._subscribers.subscribe(command)
             case commands.Unsubscribe(recipient):

@@ -10,9 +10,11 @@ from weakref import WeakKeyDictionary
 import msgspec
 from msgspec.structs import replace
 
-from loopl_actors.cycle.effects import RunTool
-from loopl_actors.cycle.inputs import ToolDone
+from loopl_actors.actors.messages import ToolMessage, ask_store
+from loopl_actors.cycle.effects import FindMatches, RunTool
+from loopl_actors.cycle.inputs import MatchesFound, ToolDone
 from loopl_actors.cycle.tool_state import not_kept
+from loopl_actors.log import log
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import ToolResult, clean, clip
 from loopl_actors.protocol.copies import detached
@@ -68,14 +70,43 @@ class ToolRegistry:
         self.executor = UserCodeExecutor("loopl-tool", limits, clock, loop, timeout)
 
 
-class ToolPool(Child[RunTool]):
-    """Replies to a `RunTool` with `ToolDone`, whether the tool returns, raises or times out."""
+class ToolPool(Child[ToolMessage]):
+    """Replies to a `RunTool` with `ToolDone`, whether the tool returns, raises or times out.
+
+    It replies to `FindMatches` with `MatchesFound`, which is empty if a search fails.
+    """
 
     def __init__(self, report: Callable[[ChildDied], None], tools: ToolRegistry) -> None:
         super().__init__(report)
         self._executor, self._locks = tools.executor, tools.locks
 
-    def perform(self, job: Job[RunTool]) -> None:
+    def perform(self, job: Job[Any]) -> None:
+        if isinstance(job.message, FindMatches):
+            self._find_matches(job)
+        else:
+            self._run_tool(job)
+
+    def _find_matches(self, job: Job[FindMatches]) -> None:
+        wanted, spec = job.message, job.message.spec
+
+        def find() -> list[str]:
+            ask, context = partial(ask_store, job.owner), detached(spec.context)
+            ctx = ToolContext(job.owner.conversation, spec.run_id, "", context, ask_store=ask)
+            offers = (
+                tool.offer(wanted.prompt, wanted.window, ctx) for tool in wanted.tools if tool.offer
+            )
+            return [clean(line) for lines in offers for line in lines]
+
+        def found(lines: list[str] | None, error: BaseException | None) -> None:
+            if error is not None:
+                log.warning(
+                    "offer_failed", conversation=job.owner.conversation, error=type(error).__name__
+                )
+            job.finish(MatchesFound(wanted.job, lines or ()))
+
+        self._executor.submit(Invocation(job, find, found, self._executor.timeout))
+
+    def _run_tool(self, job: Job[RunTool]) -> None:
         call, tool, running = job.message, job.message.tool, _RunningCall(job, self._executor)
         invocation = Invocation(
             job,
@@ -147,6 +178,7 @@ class _RunningCall:
             self.cancelled,
             state=self._state,
             on_progress=self._progress.report,
+            ask_store=partial(ask_store, job.owner),
         )
 
     async def _awaited(self, value: Awaitable[Any]) -> ToolDone:

@@ -38,6 +38,8 @@ class RunConfig(msgspec.Struct, frozen=True):
     budget: Budget
     detector: LoopDetector | None
     size: int
+    # The tools that offer their best matches with a prompt.
+    offering: tuple[Tool, ...] = ()
 
 
 def config_for(agent: AgentSpec, spec: RunSpec) -> RunConfig:
@@ -65,4 +67,5 @@ def config_for(agent: AgentSpec, spec: RunSpec) -> RunConfig:
         spec.budget or agent.config.budget,
         detector,
         len(msgspec.json.encode((system_prompt, specs, spec.output_schema))),
+        tuple(tool for tool in tools.values() if tool.offer and agent.config.offer_matches),
     )

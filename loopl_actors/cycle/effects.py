@@ -12,11 +12,12 @@ import msgspec
 from loopl_actors.cycle.inputs import Reply
 from loopl_actors.protocol.commands import Command
 from loopl_actors.protocol.config import Window
-from loopl_actors.protocol.content import ToolUse
+from loopl_actors.protocol.content import Message, ToolUse
 from loopl_actors.protocol.events import Event, RunRef
 from loopl_actors.protocol.hooks import Hook, HookEvent
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.records import RunSpec, Write
+from loopl_actors.protocol.search import IndexHistory
 from loopl_actors.protocol.tool import Tool
 
 
@@ -58,6 +59,14 @@ class RunTool(Start, frozen=True):
     use: ToolUse
     index: int
     state: Mapping[str, Any] = {}
+
+
+class FindMatches(Start, frozen=True):
+    """Ask the tools that make offers what they find for a prompt, beyond what the window has."""
+
+    tools: tuple[Tool, ...]
+    prompt: str
+    window: tuple[Message, ...]
 
 
 class Delegate(Start, frozen=True):
@@ -102,4 +111,4 @@ class Dropped(msgspec.Struct, frozen=True):
     reason: str
 
 
-Effect = Commit | Start | Cancel | Prepare | Answer | Dropped | Event
+Effect = Commit | Start | Cancel | Prepare | IndexHistory | Answer | Dropped | Event

@@ -64,6 +64,10 @@ class Reduced(Reply, frozen=True):
     refusal: AgentResult | None = None
 
 
+class MatchesFound(Reply, frozen=True):
+    lines: Sequence[str] = ()
+
+
 class OutputChecked(Reply, frozen=True):
     output: Any = None
     error: BaseException | None = None

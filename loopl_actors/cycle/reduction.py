@@ -1,6 +1,6 @@
 """The phase that cuts the window, when it seems too large or the model has said that it is."""
 
-from loopl_actors.cycle import budget, results
+from loopl_actors.cycle import budget, recall, results
 from loopl_actors.cycle.effects import ReduceContext, Start
 from loopl_actors.cycle.inputs import Reduced
 from loopl_actors.cycle.state import Outcome
@@ -18,12 +18,12 @@ def reduce(ctx: StepContext) -> Start:
     run, conversation, limit = ctx.run, ctx.conversation, ctx.window_limit()
     if overflowed := run.error is not None:
         limit = min(limit, int(ctx.window_tokens() * AFTER_OVERFLOW))
-    rate = conversation.estimate.rate
+    rate, hinted = conversation.estimate.rate, recall.hinter(ctx)
     window = Window(
         conversation.window,
         conversation.pinned,
         limit,
-        lambda m: size_of(m) * rate,
+        lambda m: size_of(hinted(m)) * rate,
         overflowed,
         conversation.id,
         conversation.agent.context_length,
@@ -50,9 +50,13 @@ def on_reduced(ctx: StepContext, reply: Reduced) -> Outcome:
     error = ValueError(fault) if fault and reply.error is None else reply.error
     if error is not None:
         ctx.end(results.failed("manager_error", "The conversation manager failed", error), error)
-    elif sum(map(size_of, reply.messages)) < conversation.size:
+    elif (
+        sum(map(size_of, messages := tuple(map(recall.hinter(ctx), reply.messages))))
+        < conversation.size
+    ):
         before = ctx.request_tokens()
-        ctx.set_window(reply.messages, pinned)
+        ctx.set_window(messages, pinned)
+        recall.index_history(ctx)
         ctx.emit(ContextReduced(before, ctx.request_tokens()))
     elif run.error is not None:
         ctx.end(results.OVERFLOW, run.error)

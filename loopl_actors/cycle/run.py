@@ -5,7 +5,7 @@ A cycle is one model call together with the tool calls that it asks for.
 
 from msgspec.structs import replace
 
-from loopl_actors.cycle import budget, queue, results, tool_batch
+from loopl_actors.cycle import budget, queue, recall, results, tool_batch
 from loopl_actors.cycle.effects import Cancel, Start, StartTimer
 from loopl_actors.cycle.inputs import HooksDone, Interrupt, OutOfTime, Restart
 from loopl_actors.cycle.linked_list import Link, unroll
@@ -148,7 +148,9 @@ def prepare(ctx: StepContext) -> Outcome:
         ctx.emit(events.CycleStarted(progress.cycles))
     run.error = None
     uncut = ctx.conversation.window is not run.reduced
-    return "too large" if uncut and ctx.window_tokens() > ctx.window_limit() else "done"
+    if uncut and ctx.window_tokens() > ctx.window_limit():
+        return "too large"
+    return "may have matches" if recall.offer_due(ctx) else "done"
 
 
 def cancel_job(ctx: StepContext, message: Interrupt) -> Outcome:

@@ -11,7 +11,7 @@ the run's ending in any phase. A phase with no handler for it lets its hooks fin
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from loopl_actors.cycle import inputs, model_call, output, reduction, run, tool_batch
+from loopl_actors.cycle import inputs, model_call, output, recall, reduction, run, tool_batch
 from loopl_actors.cycle.effects import Start
 from loopl_actors.cycle.inputs import HooksDone, Interrupt
 from loopl_actors.cycle.state import Outcome, Phase, State
@@ -47,6 +47,7 @@ PHASES = {
             "done": Phase.BEFORE_MODEL,
             "steered": Phase.STEERING,
             "too large": Phase.REDUCING,
+            "may have matches": Phase.OFFERING,
             "ending": Phase.CLOSING,
         },
     ),
@@ -55,6 +56,12 @@ PHASES = {
         on={inputs.Reduced: reduction.on_reduced, Interrupt: run.cancel_job},
         then={"done": Phase.PREPARING, "interrupted": Phase.CLOSING},
         state=State.REDUCING_CONTEXT,
+    ),
+    Phase.OFFERING: Row(
+        recall.find_matches,
+        on={inputs.MatchesFound: recall.on_found, Interrupt: run.cancel_job},
+        then={"done": Phase.ANNOUNCING_INPUT, "interrupted": Phase.CLOSING},
+        state=State.SEARCHING,
     ),
     Phase.BEFORE_MODEL: Row(
         model_call.before,

@@ -35,6 +35,7 @@ class State(enum.StrEnum):
     CALLING_MODEL = "CallingModel"
     BACKING_OFF = "BackingOff"
     REDUCING_CONTEXT = "ReducingContext"
+    SEARCHING = "Searching"
     RUNNING_TOOLS = "RunningTools"
     CHECKING_OUTPUT = "CheckingOutput"
     CANCELLING = "Cancelling"
@@ -48,6 +49,7 @@ class Phase(enum.StrEnum):
     ANNOUNCING_INPUT = enum.auto()
     PREPARING = enum.auto()
     REDUCING = enum.auto()
+    OFFERING = enum.auto()
     BEFORE_MODEL = enum.auto()
     CALLING_MODEL = enum.auto()
     AFTER_MODEL = enum.auto()
@@ -66,7 +68,9 @@ class Phase(enum.StrEnum):
 # How a phase came out. "ending" means that the run has its ending, which may be an answer.
 Outcome = (
     Literal["done", "next", "ending", "interrupted", "steered", "too large", "throttled"]
-    | Literal["ask again", "replied", "resumed at a reply", "calls", "typed answer"]
+    | Literal[
+        "ask again", "replied", "resumed at a reply", "calls", "typed answer", "may have matches"
+    ]
 )
 
 
@@ -95,6 +99,8 @@ class Run(msgspec.Struct):
     opened: tuple[RunSpec, ...] = ()
     # The window as the conversation manager last left it, which is not cut a second time.
     reduced: tuple[Message, ...] | None = None
+    # What `added` was after the last search for matches, which is not made a second time.
+    searched: Link[Message] | None = None
 
     # The latest model call: what was asked, what has come, and how it ended.
     request: ModelRequest = ModelRequest("", ())

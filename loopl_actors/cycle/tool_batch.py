@@ -1,6 +1,6 @@
 """The phases that deal with all the calls of one reply: which may start, and their results."""
 
-from loopl_actors.cycle import call_table, loop_detector, results, tool_call
+from loopl_actors.cycle import call_table, loop_detector, recall, results, tool_call
 from loopl_actors.cycle.effects import Prepare, Start
 from loopl_actors.cycle.inputs import Begin, HooksDone, Interrupt, Refuse
 from loopl_actors.cycle.state import Outcome, State
@@ -55,7 +55,8 @@ def advance(ctx: StepContext) -> Outcome | None:
                 call_table.send(ctx, index, Begin())
         return None
     ctx.run.progress.tool_s += max(ctx.now - ctx.run.since, 0)
-    ctx.append(Message("user", [call.result for call in calls if call.result]))
+    message = Message("user", [call.result for call in calls if call.result])
+    ctx.append(recall.hinter(ctx)(message))
     return "done"
 
 

@@ -10,7 +10,7 @@ from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, hooks
 from loopl_actors.protocol.commands import Decide
 from loopl_actors.protocol.content import ToolResult, clip, parse_arguments
-from loopl_actors.protocol.records import Call, SaveCall, SaveToolState, Stage
+from loopl_actors.protocol.records import Call, SaveCall, SaveResult, SaveToolState, Stage
 from loopl_actors.protocol.tool import SubAgent, Tool
 
 Outcome = (
@@ -291,7 +291,11 @@ def finish(call: CallContext) -> None:
     assert record.result is not None
     if record.spent:
         ctx.run.progress.charge(record.spent)
-    content = clip(record.result.content, ctx.config.limits.max_result_chars)
+    whole, limits = record.result.content, ctx.config.limits
+    content = clip(whole, limits.max_result_chars)
+    if limits.max_result_chars < min(len(whole), limits.max_stored_result_chars):
+        stored = clip(whole, limits.max_stored_result_chars)
+        ctx.writes.append(SaveResult(record.use.id, record.use.name, stored))
     result = ToolResult(record.use.id, content, record.result.status)
     call.set(Call(record.use, Stage.DONE, result=result))
     ctx.emit(events.ToolFinished(record.use, result))

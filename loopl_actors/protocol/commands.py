@@ -52,6 +52,17 @@ def _is_name(name: object) -> bool:
     return isinstance(name, str) and 0 < len(name) <= MAX_NAME_CHARS and name.isprintable()
 
 
+def scope_name(scope: object) -> str:
+    """A scope of notes as it is stored. A whole number is the same scope as its digits."""
+    name = str(scope) if type(scope) is int else scope
+    if not (isinstance(name, str) and _is_name(name)):
+        raise ValueError(
+            f"a scope must be a whole number or text of 1 to {MAX_NAME_CHARS} printable "
+            f"characters, not {scope!r:.60}"
+        )
+    return str.__str__(name)
+
+
 IfBusy = Literal["queue", "reject", "replace", "steer"]
 _OPTION_TYPES = get_type_hints(RunOptions)
 
@@ -223,6 +234,17 @@ class Forget(Command, frozen=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check(more=tuple[str, ...])
+
+
+class ForgetNotes(Command, frozen=True):
+    """Erase all that `memory` keeps for a scope. Answer: `Done`."""
+
+    scope: str | int
+    reply_to: Recipient | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        force_setattr(self, "scope", scope_name(self.scope))
 
 
 class GetStatus(Command, frozen=True):

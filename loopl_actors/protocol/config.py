@@ -85,6 +85,7 @@ class Limits(Settings, frozen=True):
 
     max_prompt_chars: int = 1_000_000
     max_result_chars: int = 100_000
+    max_stored_result_chars: int = 5_000_000
     max_reply_chars: int = MAX_REPLY_CHARS
     max_argument_depth: int = 64
     max_calls_per_reply: int = 64
@@ -138,6 +139,7 @@ class AgentConfig(Settings, frozen=True, kw_only=True):
     loop_detector: LoopDetector | None = LoopDetector()
     retry: Retry = Retry()
     conversation_manager: ConversationManager | None = None
+    offer_matches: bool = True
     tool_executor: Literal["concurrent", "sequential"] = "concurrent"
     tool_timeout: float | None = 300
     hook_timeout: float | None = 60
@@ -154,6 +156,7 @@ class AgentConfig(Settings, frozen=True, kw_only=True):
             "budget": Budget,
             "loop_detector": LoopDetector | None,
             "retry": Retry,
+            "offer_matches": bool,
             "approval_timeout": int | float,
             "limits": Limits,
         }

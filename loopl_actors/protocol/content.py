@@ -13,6 +13,8 @@ from msgspec.structs import force_setattr
 MAX_DEPTH = 200
 # Controls other than tab and newline, line separators, direction overrides and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+# The note in a clipped text: how much is missing, and why or what to do about it.
+LEFT_OUT = re.compile(r"\n\[(\d{1,15}) characters left out: ([^]\n]{1,300})]\n")
 
 
 def new_id() -> str:
@@ -49,7 +51,7 @@ def clip(text: str, limit: int) -> str:
     kept = max(limit - 64, 0) // 2
     head, middle, tail = text[:kept], text[kept : len(text) - kept], text[len(text) - kept :]
     missing = len(middle)
-    if earlier := re.search(r"\n\[(\d{1,15}) characters left out: too long to show]\n", middle):
+    if earlier := LEFT_OUT.search(middle):
         missing += int(earlier[1]) - len(earlier[0])
     return f"{head}\n[{missing} characters left out: too long to show]\n{tail}"
 
@@ -79,10 +81,14 @@ def parse_arguments(text: str, max_depth: int = MAX_DEPTH) -> dict[str, Any]:
 
 
 class TextBlock(msgspec.Struct, frozen=True, tag="text", omit_defaults=True):
-    """`cut_call` marks the note that stands for a call which the output limit cut off."""
+    """`cut_call` marks the note that stands for a call which the output limit cut off.
+
+    `offered` marks what `recall` or `memory` found for a prompt, which no user has written.
+    """
 
     text: str
     cut_call: bool = False
+    offered: bool = False
 
     def __post_init__(self) -> None:
         force_setattr(self, "text", clean(self.text))
@@ -157,6 +163,10 @@ class Message(msgspec.Struct, frozen=True):
     @property
     def text(self) -> str:
         return "".join(block.text for block in self.content if isinstance(block, TextBlock))
+
+    @property
+    def is_offer(self) -> bool:
+        return any(isinstance(block, TextBlock) and block.offered for block in self.content)
 
     @property
     def tool_uses(self) -> tuple[ToolUse, ...]:

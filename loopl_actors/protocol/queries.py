@@ -125,6 +125,10 @@ class FindErasable(SlowQuery[tuple[str, ...]], frozen=True):
     conversations: tuple[str, ...]
 
 
+class Update(Query[None], frozen=True):
+    """A change apart from any commit, which is made in short steps and is safe to repeat."""
+
+
 class Erase(msgspec.Struct, frozen=True):
     """Delete the conversations that `FindErasable` gave. The reply is None."""
 

@@ -250,6 +250,14 @@ class SaveToolState(msgspec.Struct, frozen=True):
     state: dict[str, Any]
 
 
+class SaveResult(msgspec.Struct, frozen=True):
+    """Keep the whole of a result of which the history has only the ends."""
+
+    tool_use_id: str
+    tool: str
+    content: str
+
+
 class SaveWindowState(msgspec.Struct, frozen=True):
     pinned: tuple[int, ...] = msgspec.field(name="task")
     estimate: TokenEstimate = msgspec.field(name="gauge")
@@ -264,6 +272,7 @@ Write = (
     | KeepMessages
     | SetWindow
     | SaveCall
+    | SaveResult
     | SaveToolState
     | Wait
     | SaveWindowState

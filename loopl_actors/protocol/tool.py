@@ -13,10 +13,14 @@ from functools import cached_property
 from typing import Any
 
 from loopl_actors.protocol.config import Budget, require_positive
-from loopl_actors.protocol.content import ToolSpec, checked, clean
+from loopl_actors.protocol.content import Message, ToolSpec, checked, clean
 
 # The longest name that every model's API takes.
 MAX_PORTABLE_NAME_CHARS = 64
+
+
+def _no_store(message: object) -> Any:
+    raise RuntimeError("this tool needs an agent's store; give it to an Agent")
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class ToolContext:
 
     `cancelled` is set on a stop or a timeout: a long sync tool should poll it or wait on it.
     `state` is JSON that lasts for the conversation. What the call changes in it is committed with
-    its result, unless it raises or is cut short.
+    its result, unless it raises or is cut short. `ask_store` is for `recall` and `memory`.
     """
 
     conversation: str
@@ -35,6 +39,7 @@ class ToolContext:
     cancelled: threading.Event = field(default_factory=threading.Event)
     state: MutableMapping[str, Any] = field(default_factory=dict)
     on_progress: Callable[[str, float | None], None] | None = field(default=None, repr=False)
+    ask_store: Callable[[Any], Any] = field(default=_no_store, repr=False)
 
     def progress(self, message: str = "", fraction: float | None = None) -> None:
         """Send the run's listeners a `ToolProgress` event. It never waits, in any thread.
@@ -78,7 +83,8 @@ class Tool:
     `needs_approval` is a flag, or a test that gets the arguments and the prompt's `context`.
     `bind` turns the model's arguments into the keywords, and raises `ValueError` for bad ones;
     without it they are checked against the schema and passed as they are. The parameter for
-    a `ToolContext` is found by its annotation.
+    a `ToolContext` is found by its annotation. `offer` gets a prompt and the window, and gives the
+    lines that the tool would find for it, for a model that does not think of asking.
     """
 
     name: str
@@ -92,6 +98,7 @@ class Tool:
     needs_approval: bool | Callable[[dict[str, Any], Any], Any] = False
     bind: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     context_parameter: str | None = None
+    offer: Callable[[str, Sequence[Message], ToolContext], list[str]] | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_.-]{1,128}", self.name):

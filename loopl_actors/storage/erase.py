@@ -3,10 +3,13 @@
 import contextlib
 
 from loopl_actors.protocol.errors import StoreError
+from loopl_actors.protocol.search import history_of
 from loopl_actors.storage.interface import Connection
+from loopl_actors.storage.search.updates import erase_some
 
 # What one step deletes or scrubs, and what a row or a conversation counts for beyond its text.
 STEP_BYTES, ROW_BYTES, CONVERSATION_BYTES = 2**18, 500, 2000
+PASSAGE_BYTES = 1000
 # The tables that grow with a conversation, each with the key and the text of a row. The rows of
 # other tables go with the conversation's own, by ON DELETE CASCADE.
 LARGE_TABLES = [
@@ -29,6 +32,7 @@ def delete_some(db: Connection, left: list[str]) -> list[str]:
                 f"{name!r} got a prompt while its family was being erased; "
                 "wait for that run's end, then forget it again"
             )
+        room -= erase_some(db, history_of(name), room // PASSAGE_BYTES + 1) * PASSAGE_BYTES
         for table, key, text in LARGE_TABLES:
             last, its_rows = -1, f"FROM {table} WHERE conversation = ?"
             sql = f"SELECT {key}, length({text}) {its_rows} ORDER BY {key}"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Literal, Protocol
 
 from loopl_actors.protocol.errors import StoreError
-from loopl_actors.protocol.queries import Query, Reply
+from loopl_actors.protocol.queries import Query, Reply, Update
 from loopl_actors.protocol.records import Batch
 
 # A batch is a duplicate if it was its conversation's last commit, and in conflict if it does not
@@ -37,6 +37,9 @@ class Store(Protocol):
 
     def read_concurrently(self, query: Query[Reply]) -> Reply:
         """Answer a query from any thread, on a connection of its own. It needs a `location`."""
+
+    def update(self, update: Update) -> Iterator[None]:
+        """Make a change durably, in short steps between which the store is free for other work."""
 
     def erase(self, conversations: Sequence[str]) -> Iterator[None]:
         """Delete conversations in short steps, between which the store is free for other work."""

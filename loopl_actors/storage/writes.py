@@ -14,6 +14,7 @@ from loopl_actors.protocol.content import Message, ToolResult, ToolUse
 from loopl_actors.protocol.output import json_in
 from loopl_actors.storage.interface import CommitResult, Connection
 from loopl_actors.storage.reads import lineage
+from loopl_actors.storage.search.updates import save_result
 
 
 def apply(db: Connection, batch: records.Batch) -> CommitResult:
@@ -108,6 +109,8 @@ def _write(db: Connection, name: str, write: records.Write) -> None:
             sql = """INSERT INTO tool_states (conversation, tool_state) VALUES (?, ?)
                 ON CONFLICT (conversation) DO UPDATE SET tool_state = excluded.tool_state"""
             db.execute(sql, (name, _json(state)))
+        case records.SaveResult():
+            save_result(db, name, write)
         case records.SaveWindowState():
             db.execute("UPDATE conversations SET marks = ? WHERE id = ?", (_json(write), name))
         case _:

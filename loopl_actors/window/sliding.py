@@ -1,5 +1,6 @@
 """The default conversation manager, and a helper for hosts that trim by themselves."""
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from msgspec.structs import replace
 
 from loopl_actors.protocol.config import Window
 from loopl_actors.protocol.content import (
+    Block,
     Message,
     ReasoningBlock,
     TextBlock,
@@ -20,6 +22,8 @@ from loopl_actors.protocol.content import (
 # target is cheap: 0.35 rereads about half a token for each new one, where 0.5 rereads one.
 TARGET, CLIPPED, OLDER = 0.35, 0.75, 0.15
 MIN_CLIPPED_CHARS = 200
+# What is left of a masked result, with the note of what is missing.
+MASKED_CHARS = 160
 
 
 def turns_of(messages: Sequence[Message]) -> list[list[int]]:
@@ -44,34 +48,72 @@ def trim_history(messages: Sequence[Message], turns: int) -> list[Message]:
 
 
 class SlidingWindowConversationManager:
-    """Drops the oldest turns, and clips the newest if it cannot fit by itself.
+    """Masks old results, then drops the oldest turns, and clips the newest if it cannot fit.
 
     The newest turn is never dropped: a model that does not see its call would make it again.
     """
 
+    def __init__(self, *, mask_results: bool = True) -> None:
+        self.mask_results = mask_results
+
     def reduce_context(self, window: Window) -> list[Message]:
         messages, turns = list(window.messages), turns_of(window.messages)
+        offers = {index for index, message in enumerate(messages) if message.is_offer}
         since_task = [turn for turn in turns if turn[0] > min(window.task, default=-1)]
-        newest = next((turn for turn in reversed(since_task) if turn[0] not in window.task), [])
-        kept = {*window.task, *newest}
+        own = [turn for turn in since_task if turn[0] not in {*window.task, *offers}]
+        newest = own.pop() if own else []
+        whole = {*window.task, *(() if window.overflowed else offers & {len(messages) - 1})}
+        kept = {*whole, *newest}
 
         def tokens(indexes: Iterable[int]) -> float:
             return sum(window.tokens(messages[index]) for index in indexes)
 
         if newest and tokens(kept) > window.limit:
-            share = (window.limit * CLIPPED - tokens(window.task)) / tokens(newest)
+            share = (window.limit * CLIPPED - tokens(whole)) / tokens(newest)
             span = slice(newest[0], newest[-1] + 1)
             messages[span] = _clipped(messages[span], share)
         used = tokens(kept)
         goal = min(max(window.limit * TARGET, used + window.limit * OLDER), window.limit)
-        for turn in reversed(turns):
-            if turn[0] not in kept:
-                if (used := used + tokens(turn)) > goal:
+        older = [turn for turn in reversed(turns) if turn[0] not in kept]
+        if self.mask_results:
+            older = [turn for turn in older if turn[0] not in offers]
+            # The results of the task at hand are not old, while they take half of the room at most.
+            recent = _fitting(own[::-1], tokens, (goal - used) / 2)
+            for index in itertools.chain(*older[len(recent) :]):
+                messages[index] = _masked(messages[index])
+        kept.update(*(fitting := _fitting(older, tokens, goal - used)))
+        if len(fitting) == len(older):
+            # Nothing is dropped, so the newest of the masked results may fit whole after all.
+            used = tokens(kept)
+            for index in itertools.chain(*older):
+                used += window.tokens(window.messages[index]) - tokens([index])
+                if used > goal:
                     break
-                kept.update(turn)
+                messages[index] = window.messages[index]
         # Templates want a conversation to open with a user's words.
         opening = [i for i in kept if messages[i].role == "user" and not messages[i].tool_results]
         return [messages[index] for index in sorted(kept) if index >= min(opening, default=0)]
+
+
+def _fitting(
+    turns: list[list[int]], tokens: Callable[[list[int]], float], room: float
+) -> list[list[int]]:
+    """The first turns, as many as there is room for."""
+    for count, total in enumerate(itertools.accumulate(map(tokens, turns))):
+        if total > room:
+            return turns[:count]
+    return turns
+
+
+def _masked(message: Message) -> Message:
+    """The message with only the ends of its results."""
+
+    def mask(block: Block) -> Block:
+        if isinstance(block, ToolResult):
+            return replace(block, content=clip(block.content, MASKED_CHARS))
+        return block
+
+    return Message(message.role, [*map(mask, message.content)]) if message.tool_results else message
 
 
 def _clipped(turn: list[Message], share: float) -> list[Message]:

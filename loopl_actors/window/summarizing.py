@@ -57,7 +57,8 @@ class SummarizingConversationManager:
         require_positive(self, "timeout")
 
     async def reduce_context(self, window: Window) -> list[Message]:
-        slide = SlidingWindowConversationManager().reduce_context
+        # A later summary would lack what was masked.
+        slide = SlidingWindowConversationManager(mask_results=False).reduce_context
         room = min(window.limit * SUMMARY, MAX_SUMMARY_TOKENS)
         rest, summary = _without_summary(window)
         kept = slide(replace(rest, limit=round(window.limit - room)))

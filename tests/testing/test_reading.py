@@ -85,7 +85,7 @@ def test_a_mistake_names_its_line(write, text, line, words):
         (b"", "is empty"),
         (b"name: build\n", "not a scenario"),
         (b"- a\n- b\n", "`key: value` pairs"),
-        (b"loopl: 2\nnew_key: 1\n", "format 2, but only 1 is known"),
+        (b"loopl: 3\nnew_key: 1\n", "format 3, but only 1 and 2 are known"),
         (STORY.encode("cp1252"), ":2: this is not UTF-8"),
         (STORY.encode("utf-16"), ":1: this is not UTF-8"),
         (b"#" * (MAX_BYTES + 1), "over the limit"),

@@ -10,6 +10,7 @@ from loopl_actors import (
     Message,
     Prompt,
     RefusedError,
+    SlidingWindowConversationManager,
     ToolResult,
     ToolUse,
     Usage,
@@ -142,3 +143,31 @@ def test_steering_does_not_push_out_a_result_that_the_model_has_not_seen():
     asked, _, answered, steered = model.requests[1].messages
     assert (asked.text, steered.text) == ("Read it", "Be brief")
     assert "left out" in answered.tool_results[0].content
+
+
+def read_pages(count, **options):
+    """The window after the first cut, in a conversation that reads a page for each prompt."""
+
+    def script(request):
+        return "Read." if request.messages[-1].tool_results else ToolUse("read")
+
+    with Agent(
+        ScriptedModel(script, 4000), tools=[tool(lambda: "x" * 1500, name="read")], **options
+    ) as agent:
+        for number in range(count):
+            if any(isinstance(e, events.ContextReduced) for e in [*agent.stream(f"Page {number}")]):
+                return agent.messages(), agent.history()
+    raise AssertionError("the window was never cut")
+
+
+def test_a_cut_masks_old_results_before_it_drops_turns():
+    window, history = read_pages(20)
+    assert [m.text for m in window] == [m.text for m in history] and len(window) > 20
+    assert ["left out" in r.content for r in results(window)] == [True] * 6 + [False]
+    assert {result.content for result in results(history)} == {"x" * 1500}
+
+
+def test_a_manager_that_does_not_mask_drops_turns():
+    manager = SlidingWindowConversationManager(mask_results=False)
+    window, history = read_pages(20, config=AgentConfig(conversation_manager=manager))
+    assert window == history[-len(window) :] and len(window) < 10

@@ -68,7 +68,7 @@ class RunJobs:
                 children.send(ModelActor, job)
             case effects.ReduceContext():
                 children.send(ModelActor, job)
-            case effects.RunTool():
+            case effects.RunTool() | effects.FindMatches():
                 children.send(ToolPool, job)
             case effects.RunHooks(event=BeforeToolCallEvent(tool_use=use)):
                 job.when_over(lambda: run.call_scopes.update({use.id: job.scope}))

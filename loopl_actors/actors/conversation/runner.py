@@ -295,6 +295,8 @@ class ConversationRunner:
                     pass
                 case effects.Prepare():
                     self._jobs.prepare(effect)
+                case queries.Update():
+                    self._children.request(StoreActor, effect, lambda reply: None)
                 case effects.Start():
                     run, scope = self._runs.by_id[effect.spec.run_id], self._runs.scope_for(effect)
                     self._jobs.start(effect, run, scope, partial(self._on_reply, effect.job))

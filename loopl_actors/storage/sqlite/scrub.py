@@ -7,6 +7,7 @@ place instead, as the file format allows: https://www.sqlite.org/fileformat.html
 """
 
 import os
+import sqlite3
 import struct
 import time
 from collections.abc import Iterator
@@ -20,6 +21,19 @@ from loopl_actors.storage.sqlite.format import BUSY_TIMEOUT_S, pragma
 # with a page number, whose first byte is less than these in a store of up to MOST_PAGES.
 HEADER_SIZES = {2: 12, 5: 12, 10: 8, 13: 8}
 MOST_PAGES = 2**25 - 1
+MERGE_PAGES = 64
+
+
+def merge_index(db: sqlite3.Connection, first: bool) -> bool:
+    """Take a step in merging the text index, and return whether there was anything to do.
+
+    FTS5 only marks a deleted row's terms, until the parts of its index are merged into one. A
+    negative count of pages starts that: https://www.sqlite.org/fts5.html#the_merge_command
+    """
+    before = db.total_changes
+    sql = "INSERT INTO passage_terms (passage_terms, rank) VALUES ('merge', ?)"
+    db.execute(sql, (-MERGE_PAGES if first else MERGE_PAGES,))
+    return db.total_changes - before > 1
 
 
 def steps(file: StoreFile) -> Iterator[None]:

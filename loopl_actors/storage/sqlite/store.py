@@ -1,17 +1,19 @@
 """The `Store` interface on SQLite."""
 
 import contextlib
+import itertools
 import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
 from loopl_actors.protocol.errors import StoreError
-from loopl_actors.protocol.queries import Query, Reply
+from loopl_actors.protocol.queries import Query, Reply, Update
 from loopl_actors.protocol.records import Batch
 from loopl_actors.protocol.wire import state_files
 from loopl_actors.storage import erase, reads, writes
 from loopl_actors.storage.interface import CommitResult, StoreLockedError
+from loopl_actors.storage.search import updates
 from loopl_actors.storage.sqlite import scrub
 from loopl_actors.storage.sqlite.file import StoreFile
 from loopl_actors.storage.sqlite.format import check, connect, connect_writer, migrate
@@ -44,6 +46,14 @@ class SQLiteStore:
         assert self.file
         return read_file(self.file.path, query)
 
+    def update(self, update: Update) -> Iterator[None]:
+        while True:
+            with self._transaction() as db:
+                done = updates.step(update, db)
+            if done:
+                return
+            yield
+
     def erase(self, conversations: Sequence[str]) -> Iterator[None]:
         left = list(conversations)
         while left:
@@ -57,6 +67,11 @@ class SQLiteStore:
             yield
 
     def scrub(self) -> Iterator[None]:
+        for first in itertools.chain([True], itertools.repeat(False)):
+            with self._transaction() as db:
+                if not scrub.merge_index(db, first):
+                    break
+            yield
         with _store_errors(self.location):
             self._verified()
             for _ in scrub.steps(self.file) if self.file else ():

@@ -80,6 +80,8 @@ class Recorder:
                 self._called.add(conversation)
             case commands.Forget():
                 step, fields = "forget", {}
+            case commands.ForgetNotes(scope):
+                step, fields = "forget_notes", {"scope": scope}
             case commands.Shutdown(drain) if self._running:
                 step, fields = "shutdown", {"drain": drain or None}
             case commands.AddHook(hook):

@@ -11,7 +11,7 @@ from loopl_actors.testing.scenario.migration import is_early_recording, migrate
 from loopl_actors.testing.scenario.spec import ScenarioSpec
 from loopl_actors.testing.scenario.yaml_reader import Reader, ScenarioError
 
-VERSION = 1
+VERSION = 2
 MAX_BYTES = 10_000_000
 
 
@@ -24,6 +24,7 @@ class Scenario:
     root: Node
     spec: ScenarioSpec
     migrated: bool = False
+    version: int = VERSION
 
 
 def load(path: str | os.PathLike[str]) -> Scenario:
@@ -43,19 +44,20 @@ def parse(path: Path, text: str) -> Scenario:
         reader = Reader(path, text)
         if reader.root is None:
             reader.fail(1, f"the file is empty; a scenario starts with `loopl: {VERSION}`")
-        _check_version(reader, reader.root)
+        version = _check_version(reader, reader.root)
         spec = reader.struct(reader.root, ScenarioSpec, "a scenario")
         early = is_early_recording(spec, [key.value for key, _ in reader.root.value])
-        return Scenario(path, text, reader.root, migrate(spec) if early else spec, early)
+        return Scenario(path, text, reader.root, migrate(spec) if early else spec, early, version)
     except RecursionError:
         raise ScenarioError(f"{path}:1: values nest too deeply, or hold themselves") from None
 
 
-def _check_version(reader: Reader, root: Node) -> None:
+def _check_version(reader: Reader, root: Node) -> int:
     """Comes before the rest is read, or the keys of a newer format would be reported as typos."""
     values: dict[str, Any] = {key.value: value for key, value in reader.pairs(root, "a scenario")}
     if "loopl" not in values:
         reader.fail(root, f"this is not a scenario, which has the line `loopl: {VERSION}`")
-    if (version := reader.read(values["loopl"], int, "loopl")) != VERSION:
-        why = f"this is format {version}, but only {VERSION} is known here; upgrade loopl-actors"
+    if (version := reader.read(values["loopl"], int, "loopl")) not in (1, VERSION):
+        why = f"this is format {version}, but only 1 and {VERSION} are known; upgrade loopl-actors"
         reader.fail(values["loopl"], why)
+    return int(version)

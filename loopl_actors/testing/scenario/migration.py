@@ -9,11 +9,19 @@ from collections.abc import Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
+from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.testing.scenario.real_checks import Fault
 from loopl_actors.testing.scenario.script import ANY_ARGUMENTS, ToolScript
 from loopl_actors.testing.scenario.spec import ScenarioSpec
 from loopl_actors.testing.scenario.trace import Entry, Pattern
 from loopl_actors.testing.scenario.yaml_reader import Exact
+from loopl_actors.window.sliding import SlidingWindowConversationManager
+
+
+def without_masking(config: AgentConfig) -> AgentConfig:
+    """In a file of format 1, the default conversation manager drops turns and masks nothing."""
+    manager = config.conversation_manager or SlidingWindowConversationManager(mask_results=False)
+    return replace(config, conversation_manager=manager)
 
 
 def is_early_recording(spec: ScenarioSpec, keys: Collection[str]) -> bool:

@@ -24,7 +24,7 @@ from loopl_actors.testing.scenario.doubles.model import ModelDouble
 from loopl_actors.testing.scenario.doubles.playback import Playback
 from loopl_actors.testing.scenario.doubles.tools import ToolDoubles
 from loopl_actors.testing.scenario.file import Scenario, load
-from loopl_actors.testing.scenario.migration import system_prompt_faults
+from loopl_actors.testing.scenario.migration import system_prompt_faults, without_masking
 from loopl_actors.testing.scenario.real_checks import hides_real_values
 from loopl_actors.testing.scenario.report import Report
 from loopl_actors.testing.scenario.supervisor import (
@@ -71,6 +71,7 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
         self._scheduler, self._trace = _Scheduler(), Trace()
         own = spec.config if isinstance(spec.config, AgentConfig) else AgentConfig.guarded()
         config = config or own
+        config = without_masking(config) if self._scenario.version == 1 else config
         if hooks is None and hides_real_values(spec.hooks, tools, system_prompt):
             hooks = ()
         system_prompt = spec.system_prompt if system_prompt is None else system_prompt

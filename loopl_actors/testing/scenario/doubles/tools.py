@@ -53,6 +53,9 @@ class ToolDoubles:
             own = self._merged(scripts, by_name(real.handler.tools))
             agent = dataclasses.replace(real.handler, tools=tuple(own.values()))
             return dataclasses.replace(real, handler=agent)
+        if real and real.offer and script.real:
+            # It searched a store that the recording does not hold, so its script stands.
+            return dataclasses.replace(real, handler=self._handler(script, None), offer=None)
         if real:
             return dataclasses.replace(real, handler=self._handler(script, real))
         options: dict[str, Any] = {"timeout": script.timeout, "needs_approval": _approval(script)}

@@ -1,0 +1,111 @@
+"""The SQL that finds and reads passages.
+
+The index finds the candidates, and they are ranked here, by how rare their matching words are in
+their own collection. FTS5's ranking counts every row of the table, so it would tell of the others.
+"""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec.json import decode
+
+from loopl_actors.protocol import search
+from loopl_actors.protocol.search import Match, Passage
+from loopl_actors.storage.interface import Connection
+from loopl_actors.storage.reads import answer
+from loopl_actors.storage.search import text
+
+# A word in this many passages is common. Only that many are read, so the time has a bound.
+COMMON = 300
+# How many passages are read and ranked by their text.
+CANDIDATES = 60
+# What a word counts for where only its stem matches.
+STEM_SHARE = 0.8
+COLUMNS = "source, start, label, text"
+
+
+@answer.register
+def find(query: search.Search, db: Connection) -> tuple[Match, ...]:
+    sql = "SELECT id, salt, size FROM collections WHERE name = ?"
+    if not (found := db.execute(sql, (query.collection,)).fetchone()):
+        return ()
+    collection, salt, size = found
+    words = text.query_words(query.text)
+    weights, numbers = _candidates(db, salt, size, {*words, *map(text.stem, words)})
+
+    def weigh(part: str) -> float:
+        has = text.forms(part)
+        return sum(
+            max(weights[word] * (word in has), STEM_SHARE * weights[stem] * (stem in has))
+            for word, stem in zip(words, map(text.stem, words), strict=True)
+        )
+
+    matches = []
+    sql = f"""SELECT {COLUMNS} FROM passages WHERE collection = ? AND number >= ?
+        ORDER BY number LIMIT 2"""
+    for number in sorted(numbers, reverse=True):
+        passage, *after = map(_passage, db.execute(sql, (collection, number)))
+        # In a log or a table, words belong together only if they are on one line.
+        if whole := weigh(passage.text):
+            line = max(map(weigh, passage.text.split("\n"))) if "\n" in passage.text else whole
+            answered = [each.label for each in (passage, *after)] == ["user", "assistant"]
+            reply = after[0] if answered else None
+            matches.append(Match(passage, (whole + line) / 2, size * math.exp(-whole), reply))
+    return tuple(sorted(matches, key=lambda match: -match.score))
+
+
+def _candidates(
+    db: Connection, salt: str, size: int, forms: set[str]
+) -> tuple[dict[str, float], list[int]]:
+    """The weight of each word or stem, and the passages that have the most weight."""
+    term = text.hasher(salt)
+    holders = {form: _having(db, [term(form)]) for form in sorted(forms)}
+    common = [form for form, found in holders.items() if len(found) == COMMON]
+    rare = [term(form) for form, found in holders.items() if 0 < len(found) < COMMON]
+    # All that is known of a common word's count is that it lies between `COMMON` and `size`.
+    counts = {form: len(found) for form, found in holders.items()}
+    counts |= dict.fromkeys(common, math.isqrt(COMMON * size))
+    weights = {form: math.log((size + 1) / max(count, 1)) for form, count in counts.items()}
+    with_all = _having(db, [*map(term, common)]) if len(common) > 1 else set()
+    for form in common:
+        holders[form] |= with_all | (_having(db, [term(form)], rare) if rare else set())
+    scores: defaultdict[int, float] = defaultdict(float)
+    for form, found in holders.items():
+        for number in found:
+            scores[number] += weights[form]
+    return weights, heapq.nlargest(CANDIDATES, scores, key=lambda number: (scores[number], number))
+
+
+def _having(db: Connection, every: Sequence[str], some: Sequence[str] = ()) -> set[int]:
+    """The newest passages with `every` term, and one of `some`. Only this SQL is SQLite's own."""
+    wanted = " AND ".join([*every, f"({' OR '.join(some)})"] if some else every)
+    sql = "SELECT rowid FROM passage_terms WHERE passage_terms MATCH ? ORDER BY 1 DESC LIMIT ?"
+    return {number for (number,) in db.execute(sql, (wanted, COMMON))}
+
+
+@answer.register
+def read(query: search.ReadPassages, db: Connection) -> tuple[Passage, ...]:
+    """Two results have one id only in old or imported messages, and then the later one is read."""
+    of_source = "collection = (SELECT id FROM collections WHERE name = ?) AND source = ?"
+    sql = f"SELECT max(number) FROM passages WHERE {of_source} AND start = 0"
+    (first,) = db.execute(sql, names := (query.collection, query.source)).fetchone()
+    sql = f"SELECT max(start) FROM passages WHERE {of_source} AND start <= ? AND number + 0 >= ?"
+    (start,) = db.execute(sql, (*names, query.start, first)).fetchone()
+    sql = f"""SELECT {COLUMNS} FROM passages WHERE {of_source} AND start >= ? AND number + 0 >= ?
+        ORDER BY start LIMIT ?"""
+    return tuple(map(_passage, db.execute(sql, (*names, start, first, query.limit))))
+
+
+@answer.register
+def notes(query: search.ListNotes, db: Connection) -> tuple[Passage, ...]:
+    sql = f"""SELECT {COLUMNS} FROM passages JOIN collections ON collection = id WHERE name = ?
+        ORDER BY number DESC LIMIT ?"""
+    return tuple(map(_passage, db.execute(sql, (search.notes_of(query.scope), query.limit))))
+
+
+def _passage(row: Sequence[Any]) -> Passage:
+    source, start, label, stored = row
+    return Passage(source, start, label, decode(stored))
