@@ -87,6 +87,10 @@ class SuspendChild(Command, frozen=True):
     cause: BaseException
 
 
+class Unpark:
+    """Load a parked conversation, and start its timers again. It is first in that one's line."""
+
+
 @dataclass(eq=False)
 class Lookup:
     """Keeps the place of a `Decide` or `Resume` while the store says which conversation it is for.

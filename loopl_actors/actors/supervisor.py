@@ -19,16 +19,19 @@ from msgspec.structs import replace
 from loopl_actors.actors import messages
 from loopl_actors.actors.conversation.deadlines import DeadlineTimer
 from loopl_actors.actors.conversation.jobs import RunJobs
-from loopl_actors.actors.conversation.live_runs import LiveRuns
+from loopl_actors.actors.conversation.live_runs import Dormant, LiveRuns
+from loopl_actors.actors.conversation.parked import ParkedConversations
+from loopl_actors.actors.conversation.resuming import Resuming
 from loopl_actors.actors.conversation.runner import ConversationRunner, Pending
 from loopl_actors.actors.eraser import Eraser
 from loopl_actors.actors.hook_bus import HookBus, HookRegistry
-from loopl_actors.actors.messages import AskStore, Envelope, Lookup, StartOrAttach
+from loopl_actors.actors.messages import AskStore, Envelope, Lookup, StartOrAttach, Unpark
 from loopl_actors.actors.model.actor import ModelActor, ModelRegistry
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.actors.tool_pool import ToolPool, ToolRegistry
 from loopl_actors.cycle import effects, results
 from loopl_actors.cycle.agent_spec import AgentSpec
+from loopl_actors.cycle.state import State
 from loopl_actors.log import log
 from loopl_actors.protocol import answers, commands, queries
 from loopl_actors.protocol.commands import Command
@@ -38,7 +41,7 @@ from loopl_actors.protocol.errors import EventLoopError, RefusedError, describe
 from loopl_actors.protocol.events import RunRef
 from loopl_actors.protocol.hooks import BeforeModelCallEvent
 from loopl_actors.protocol.model import Model, ModelRequest
-from loopl_actors.protocol.records import Batch, RunSpec
+from loopl_actors.protocol.records import Batch, WaitKind
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.actor import Actor
 from loopl_actors.runtime.children import CLOSE_TIMEOUT_S, ChildDied, ChildSupervisor
@@ -51,6 +54,8 @@ from loopl_actors.storage import open_store
 SHUTTING_DOWN = "the supervisor is shutting down; send it to a new one"
 # How many slow reads of a store file go on at once.
 READERS = 2
+
+RUN_WAITS: tuple[WaitKind, ...] = ("approval", "result", "sub-agent", "time limit")
 
 Reply = TypeVar("Reply")
 Runs = Iterable[answers.RunInfo]
@@ -92,7 +97,10 @@ class Supervisor(Actor):
             self._resources = resources.pop_all()
         self._scope, self._subscribers = contextvars.copy_context(), Subscribers()
         self._deadlines = DeadlineTimer(self._children)
+        self._deadlines.on_failure = self._unpark_overdue
         self._runners: dict[str, ConversationRunner] = {}
+        self._parked = ParkedConversations()
+        self._resumes: list[Resuming] = []
         # The latest lookup under way for each approval, or for "" if it is a `Resume`'s.
         self._lookups: dict[str, Lookup] = {}
         self._lookup_numbers = itertools.count()
@@ -113,8 +121,7 @@ class Supervisor(Actor):
         store = resources.enter_context(contextlib.closing(open_store(location)))
         resources.callback(readers.close)
         self._spec = replace(self._spec, durable=bool(store.location), state_path=store.location)
-        unfinished = store.read(queries.FindUnfinished())
-        self._dormant = {RunRef(run.conversation, run.run_id) for run in unfinished}
+        self._dormant = Dormant(store.read(queries.CountUnfinished()))
         self._orphans = store.read(queries.FindOrphans())
         self._models.open()
         max_restarts = self._spec.config.limits.max_restarts
@@ -159,6 +166,8 @@ class Supervisor(Actor):
                     self._stop_soon()
             case _:
                 log.warning("not_a_command", message=type(message).__name__)
+        for resuming in self._resumes[:]:
+            self._go_on_resuming(resuming)
         if self._shutdowns and self._drained():
             self._stop_soon()
 
@@ -243,43 +252,86 @@ class Supervisor(Actor):
         runs = LiveRuns(name, self._subscribers, self._dormant, self._scope)
         jobs = RunJobs(name, self._children, self._models.default.takes_hints)
         spec = partial(_current_spec, self._spec, self._models, self._tools, self._hooks)
-        runner = self._runners[name] = ConversationRunner(name, spec, self._children, runs, jobs)
+        runner = ConversationRunner(name, spec, self._children, runs, jobs, self._is_parked)
+        self._runners[name] = runner
+        if parked := self._parked.get(name):
+            runner.parked = parked
+            runner.pending.append(Unpark())
+            self._unpark(parked.parent or "")
         runner.pending += self._eraser.holding(name)
         return runner
 
+    def _is_parked(self, name: str) -> bool:
+        return name not in self._runners and self._parked.get(name) is not None
+
+    def _unpark(self, name: str) -> None:
+        if self._is_parked(name):
+            self._new_runner(name)
+            self._advance(name)
+
+    def _unpark_overdue(self, now: float) -> None:
+        """The stored deadlines cannot be read, and that must not keep a listener waiting."""
+        for name in self._parked.names():
+            if (parked := self._parked.get(name)) and parked.runs and parked.deadline <= now:
+                self._unpark(name)
+
     def _advance(self, name: str) -> None:
         """Let a conversation go on. It leaves memory once the store has all that there is of it."""
-        if runner := self._runners.get(name):
-            outgoing = runner.advance()
-            if runner.evictable:
-                del self._runners[name]
-            for command in outgoing:
-                self._route(command.conversation, command)
+        if not (runner := self._runners.get(name)):
+            return
+        outgoing = runner.advance()
+        parked = runner.park()
+        self._parked.put(name, parked or runner.parked)
+        if parked:
+            del self._runners[name]
+            self._deadlines.on_due |= dict.fromkeys(
+                RUN_WAITS, lambda w: self._unpark(w.conversation)
+            )
+            self._deadlines.expect(parked.deadline)
+            self._advance(parked.parent or "")
+        elif runner.evictable:
+            del self._runners[name]
+            self._parked.remove(name)
+        if self._deadlines.on_due and not self._parked.running:
+            self._deadlines.ignore(*RUN_WAITS)
+        for resuming in self._resumes if runner.under_way else ():
+            resuming.opening.discard(name)
+        for command in outgoing:
+            self._route(command.conversation, command)
 
     def _live_states(self) -> dict[RunRef, commands.RunState]:
         return dict(pair for each in self._runners.values() for pair in each.live_states().items())
 
     def _list_runs(self, command: commands.GetRuns) -> None:
         def with_newer_states(runs: Runs) -> answers.Runs:
-            live = self._live_states()
-            states = ((run, live.get(RunRef(run.conversation, run.run_id))) for run in runs)
-            runs = (replace(r, state=state) if state and not r.result else r for r, state in states)
+            runs = self._with_live_states(runs)
             return answers.Runs(tuple(run for run in runs if command.state in (None, run.state)))
 
-        self._query(command, queries.FindRuns.of(command, self._live_states()), with_newer_states)
+        find = queries.FindRuns.of(command, self._live_states())
+        if command.state not in (None, "finished"):
+            find = replace(find, parked=frozenset(filter(self._parked.get, self._parked.names())))
+        self._query(command, find, with_newer_states)
+
+    def _with_live_states(self, runs: Runs) -> Runs:
+        live = self._live_states()
+        for run in runs:
+            parked, ref = self._parked.get(run.conversation), RunRef(run.conversation, run.run_id)
+            state = parked.state_of(run.run_id) if parked else live.get(ref)
+            yield replace(run, state=state) if state and not run.result else run
 
     def _status(self) -> answers.Status:
         states = [runner.state for runner in self._runners.values() if runner.state]
-        registries = self._models, self._tools, self._hooks
+        registries, parked = (self._models, self._tools, self._hooks), self._parked
+        waiting = Counter({State.RUNNING_TOOLS.value: parked.running})
         return answers.Status(
             accepting=self._accepting,
-            running=sum(state.run is not None for state in states),
-            queued=sum(len(state.queue) for state in states),
-            states=dict(Counter(state.state.value for state in states)),
+            running=sum(state.run is not None for state in states) + parked.running,
+            queued=sum(len(state.queue) for state in states) + parked.queued,
+            states=dict(Counter(state.state.value for state in states) + waiting),
             restarts=dict(self._children.restarts),
             abandoned_threads=sum(len(each.executor.abandoned) for each in registries),
             store_error=self._store_error,
-            dormant=len(self._dormant),
+            dormant=self._dormant.count,
         )
 
     # Commands that ask the store first
@@ -289,7 +341,17 @@ class Supervisor(Actor):
     ) -> None:
         """Answer a command with what `then` makes of a query's reply."""
         replied = partial(_unless_failed, command, lambda reply: answer(command, then(reply)))
-        self._after_lookups(partial(self._children.query, StoreActor, query, replied))
+
+        def ask(_: object = None) -> None:
+            self._children.query(StoreActor, query, replied)
+
+        def after_earlier_commands() -> None:
+            if any(runner.is_moving for runner in self._runners.values()):
+                self._children.query(StoreActor, queries.Barrier(), ask)
+            else:
+                ask()
+
+        self._after_lookups(after_earlier_commands)
 
     def _look_up(
         self,
@@ -326,20 +388,31 @@ class Supervisor(Actor):
             self._route(name, command, lookup)
 
     def _on_resume(self, command: commands.Resume, scope: contextvars.Context) -> None:
-        def pick_up(unfinished: Runs, lookup: Lookup) -> None:
-            live = self._live_states()
-            runs = [run for run in unfinished if RunRef(run.conversation, run.run_id) not in live]
-            answer(command, answers.Runs(tuple(runs)))
-            why = "its conversation was forgotten before it was resumed"
-            for run in runs:
-                wake = StartOrAttach(run.conversation, RunSpec(run.run_id), command.reply_to, scope)
-                wake.refusal, wake.purpose = results.refused("refused", why), "resume"
-                self._route(run.conversation, wake, lookup)
-
         if self._accepting:
-            self._look_up(command, "", queries.FindUnfinished(command.conversation), pick_up)
+            self._find_suspended(Resuming(command, scope))
         else:
             refuse(command, RefusedError(SHUTTING_DOWN))
+
+    def _find_suspended(self, resuming: Resuming) -> None:
+        def pick_up(unfinished: tuple[answers.RunInfo, ...], lookup: Lookup) -> None:
+            runs = [run for run in self._with_live_states(unfinished) if run.state == "suspended"]
+            answer(resuming.command, answers.Runs(tuple(runs)))
+            resuming.found(unfinished, runs)
+            self._resumes.append(resuming)
+            for wake in resuming.next_page():
+                self._route(wake.conversation, wake, lookup)
+
+        self._look_up(resuming.command, "", resuming.query(), pick_up)
+
+    def _go_on_resuming(self, resuming: Resuming) -> None:
+        if not resuming.has_room or self._children.closing:
+            return
+        if not resuming.left:
+            self._resumes.remove(resuming)
+            if resuming.after:
+                self._find_suspended(resuming)
+        for wake in resuming.next_page():
+            self._route(wake.conversation, wake)
 
     # Stopping
 
@@ -349,7 +422,7 @@ class Supervisor(Actor):
 
     def _drained(self) -> bool:
         """Whether waiting longer would finish nothing, as when runs wait only for approvals."""
-        if self._lookups or self._eraser.unanswered:
+        if self._lookups or self._resumes or self._eraser.unanswered:
             return False
         busy = (runner.can_progress(self._drain_ends) for runner in self._runners.values())
         return not self._runners or (self.actor_inbox.empty() and not any(busy))
@@ -365,9 +438,19 @@ class Supervisor(Actor):
 
     def on_stop(self) -> None:
         """Let the store finish, end every run, and only then answer those who asked us to stop."""
-        inbox, in_flight = self.actor_inbox, self._children.in_flight
         self._children.closing = True
-        inbox.close()
+        self.actor_inbox.close()
+        askers = self._let_store_finish()
+        _log_failure(self._end_runs)
+        _log_failure(self._resources.close)
+        for command in self._shutdowns:
+            answer(command, answers.Done(command))
+        for future in askers:
+            future.set(None)
+
+    def _let_store_finish(self) -> list[Any]:
+        """Empty the closed inbox. Returns the futures of the `ask`s that were in it."""
+        inbox, in_flight = self.actor_inbox, self._children.in_flight
         deadline, askers = time.monotonic() + CLOSE_TIMEOUT_S, []
         with contextlib.suppress(queue.Empty):
             while not inbox.empty() or (self._crash is None and StoreActor in in_flight.values()):
@@ -375,12 +458,7 @@ class Supervisor(Actor):
                 askers += [letter.reply_to] if letter.reply_to else []
                 if isinstance(letter.message, Job | ChildDied | StartOrAttach | Envelope | Command):
                     _log_failure(partial(self.on_receive, letter.message))
-        _log_failure(self._end_runs)
-        _log_failure(self._resources.close)
-        for command in self._shutdowns:
-            answer(command, answers.Done(command))
-        for future in askers:
-            future.set(None)
+        return askers
 
     def on_exit(self) -> None:
         self._resources.close()
@@ -397,9 +475,18 @@ class Supervisor(Actor):
         while job := next((job for job in in_flight if not job.owner.conversation), None):
             job.finish(JobFailed(error))
             self._on_job(job)
-        for runner in self._runners.values():
-            _log_failure(partial(runner.close, ending, self._crash, error))
-        self._runners.clear()
+        for name in self._parked.names():
+            parked = self._parked.get(name)
+            if parked and (parked.has_listeners or self._subscribers.hears_of(name)):
+                store_answers = StoreActor not in in_flight.values()
+                self._unpark(name)
+                if store_answers:
+                    self._let_store_finish()
+            if runner := self._runners.pop(name, None):
+                _log_failure(partial(runner.close, ending, self._crash, error))
+            self._parked.put(name, None)
+        for resuming in self._resumes:
+            resuming.close(ending)
         self._eraser.close(error)
 
 

@@ -38,6 +38,7 @@ class RunConfig(msgspec.Struct, frozen=True):
     budget: Budget
     detector: LoopDetector | None
     size: int
+    agent: AgentSpec
     # The tools that offer their best matches with a prompt.
     offering: tuple[Tool, ...] = ()
 
@@ -67,5 +68,6 @@ def config_for(agent: AgentSpec, spec: RunSpec) -> RunConfig:
         spec.budget or agent.config.budget,
         detector,
         len(msgspec.json.encode((system_prompt, specs, spec.output_schema))),
+        agent,
         tuple(tool for tool in tools.values() if tool.offer and agent.config.offer_matches),
     )

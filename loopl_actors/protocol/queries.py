@@ -26,6 +26,10 @@ class SlowQuery(Query[Reply], frozen=True):
     """A read that may be long. It sees the commits sent before it, and holds up none after it."""
 
 
+class Barrier(SlowQuery[None], frozen=True):
+    """Reads nothing. Its reply comes after those to the loads and commits sent before it."""
+
+
 class Load(Query[tuple[Snapshot | None, AgentResult | None]], frozen=True):
     """A conversation's snapshot, if that is wanted, and the result of `run_id`, if it has one."""
 
@@ -64,7 +68,7 @@ class ReadToolState(SlowQuery[dict[str, Any]], frozen=True):
 
 
 class FindRuns(SlowQuery[tuple[RunInfo, ...]], frozen=True):
-    """As `GetRuns`. `live` has the states of the runs in memory, which the store cannot know."""
+    """As `GetRuns`. Runs that are neither `live` nor in a `parked` conversation are suspended."""
 
     conversation: str | None = None
     run_id: str | None = None
@@ -74,20 +78,27 @@ class FindRuns(SlowQuery[tuple[RunInfo, ...]], frozen=True):
     until: float | None = None
     before: str | None = None
     live: dict[RunRef, RunState] = {}
+    parked: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, command: GetRuns, live: dict[RunRef, RunState]) -> Self:
-        names = (name for name in cls.__struct_fields__ if name != "live")
+        names = (name for name in cls.__struct_fields__ if name not in ("live", "parked"))
         return cls(**{name: getattr(command, name) for name in names}, live=live)
 
 
 class FindUnfinished(Query[tuple[RunInfo, ...]], frozen=True):
     """The runs to resume, for one conversation and its ancestors or for all, oldest first.
 
-    Sub-agents' runs are left out, since their parents pick them up.
+    Sub-agents' runs are left out, since their parents pick them up. `after` is a run's cursor.
     """
 
     conversation: str | None = None
+    after: str | None = None
+    limit: int | None = None
+
+
+class CountUnfinished(Query[int], frozen=True):
+    """How many runs `FindUnfinished` would find in all."""
 
 
 class FindOrphans(Query[tuple[str, ...]], frozen=True):

@@ -179,7 +179,7 @@ class TokenEstimate(msgspec.Struct, frozen=True):
 
 
 class Snapshot(msgspec.Struct, frozen=True):
-    """A conversation as of its last commit. `added` is what its suspended run had added."""
+    """A conversation as of its last commit. `added` is what its unfinished run had added."""
 
     revision: int = 0
     window: tuple[Message, ...] = ()
@@ -189,6 +189,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     calls: dict[int, Call] = {}
     added: tuple[Message, ...] = ()
     tool_state: dict[str, Any] = {}
+    parked: str | None = None
 
 
 class AddRun(msgspec.Struct, frozen=True):
@@ -258,6 +259,12 @@ class SaveResult(msgspec.Struct, frozen=True):
     content: str
 
 
+class SetParked(msgspec.Struct, frozen=True):
+    """Keep a packed `run`, or drop it with None. Either way, its earlier deadlines are dropped."""
+
+    run: str | None
+
+
 class SaveWindowState(msgspec.Struct, frozen=True):
     pinned: tuple[int, ...] = msgspec.field(name="task")
     estimate: TokenEstimate = msgspec.field(name="gauge")
@@ -275,6 +282,7 @@ Write = (
     | SaveResult
     | SaveToolState
     | Wait
+    | SetParked
     | SaveWindowState
 )
 

@@ -120,16 +120,16 @@ class ChildSupervisor:
         """Send a query, whose type says what its reply is."""
         self.send(child, self.new_job(query, on_reply))
 
-    def call_later(
-        self, delay: float, callback: Callable[[], None], conversation: str = ""
-    ) -> Callable[[], None]:
+    def call_later(self, delay: float, callback: Callable[[], None]) -> Callable[[], None]:
         """As `Clock.call_later`, but the callback runs in the supervisor."""
-        job = self.new_job(None, lambda _: callback(), conversation)
+        job = self.new_job(None, lambda _: callback())
         return self.clock.call_later(delay, lambda: job.finish(None))
 
-    def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
+    def call_at(
+        self, time: float, callback: Callable[[], None], conversation: str = ""
+    ) -> Callable[[], None]:
         """As `Clock.call_at`, but the callback runs in the supervisor."""
-        job = self.new_job(None, lambda _: callback())
+        job = self.new_job(None, lambda _: callback(), conversation)
         return self.clock.call_at(time, lambda: job.finish(None))
 
     def send(self, child: type[Child[Message]], job: Job[Message]) -> None:

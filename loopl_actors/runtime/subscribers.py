@@ -65,6 +65,11 @@ class Subscribers:
             if not self._subscribers[conversation]:
                 del self._subscribers[conversation]
 
+    def hears_of(self, conversation: str) -> bool:
+        """Whether a subscriber or the log would be told of this conversation's events."""
+        followed = conversation in self._subscribers or None in self._subscribers
+        return followed or logger.isEnabledFor(logging.INFO)
+
     def publish(self, event: events.Event, listeners: Sequence[Recipient] = ()) -> None:
         """Send an event to its run's listeners and to the subscribers, once each.
 

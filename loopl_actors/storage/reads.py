@@ -36,6 +36,11 @@ def answer(query: object, db: Connection) -> Any:
 
 
 @answer.register
+def barrier(query: queries.Barrier, db: Connection) -> None:
+    return None
+
+
+@answer.register
 def history(query: queries.ReadHistory, db: Connection) -> tuple[Message, ...]:
     rows = db.execute(
         """SELECT run_id, message FROM messages
@@ -81,8 +86,9 @@ def load(query: queries.Load, db: Connection) -> tuple[Snapshot | None, AgentRes
 
 
 def _snapshot(db: Connection, name: str) -> Snapshot:
-    sql = """SELECT revision, marks, tool_state
-        FROM conversations LEFT JOIN tool_states ON conversation = id WHERE id = ?"""
+    sql = """SELECT revision, marks, tool_state, p.run FROM conversations
+        LEFT JOIN tool_states t ON t.conversation = id LEFT JOIN parked p ON p.conversation = id
+        WHERE id = ?"""
     found = db.execute(sql, (name,)).fetchone()
     if not found:
         return Snapshot()
@@ -98,7 +104,7 @@ def _snapshot(db: Connection, name: str) -> Snapshot:
     messages, calls = window(queries.ReadWindow(name), db), _calls(db, name)
     kept = decode(found[2]) if found[2] else {}
     return Snapshot(
-        revision, messages, state.pinned, state.estimate, tuple(queue), calls, added, kept
+        revision, messages, state.pinned, state.estimate, tuple(queue), calls, added, kept, found[3]
     )
 
 
@@ -144,18 +150,36 @@ def runs(query: queries.FindRuns, db: Connection) -> tuple[RunInfo, ...]:
     sql = f"SELECT {RUN_COLUMNS} FROM runs r WHERE {' AND '.join(['TRUE', *terms])}"
     with closing(db.execute(f"{sql} ORDER BY {order}", sum(terms.values(), ()))) as rows:
         is_live = query.state in ("queued", "running")
-        busy = {run.conversation for run in query.live}
+        busy = {run.conversation for run in query.live} | query.parked
         found = (_run_info(row, query.live) for row in rows if row[0] in busy or not is_live)
+        found = (_if_parked(db, run) if run.conversation in query.parked else run for run in found)
         matching = (run for run in found if query.state in (None, run.state))
         return tuple(islice(matching, min(query.limit or ALL, ALL)))[::-1]
+
+
+def _if_parked(db: Connection, run: RunInfo) -> RunInfo:
+    sql = "SELECT progress FROM progress WHERE conversation = ? AND run_id = ?"
+    if not (found := db.execute(sql, (run.conversation, run.run_id)).fetchone()):
+        return run
+    progress = decode(found[0], type=Progress)
+    return replace(run, state="running" if progress.started or progress.host else "queued")
 
 
 @answer.register
 def unfinished(query: queries.FindUnfinished, db: Connection) -> tuple[RunInfo, ...]:
     names = lineage(db, query.conversation) if query.conversation else []
-    where = f"AND p.conversation IN ({', '.join('?' * len(names))})" if names else ""
-    sql = f"SELECT {RUN_COLUMNS} FROM {UNFINISHED} {where} ORDER BY number"
-    return tuple(run for row in db.execute(sql, names) if not (run := _run_info(row, {})).parent)
+    where = f"AND conversation IN ({', '.join('?' * len(names))})" if names else ""
+    sql = f"SELECT {RUN_COLUMNS} FROM runs r WHERE result IS NULL AND number > ? {where}"
+    after = Cursor.parse(query.after).number if query.after else 0
+    with closing(db.execute(f"{sql} ORDER BY number", (after, *names))) as rows:
+        found = (run for row in rows if not (run := _run_info(row, {})).parent)
+        return tuple(islice(found, query.limit))
+
+
+@answer.register
+def count_unfinished(query: queries.CountUnfinished, db: Connection) -> int:
+    specs = (decode(spec, type=RunSpec) for (spec,) in db.execute(f"SELECT task FROM {UNFINISHED}"))
+    return sum(spec.parent is None for spec in specs)
 
 
 def _run_info(row: Sequence[Any], live: Mapping[RunRef, RunState]) -> RunInfo:

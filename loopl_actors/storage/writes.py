@@ -111,6 +111,13 @@ def _write(db: Connection, name: str, write: records.Write) -> None:
             db.execute(sql, (name, _json(state)))
         case records.SaveResult():
             save_result(db, name, write)
+        case records.SetParked(run):
+            its = "WHERE conversation = ? AND deadline IS NOT NULL AND kind IN"
+            db.execute(f"DELETE FROM waits {its} ('sub-agent', 'time limit')", (name,))
+            db.execute(f"UPDATE waits SET deadline = NULL {its} ('approval', 'result')", (name,))
+            db.execute("DELETE FROM parked WHERE conversation = ?", (name,))
+            if run is not None:
+                db.execute("INSERT INTO parked (conversation, run) VALUES (?, ?)", (name, run))
         case records.SaveWindowState():
             db.execute("UPDATE conversations SET marks = ? WHERE id = ?", (_json(write), name))
         case _:

@@ -33,7 +33,7 @@ from loopl_actors import (
     hooks,
     sub_agent,
 )
-from loopl_actors.cycle import effects, inputs
+from loopl_actors.cycle import effects, inputs, parking
 from loopl_actors.cycle.agent_spec import AgentSpec
 from loopl_actors.cycle.run_table import PHASES
 from loopl_actors.cycle.state import State, restore
@@ -117,7 +117,21 @@ class AnyOrder(RuleBasedStateMachine):
             assert self.state.state in (PHASES[run.phase].state, State.CANCELLING)
         for effect in todo:
             self.perform(effect)
+        if self.state is not before and parking.can_pack(self.state):
+            self.park_and_load()
         return todo
+
+    def park_and_load(self):
+        """Go on from what a parked run would be rebuilt from, which must be all that it needs."""
+        before, timers = self.state, [timer for _, timer in parking.timers(self.state)]
+        assert all(self.jobs[timer.job] == timer for timer in timers)
+        if sum(isinstance(job, effects.Delegate) for job in self.jobs.values()) + len(
+            timers
+        ) == len(self.jobs):
+            restored = restore("c", self.setup, self.store.read(queries.Load("c"))[0], "new")
+            self.state = parking.unpack(restored, parking.pack(before), self.setup, {})
+            unused = {name: getattr(before.run, name) for name in parking.UNUSED}
+            assert replace(self.state, run=replace(self.state.run, **unused)) == before
 
     def perform(self, effect):
         if isinstance(effect, events.Event):

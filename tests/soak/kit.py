@@ -95,6 +95,12 @@ def until(condition):
     return value
 
 
+def until_parked(agent):
+    """Wait until no conversation is in memory, which by design no command can tell."""
+    agent.status()
+    until(lambda: not agent.supervisor._actor_weakref()._runners)
+
+
 def python(module, *arguments, **options):
     """Start one of these modules as a process whose output is piped."""
     command = [sys.executable, "-m", module, *map(str, arguments)]

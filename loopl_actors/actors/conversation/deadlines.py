@@ -28,6 +28,7 @@ class DeadlineTimer:
     def __init__(self, children: ChildSupervisor) -> None:
         self._children = children
         self.on_due: dict[WaitKind, Callable[[Wait], None]] = {}
+        self.on_failure: Callable[[float], None] = lambda now: None
         # The deadline and id from which the next read starts.
         self._next = NEVER
         self._reading = False
@@ -39,9 +40,17 @@ class DeadlineTimer:
             self._next = (deadline, "")
             self._set(deadline)
 
+    def ignore(self, *kinds: WaitKind) -> None:
+        """No wait of these kinds is wanted any more. With no kind left, the timer stops."""
+        for kind in kinds:
+            self.on_due.pop(kind, None)
+        if not self.on_due:
+            self._next = NEVER
+            self._call_off()
+
     def _set(self, time: float) -> None:
         self._call_off()
-        if time < math.inf and not (self._reading or self._children.closing):
+        if time < math.inf and self.on_due and not (self._reading or self._children.closing):
             self._call_off = self._children.call_at(time, self._read)
 
     def _read(self) -> None:
@@ -54,6 +63,7 @@ class DeadlineTimer:
             if isinstance(waits, JobFailed):
                 log.error("deadlines_not_read", exc_info=waits.error)
                 self._next = min(self._next, first)
+                self.on_failure(now)
                 self._set(now + RETRY_S)
                 return
             due = [wait for wait in waits[:PAGE] if wait.deadline <= now + TOLERANCE_S]

@@ -1,7 +1,9 @@
 """The work that a conversation has under way: model calls, tools, hooks, timers and sub-agents."""
 
 import contextvars
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ from loopl_actors.cycle.inputs import BackoffOver, Reply, ToolDone
 from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Stop
 from loopl_actors.protocol.hooks import BeforeToolCallEvent
-from loopl_actors.protocol.records import RunSpec
+from loopl_actors.protocol.records import RunSpec, Wait
 from loopl_actors.protocol.result import AgentResult, Metrics
 from loopl_actors.runtime.children import ChildSupervisor
 from loopl_actors.runtime.job import Job, JobFailed, PartialReply
@@ -38,6 +40,24 @@ class ChildSuspended(NamedTuple):
 
 
 JobReply = Reply | PartialReply | ChildSuspended | JobFailed
+
+
+@dataclass(slots=True)
+class SubAgentCall:
+    """The message of a job that waits for a sub-agent. `forward` takes the child's events."""
+
+    job: str
+    child: events.RunRef
+    timeout_s: float | None = None
+    deadline: float = math.inf
+    timed_out: bool = False
+    forward: Callable[[events.Event], None] | None = None
+    call_off: Callable[[], None] | None = None
+
+    def detach(self) -> None:
+        if self.call_off:
+            self.call_off()
+        self.forward = self.call_off = None
 
 
 class RunJobs:
@@ -80,7 +100,7 @@ class RunJobs:
             case effects.Delegate():
                 self._delegate(effect, job, run)
             case effects.StopChild(child=child):
-                parent = _Parent(effect.job, job, lambda event: None)
+                parent = _Parent(SubAgentCall(effect.job, child), job)
                 stop = StartOrAttach(child.conversation, RunSpec(child.run_id), parent, job.scope)
                 stop.refusal, stop.purpose = results.CANCELLED, "stop"
                 self.outgoing.append(stop)
@@ -98,30 +118,55 @@ class RunJobs:
         else:
             job.when_over(clock.call_at(timer.deadline, ring))
 
-    def _delegate(self, effect: effects.Delegate, job: Job[object], run: LiveRun) -> None:
-        parent, timeout = _Parent(effect.job, job, run.forward), effect.timeout_s
-
-        def time_out() -> None:
-            if not job.over:
-                parent.timed_out_after = timeout
-                self.outgoing.append(Stop(effect.conversation, effect.child.run_id))
-
-        if timeout:
-            job.when_over(self._children.call_later(timeout, time_out, self._conversation))
+    def _delegate(self, effect: effects.Delegate, job: Job[SubAgentCall], run: LiveRun) -> None:
+        call, parent = job.message, _Parent(job.message, job)
+        call.deadline = self._children.clock.now() + (call.timeout_s or math.inf)
+        job.when_over(call.detach)
+        self.attach(job, run)
         self.outgoing.append(
             StartOrAttach(effect.conversation, effect.child, parent, job.scope, purpose="resume")
         )
 
+    def attach(self, job: Job[SubAgentCall], run: LiveRun) -> None:
+        """Pass a sub-agent's events to the run's listeners, and stop it at its deadline."""
+        call = job.message
+        self.by_id[call.job], call.forward = job, run.forward
+
+        def time_out() -> None:
+            if not job.over:
+                call.timed_out = True
+                self.outgoing.append(Stop(*astuple(call.child)))
+
+        if call.timeout_s:
+            call.call_off = self._children.call_at(call.deadline, time_out, self._conversation)
+
+    def sub_agents(self) -> list[SubAgentCall]:
+        return [job.message for job in self.by_id.values() if isinstance(job.message, SubAgentCall)]
+
+    def sub_agent_waits(self) -> list[Wait]:
+        name = self._conversation
+        return [Wait(call.job, name, "sub-agent", call.deadline) for call in self.sub_agents()]
+
+    def park(self) -> tuple[Job[Any], ...]:
+        """Call off the timers. The sub-agents' jobs are returned, with no tie to this object."""
+        kept = []
+        for call in self.sub_agents():
+            kept.append(job := self.by_id.pop(call.job))
+            job.on_reply = _ignore
+            call.detach()
+        self.drop()
+        return tuple(kept)
+
     def cancel(self, job_id: str) -> None:
         """Cut a job short, and stop its sub-agent if it has one."""
         self._children.cancel(job := self.by_id.pop(job_id))
-        if isinstance(effect := job.message, effects.Delegate):
-            self.outgoing.append(Stop(effect.conversation, effect.child.run_id))
+        if isinstance(job.message, SubAgentCall):
+            self.outgoing.append(Stop(*astuple(job.message.child)))
 
     def suspend_sub_agents(self, cause: BaseException) -> None:
-        for job in self.by_id.values():
-            if isinstance(job.message, effects.Delegate):
-                self.outgoing.append(SuspendChild(job.message.conversation, cause))
+        self.outgoing += [
+            SuspendChild(each.child.conversation, cause) for each in self.sub_agents()
+        ]
 
     def drop(self) -> None:
         """Give up every job, but leave the sub-agents as they are."""
@@ -137,7 +182,7 @@ class RunJobs:
         def waits(effect: object) -> bool:
             if isinstance(effect, effects.StartTimer):
                 return effect.reply is not BackoffOver or effect.deadline > until
-            return isinstance(effect, effects.Delegate)
+            return isinstance(effect, SubAgentCall)
 
         return any(job.over or not waits(job.message) for job in self.by_id.values())
 
@@ -149,33 +194,38 @@ def _message_for(effect: effects.Start, run: LiveRun) -> object:
         return ParseOutput(effect.job, output, effect.text)
     if isinstance(effect, effects.RunHooks):
         return TimedHooks(*astuple(effect), run.hook_times)  # type: ignore[call-arg]
+    if isinstance(effect, effects.Delegate):
+        child = events.RunRef(effect.conversation, effect.child.run_id)
+        return SubAgentCall(effect.job, child, effect.timeout_s)
     return effect
+
+
+def _ignore(reply: object) -> None:
+    """A parked sub-agent has no reply to give, and its parent is loaded before it is."""
 
 
 class _Parent:
     """Listens to a sub-agent's run, and finishes its parent's job with the outcome."""
 
-    def __init__(
-        self, job_id: str, job: Job[object], forward: Callable[[events.Event], None]
-    ) -> None:
-        self._job_id, self._job, self._forward = job_id, job, forward
-        self.timed_out_after: float | None = None
+    def __init__(self, call: SubAgentCall, job: Job[object]) -> None:
+        self._call, self._job = call, job
 
     def tell(self, message: object) -> None:
         if isinstance(message, events.Terminal):
             self._job.finish(self._reply(message))
-        elif isinstance(message, FORWARDED) and not self._job.over:
-            self._forward(message)
+        elif isinstance(message, FORWARDED) and self._call.forward:
+            self._call.forward(message)
 
     def _reply(self, event: events.Terminal) -> ToolDone | ChildSuspended:
-        job_id, result = self._job_id, event.result
+        job_id, result = self._call.job, event.result
         if not result.final:
             ending = replace(result, text="", messages=(), metrics=Metrics(), run_id="")
             cause = event.error.__cause__ if isinstance(event, events.ForceStop) else None
             return ChildSuspended(job_id, ending, cause)
         if result.outcome == "answered":
             return ToolDone(job_id, result.text, spent=result.metrics)
-        if seconds := self.timed_out_after:
+        if self._call.timed_out:
+            seconds = self._call.timeout_s
             why = f"No result: the sub-agent timed out after {seconds:g} s, and was stopped."
             return ToolDone(job_id, why, True, TimeoutError(why), result.metrics)
         why = f"The sub-agent {result.outcome} ({result.reason}): {result}"

@@ -2,15 +2,18 @@
 
 import contextvars
 from dataclasses import dataclass, field
+from typing import Any
 
+from loopl_actors.actors.conversation.parked import Parked, same_variables
 from loopl_actors.actors.hook_bus import HookTimes
 from loopl_actors.actors.messages import StartOrAttach
 from loopl_actors.cycle import effects
-from loopl_actors.cycle.state import State
+from loopl_actors.cycle.state import Conversation, State
 from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Recipient
-from loopl_actors.protocol.records import RunSpec
+from loopl_actors.protocol.records import RunSpec, Stage
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.runtime.job import within
 from loopl_actors.runtime.subscribers import Subscribers, deliver
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 
@@ -69,19 +72,49 @@ class LiveRun:
         for listener in {id(each): each for each in self.listeners}.values():
             deliver(listener, event)
 
+    def unstored(self, conversation: str, default: contextvars.Context) -> dict[str, Any]:
+        """The fields that say something that the store does not. The spec is only its names."""
+        base, scopes = default if self.scope is None else self.scope, {}
+        for call, scope in self.call_scopes.items():
+            if not same_variables(scope, base):
+                scopes[call] = scope.copy()  # The hook's job would keep the runner in memory.
+                scopes[call].run(within.set, base.get(within, ()))
+        fields = vars(self) | {
+            "spec": RunSpec(self.spec.run_id, lineage=self.spec.lineage),
+            "accepted": None,
+            "gone": self.gone or None,
+            "listeners": self.listeners or None,
+            "asking": {k: e for k, e in self.asking.items() if e.conversation != conversation}
+            or None,
+            "hook_times": self.hook_times if any(self.hook_times.timeouts.values()) else None,
+            "call_scopes": scopes or None,
+        }
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+@dataclass
+class Dormant:
+    """How many suspended runs a `Resume` would pick up."""
+
+    count: int
+
+    def add(self, change: int) -> None:
+        # A prompt whose commit failed may be stored all the same, without having been counted.
+        self.count = max(self.count + change, 0)
+
 
 class LiveRuns:
     """One conversation's live runs, `by_id`. It sends their events, and drops each at its end.
 
-    It keeps its conversation's part of `dormant`, the supervisor's set of suspended runs. `scope`
-    has the context variables of the supervisor's start.
+    It counts its conversation's suspended runs in the supervisor's `dormant`. `scope` has the
+    context variables of the supervisor's start.
     """
 
     def __init__(
         self,
         conversation: str,
         subscribers: Subscribers,
-        dormant: set[events.RunRef],
+        dormant: Dormant,
         scope: contextvars.Context,
     ) -> None:
         self._conversation, self._subscribers = conversation, subscribers
@@ -98,8 +131,31 @@ class LiveRuns:
 
     def revive(self, spec: RunSpec) -> None:
         """Make a suspended run live, since it is about to go on or to end."""
-        self.by_id.setdefault(spec.run_id, LiveRun(spec, accepted=True))
-        self._dormant.discard(events.RunRef(self._conversation, spec.run_id))
+        if spec.run_id not in self.by_id:
+            self.by_id[spec.run_id] = LiveRun(spec, accepted=True)
+            self._dormant.add(-(not spec.parent))
+
+    def park(self, state: Conversation) -> tuple[dict[str, Any], ...]:
+        """What is not stored of each run that is live or is owed a hook, the current one first."""
+        assert state.run is not None
+        known = self._ended | self.by_id
+        ids = dict.fromkeys(spec.run_id for spec in (*state.active(), *state.run.opened))
+        return tuple(known[each].unstored(self._conversation, self._scope) for each in ids)
+
+    def unpark(self, parked: Parked, state: Conversation | None) -> None:
+        """With no `state`, the conversation could not be loaded, and its runs are about to end."""
+        specs = {spec.run_id: spec for spec in state.active()} if state else {}
+        runs = [LiveRun(accepted=True, **fields) for fields in parked.runs]
+        if not runs and specs:
+            runs.append(LiveRun(next(iter(specs.values())), parked.scope, accepted=True))
+        self._dormant.add(not runs)
+        queued = dict(parked.queued)
+        for run in runs:
+            run.spec = specs.get(run_id := run.spec.run_id, run.spec)
+            (self.by_id if run is runs[0] or run_id in queued else self._ended)[run_id] = run
+        for call in state.calls if state else ():
+            if call.stage is Stage.ASKING and call.approval:
+                runs[0].note(call.approval)
 
     def scope_for(self, effect: effects.Start) -> contextvars.Context:
         """The context variables of the prompt that some work is for, and never another sender's."""
@@ -121,15 +177,13 @@ class LiveRuns:
         self._subscribers.publish(event, run.listeners if run else ())
 
     def _note_end(self, event: events.Terminal, run: LiveRun | None) -> None:
-        ref = events.RunRef(self._conversation, event.run_id)
         if run:
             self._ended[event.run_id] = self.by_id.pop(event.run_id)
-        if event.result.final:
-            self._dormant.discard(ref)
-        elif run and run.accepted:
+        elif event.result.final:
+            self._dormant.add(-(not event.parent))
+        if run and run.accepted and not event.result.final:
             self.restored.add(event.run_id)
-            if not event.parent:
-                self._dormant.add(ref)
+            self._dormant.add(not event.parent)
 
     def terminal(
         self, spec: RunSpec, result: AgentResult, cause: BaseException | None = None

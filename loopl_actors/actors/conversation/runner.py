@@ -1,10 +1,11 @@
 """Runs one conversation's commands in order, and performs each step's effects once committed.
 
-A runner exists only while it has something to do. Whenever it cannot go on, because a commit or
-our own code failed, it ends its runs and forgets its state. The store then has what a crash would
-have left, and the next command loads that.
+A runner exists only while it has something to do, so a run that only waits is parked in the store.
+When a runner cannot go on, because a commit or our own code failed, it ends its runs and forgets
+its state. The store then has what a crash would have left, and the next command loads that.
 """
 
+import math
 import os
 from collections import deque
 from collections.abc import Callable, Container, Generator, Iterator
@@ -15,11 +16,19 @@ from msgspec.structs import replace
 
 from loopl_actors.actors.conversation.jobs import ChildSuspended, JobReply, RunJobs, SubAgentCommand
 from loopl_actors.actors.conversation.live_runs import LiveRuns
+from loopl_actors.actors.conversation.parked import Parked
 from loopl_actors.actors.eraser import Erasure
 from loopl_actors.actors.hook_bus import HookBus
-from loopl_actors.actors.messages import Leave, Lookup, ParseOutput, StartOrAttach, SuspendChild
+from loopl_actors.actors.messages import (
+    Leave,
+    Lookup,
+    ParseOutput,
+    StartOrAttach,
+    SuspendChild,
+    Unpark,
+)
 from loopl_actors.actors.store import StoreActor
-from loopl_actors.cycle import effects, inputs, results
+from loopl_actors.cycle import effects, inputs, parking, results
 from loopl_actors.cycle.agent_spec import AgentSpec
 from loopl_actors.cycle.linked_list import unroll
 from loopl_actors.cycle.state import Conversation, State, restore
@@ -38,7 +47,7 @@ from loopl_actors.protocol.commands import (
 )
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.output import json_in
-from loopl_actors.protocol.records import Batch
+from loopl_actors.protocol.records import Batch, SetParked, Wait, Write
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.children import Child, ChildSupervisor
 from loopl_actors.runtime.job import JobFailed, PartialReply
@@ -48,7 +57,7 @@ Reply = TypeVar("Reply")
 # A generator that yields for as long as it has to wait, and then returns a reply.
 Waiting = Generator[None, None, Reply]
 # What can stand in a conversation's line. The last two hold back the commands behind them.
-Pending = StartOrAttach | Command | Lookup | Erasure
+Pending = StartOrAttach | Command | Unpark | Lookup | Erasure
 
 
 class _RequestFailedError(Exception):
@@ -65,9 +74,10 @@ class ConversationRunner:
         children: ChildSupervisor,
         runs: LiveRuns,
         jobs: RunJobs,
+        is_parked: Callable[[str], bool],
     ) -> None:
         self.name, self._agent_spec, self._children = name, agent_spec, children
-        self._runs, self._jobs = runs, jobs
+        self._runs, self._jobs, self._is_parked = runs, jobs, is_parked
         self.state: Conversation | None = None
         # The commands in line, and the first one's progress: it yields whenever it has to wait.
         self.pending: deque[Pending] = deque()
@@ -77,6 +87,12 @@ class ConversationRunner:
         self._committing = False
         self._revision, self._changed_at = 0, 0.0
         self._suspended_child: ChildSuspended | None = None
+        # What was kept of a parked conversation, until it is loaded.
+        self.parked: Parked | None = None
+        # The state that the store has packed, if any, and the last that it could not take.
+        self._packed: Conversation | None = None
+        self._not_packed: Conversation | None = None
+        self._packing = False
 
     # What the supervisor asks
 
@@ -84,6 +100,17 @@ class ConversationRunner:
     def evictable(self) -> bool:
         """Whether all that there is to know of the conversation is in the store."""
         return not (self.pending or self._runs.by_id or self._committing)
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether it is on its way into or out of memory, which holds up its next commit."""
+        return bool(self.parked) or self._packing
+
+    @property
+    def under_way(self) -> bool:
+        """Whether it waits for something other than the store or its hooks."""
+        hooks = (isinstance(job.message, effects.RunHooks) for job in self._jobs.by_id.values())
+        return not (self.pending or self._committing or any(hooks))
 
     def can_progress(self, until: float) -> bool:
         """Whether anything could happen here by then without a decision."""
@@ -137,6 +164,8 @@ class ConversationRunner:
             self._current = None
         if self._suspended_child:
             self._guard(self._follow_suspended_child, self._suspended_child)
+        if self.state is not self._packed:
+            self._guard(self._pack)
         outgoing, self._jobs.outgoing = self._jobs.outgoing, []
         return outgoing
 
@@ -150,6 +179,8 @@ class ConversationRunner:
                     yield from self._repeat(command, result)
                 else:
                     self._guard(self._start_or_attach, command)
+            case Unpark():
+                yield from self._load()
             case Leave(_, run_id, listener):
                 run, state = self._runs.by_id.get(run_id or ""), self.state
                 if run and state and run.leave(listener) and not state.is_steered(run.spec.run_id):
@@ -207,6 +238,7 @@ class ConversationRunner:
                     self.state = restore(self.name, self._agent_spec(), snapshot, nonce)
                     self._revision = snapshot.revision
                     self._runs.restored = {each.spec.run_id for each in snapshot.queue}
+                    self._unpack(snapshot.parked)
 
     def _start_or_attach(self, command: StartOrAttach) -> None:
         assert self.state is not None
@@ -252,6 +284,8 @@ class ConversationRunner:
         match command:
             case StartOrAttach():
                 self._runs.reject(command, results.broken(error), error)
+            case Unpark() if self.parked:
+                self._fail(error)
             case Erasure():
                 command.reach(self.name, busy=True)
             case Command():
@@ -306,9 +340,14 @@ class ConversationRunner:
         later = [write for e in self._held if isinstance(e, effects.Commit) for write in e.writes]
         if later:
             self._held = deque(e for e in self._held if not isinstance(e, effects.Commit))
+        outdated, self._packed = [SetParked(None)] if self._packed else [], None
+        self._send([*outdated, *first.writes, *later], self._on_committed)
+
+    def _send(self, writes: list[Write], on_reply: Callable[[JobFailed | None], None]) -> None:
         self._committing = True
-        batch = Batch(self.name, self._revision + 1, self._changed_at, (*first.writes, *later))
-        self._children.request(StoreActor, batch, self._on_committed, self.name)
+        time = self._changed_at or self._children.clock.now()
+        batch = Batch(self.name, self._revision + 1, time, tuple(writes))
+        self._children.request(StoreActor, batch, on_reply, self.name)
 
     def _on_committed(self, failure: JobFailed | None) -> None:
         self._committing = False
@@ -333,11 +372,85 @@ class ConversationRunner:
         else:
             self._guard(self._step, reply)
 
+    # Parking
+
+    def _waits(self) -> list[Wait]:
+        """What the run waits for, if that is all that it does and no deadline has come."""
+        state, jobs = self.state, self._jobs
+        busy = self.pending or self._committing or self._suspended_child or self._children.closing
+        if busy or not (state and parking.can_pack(state)) or state is self._not_packed:
+            return []
+        if not all(self._is_parked(call.child.conversation) for call in jobs.sub_agents()):
+            return []
+        waits = [wait for wait, _ in parking.timers(state)] + jobs.sub_agent_waits()
+        idle = len(waits) == len(jobs.by_id) and not any(job.over for job in jobs.by_id.values())
+        now = self._children.clock.now()
+        return waits if idle and all(wait.deadline > now for wait in waits) else []
+
+    def park(self) -> Parked | None:
+        """If the run only waits and the store has it packed, what to keep instead of the runner."""
+        state = self.state
+        if not (state and state.run and state is self._packed and (waits := self._waits())):
+            return None
+        runs, parent = self._runs.park(state), state.run.spec.parent
+        alone = len(runs) == 1 and not (parent or self._jobs.sub_agents())
+        plain = alone and runs[0].keys() <= {"spec", "scope"}
+        return Parked(
+            state.run.config.agent,
+            runs[0].get("scope"),
+            () if plain else runs,
+            tuple((q.spec.run_id, "running" if q.progress.host else "queued") for q in state.queue),
+            parking.substitutes(state.run, state.calls) or None,
+            self._jobs.park(),
+            parent.conversation if parent else None,
+            min(wait.deadline for wait in waits),
+        )
+
+    def _pack(self) -> None:
+        """Store a run that only waits. If that fails, it stays in memory and comes to no harm."""
+        if not ((state := self.state) and (waits := self._waits())):
+            return
+
+        def committed(failure: JobFailed | None) -> None:
+            self._committing = self._packing = False
+            if failure:
+                self._not_packed = state
+            else:
+                self._packed, self._revision = state, self._revision + 1
+            self._guard(self._release_effects)
+
+        self._packing = True
+        timed = [wait for wait in waits if wait.deadline < math.inf]
+        self._send([SetParked(parking.pack(state)), *timed], committed)
+
+    def _unpack(self, packed: str | None) -> None:
+        """After a load. What an earlier supervisor packed is only dropped, by the next commit."""
+        assert self.state is not None
+        restored, parked = self.state, self.parked
+        if parked:
+            self.state = None
+            if packed is None:
+                raise StoreError(f"another program changed {self.name!r} while its run waited")
+            self.state = parking.unpack(restored, packed, parked.agent, parked.substitutes or {})
+            self._unpark(parked)
+            self._held += [timer for _, timer in parking.timers(self.state)]
+            self._release_effects()
+        self._packed = self.state if packed else None
+
+    def _unpark(self, parked: Parked) -> None:
+        self.parked = None
+        self._runs.unpark(parked, self.state)
+        for job in parked.sub_agents:
+            job.on_reply = partial(self._on_reply, job.message.job)
+            self._jobs.attach(job, next(iter(self._runs.by_id.values())))
+
     # Giving up
 
     def close(self, ending: AgentResult, cause: BaseException | None, error: BaseException) -> None:
         """The supervisor is stopping: suspend the runs, and reject the commands with `error`."""
         try:
+            if self.parked:
+                self._unpark(self.parked)
             self._suspend(ending, cause)
         finally:
             while self.pending:
@@ -359,6 +472,8 @@ class ConversationRunner:
 
     def _fail(self, error: BaseException) -> None:
         log.error("conversation_failed", conversation=self.name, exc_info=error)
+        if self.parked:
+            self._unpark(self.parked)
         self._jobs.suspend_sub_agents(error)
         self._suspend(results.broken(error), error)
 

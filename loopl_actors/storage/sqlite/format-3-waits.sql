@@ -6,8 +6,14 @@ CREATE TABLE waits (
     kind TEXT NOT NULL,
     deadline DOUBLE PRECISION
 );
-CREATE INDEX waits_by_conversation ON waits (conversation);
+CREATE INDEX waits_by_conversation ON waits (conversation, deadline);
 CREATE INDEX waits_by_deadline ON waits (deadline, id) WHERE deadline IS NOT NULL;
 
 INSERT INTO waits (id, conversation, kind) SELECT id, conversation, 'approval' FROM approvals;
 DROP TABLE approvals;
+
+-- What a conversation's snapshot lacks, while its run waits outside its supervisor's memory.
+CREATE TABLE parked (
+    conversation TEXT PRIMARY KEY REFERENCES conversations ON DELETE CASCADE,
+    run TEXT NOT NULL
+);
