@@ -9,7 +9,7 @@ from loopl_actors.protocol import wire
 from loopl_actors.protocol.model import ModelRequest
 from model_worker import llama
 from model_worker.engine.devices import describe_device
-from model_worker.engine.loading import Layout, prepare_chat, usable_context
+from model_worker.engine.loading import Layout, prepare_chat, suits_plain, usable_context
 from model_worker.prompt.chat_format import ChatFormat
 
 # llama.cpp gives these sizes to C++ callers and to its log, but not through its C interface.
@@ -21,7 +21,8 @@ def inspect(path: Path, command: wire.Inspect) -> wire.Inspection:
     """Raises `ModelUnavailableError` wherever loading would, short of running out of memory."""
     settings = command.settings
     vocabulary = llama.Vocabulary.from_file(path)
-    weights = llama.Weights(path, settings.gpu_layers, simulated=True)
+    plain = suits_plain(path, vocabulary.metadata, settings)
+    weights = llama.Weights(path, settings.gpu_layers, simulated=True, plain=plain)
     chat = prepare_chat(vocabulary, settings)
     tokens = chat.prompt(msgspec.json.decode(command.request, type=ModelRequest))
     return wire.Inspection(

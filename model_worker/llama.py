@@ -1,9 +1,10 @@
-"""llama.cpp behind plain Python values. This is the one file that touches ctypes."""
+"""llama.cpp behind plain Python values. Only this file and `repacking.py` touch ctypes."""
 
 from __future__ import annotations
 
 import ctypes
 import os
+import re
 import warnings
 import weakref
 from collections import deque
@@ -15,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 
 import llama_cpp
 import numpy as np
-from llama_cpp._ggml import libggml
 
 from loopl_actors.protocol.errors import ModelCrashedError, ModelUnavailableError
 from model_worker.prompt.split_long_runs import split_long_runs
+from model_worker.repacking import ggml
 
 if TYPE_CHECKING:
     import llguidance
@@ -28,9 +29,11 @@ lib: Any = llama_cpp.llama_cpp
 
 _LOG_ERROR = 4
 _CPU, _GPU, _INTEGRATED_GPU = range(3)  # ggml_backend_dev_type
+_BF16 = 30  # ggml_type
 _EVERY_SEQUENCE = -1
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
 _NO_DEVICES = (ctypes.c_void_p * 1)()
+_RECURRENT_SIZE = re.compile(r"llama_memory_recurrent: size = ([\d.]+) MiB")
 _MARKER = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED
 _errors: deque[str] = deque(maxlen=8)
 _transcripts: list[list[str]] = []
@@ -60,7 +63,7 @@ def logged() -> Iterator[list[str]]:
 
 
 def _ggml(name: str, result: Any, *parameters: Any) -> Any:
-    return ctypes.CFUNCTYPE(result, *parameters)((f"ggml_backend_dev_{name}", libggml))
+    return ggml(f"backend_dev_{name}", result, *parameters)
 
 
 def _devices(kind: int) -> list[str]:
@@ -81,6 +84,11 @@ def _devices(kind: int) -> list[str]:
 
 def cpu() -> str:
     return _devices(_CPU)[0]
+
+
+def cpu_has(feature: str) -> bool:
+    """Whether llama.cpp was built to use a feature, named as it does: "AVX512_BF16"."""
+    return f" {feature} = 1 " in build()
 
 
 def gpus() -> list[str]:
@@ -200,7 +208,8 @@ class Weights:
     """A loaded model, freed when it is collected or at exit: Metal aborts if it never is.
 
     With `simulated`, only the shapes of the tensors are read. The model and its contexts then take
-    no memory and can be measured, but they cannot decode.
+    no memory and can be measured, but they cannot decode. With `plain`, the file is mapped and
+    nothing is repacked.
     """
 
     def __init__(
@@ -209,11 +218,13 @@ class Weights:
         gpu_layers: int | None,
         progress: Callable[[float], None] = lambda fraction: None,
         simulated: bool = False,
+        plain: bool = False,
     ) -> None:
         def report(fraction: float, _: object) -> bool:
             progress(fraction)
             return True
 
+        self.plain = plain
         self.on_gpu: bool = gpu_layers != 0 and bool(gpus())
         params = lib.llama_model_default_params()
         params.n_gpu_layers = -1 if gpu_layers is None else gpu_layers
@@ -222,7 +233,8 @@ class Weights:
         if not self.on_gpu:
             # Given no list, llama.cpp would take memory on each GPU even for no layers.
             params.devices = ctypes.addressof(_NO_DEVICES)
-        if simulated or not self.on_gpu:
+        params.use_extra_bufts = not plain
+        if simulated or not (self.on_gpu or plain):
             # The CPU backend repacks most tensors, so a mapped file would be resident twice.
             params.load_mode = lib.LLAMA_LOAD_MODE_NONE
         self.handle = model = _load(path, params)
@@ -236,11 +248,38 @@ class Weights:
         self.window: int = lib.llama_model_n_swa(model)
         self.vocabulary_size: int = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
 
+    def recurrent_state_bytes(self) -> float:
+        """The size of one sequence's recurrent state, which llama.cpp tells only its log."""
+        with logged() as lines:
+            Context(self, cells=2, sequences=1, width=2, threads=1)
+        return sum(map(float, _RECURRENT_SIZE.findall("\n".join(lines)))) * 2**20
+
+    def visit_graph(self, visit: Callable[[int], None]) -> None:
+        """Call `visit` with the address of each node in the graph for a token. None is computed."""
+
+        def on_node(node: int, *_: object) -> bool:
+            visit(node)
+            return False
+
+        params = lib.llama_context_default_params()
+        params.n_ctx = params.n_batch = params.n_ubatch = params.n_threads = 1
+        params.cb_eval = lib.ggml_backend_sched_eval_callback(on_node)
+        params.abort_callback = lib.ggml_abort_callback(lambda _: True)
+        if context := lib.llama_init_from_model(self.handle, params):
+            batch = lib.llama_batch_ext_init(context)
+            row = lib.llama_batch_ext_add_token(batch, 0, 0)
+            lib.llama_batch_ext_set_pos(batch, row, lib.llama_pos(0))
+            lib.llama_batch_ext_set_output_logits(batch, row, True)
+            lib.llama_process(context, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
+            _free(context, batch, self)
+
 
 class Context:
     """One pool of cells, shared by numbered sequences. Use it from one thread.
 
-    `dense` turns flash attention off; otherwise llama.cpp decides.
+    `dense` turns flash attention off; otherwise llama.cpp decides. Cells are F16, or `bf16`.
+    A recurrent model can take back the last `rollback` tokens of a run that has just one more.
+    That attribute is 0 if its architecture cannot.
     """
 
     def __init__(
@@ -252,6 +291,8 @@ class Context:
         width: int,
         threads: int,
         dense: bool = False,
+        bf16: bool = False,
+        rollback: int = 0,
     ) -> None:
         self._weights = weights
         self._params = params = lib.llama_context_default_params()
@@ -264,7 +305,12 @@ class Context:
         params.offload_kqv = params.op_offload = weights.on_gpu
         if dense:
             params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_DISABLED
+        if bf16:
+            params.type_k = params.type_v = _BF16
+        params.n_rs_seq = rollback
         self._allocate(cells)
+        self._rolled_back: set[int] = set()
+        self.rollback: int = lib.llama_n_rs_seq(self._context)
 
     def _allocate(self, cells: int) -> None:
         self._params.n_ctx = max(cells, self._params.n_batch)
@@ -280,7 +326,7 @@ class Context:
         self._batch = lib.llama_batch_ext_init(self._context)
         self._free = weakref.finalize(self, _free, self._context, self._batch, self._weights)
 
-    def repack(self, cells: int) -> None:
+    def defragment(self, cells: int) -> None:
         """Move all sequences to the start of a pool of `cells`. Shared cells stay shared."""
         state = self.export(_EVERY_SEQUENCE)
         if cells != self.cells:
@@ -298,6 +344,7 @@ class Context:
         """
         lib.llama_batch_ext_clear(self._batch)
         for seq_id, start, tokens, outputs in runs:
+            self._rolled_back.discard(seq_id)
             for offset, token in enumerate(tokens):
                 row = lib.llama_batch_ext_add_token(self._batch, seq_id, token)
                 lib.llama_batch_ext_set_pos(self._batch, row, lib.llama_pos(start + offset))
@@ -330,9 +377,23 @@ class Context:
 
     def copy(self, source: int, target: int, length: int, start: int = 0) -> None:
         """Let a sequence share another's cells, at the positions from `start` to `length`."""
+        if source in self._rolled_back:
+            self._settle(source)
         lib.llama_memory_seq_cp(self._memory, source, target, start, length)
 
+    def _settle(self, seq_id: int) -> None:
+        """Apply a rollback now. llama.cpp leaves it to the next batch, and a copy would miss it."""
+        self._rolled_back.remove(seq_id)
+        flags = lib.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        size = lib.llama_state_seq_get_size_ext(self._context, seq_id, flags)
+        state = (ctypes.c_uint8 * size)()
+        lib.llama_state_seq_get_data_ext(self._context, state, size, seq_id, flags)
+        if not lib.llama_state_seq_set_data_ext(self._context, state, size, seq_id, flags):
+            raise ModelCrashedError("llama.cpp could not take back its own recurrent state")
+
     def cut(self, seq_id: int, length: int) -> None:
+        if self.rollback and length:
+            self._rolled_back.add(seq_id)
         if not lib.llama_memory_seq_rm(self._memory, seq_id, length, -1):
             raise ModelCrashedError(f"llama.cpp could not rewind a sequence to {length} tokens")
 

@@ -13,9 +13,9 @@ from model_worker.weights import resolve
 if TYPE_CHECKING:
     from model_worker.engine.engine import Engine
 
-# A quick tool's result comes within this time, and one batch is cheaper than two.
-_IDLE_PREFILL_AFTER_S = 0.05
-_SAVE_AFTER_S = 10.0
+# A quick tool's result comes within this time, so other work waits that long before it starts.
+_QUICK_TOOL_S = 0.05
+_REST_AFTER_S = 10.0
 
 
 def serve(connection: Connection) -> None:
@@ -60,11 +60,11 @@ def _work(engine: Engine, connection: Connection) -> None:
     """Commands come first, then requests, then idle prefill, then saving."""
     while True:
         if engine.busy:
-            wait_s, task = 0.0, engine.step
+            wait_s, task = _QUICK_TOOL_S * engine.expecting, engine.step
         elif engine.idle_prefill.pending:
-            wait_s, task = _IDLE_PREFILL_AFTER_S, engine.start_idle_prefill
+            wait_s, task = _QUICK_TOOL_S, engine.start_idle_prefill
         else:
-            wait_s, task = _SAVE_AFTER_S, engine.cache.save
+            wait_s, task = _REST_AFTER_S, engine.rest
         match connection.receive(wait_s):
             case None:
                 task()

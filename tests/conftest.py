@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from loopl_actors import Agent
+from loopl_actors.protocol.paths import cache_dir
 from loopl_actors.testing import ScriptedModel
 from tests.soak.kit import Hang, Inbox, obey, python
 from tests.support.mock_api import MockAPI
@@ -16,6 +17,17 @@ def pull(name):
     from model_worker.weights import resolve
 
     return resolve(name, lambda progress: None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Tests use the developer's models, but save their prefixes elsewhere."""
+    models, cache = cache_dir() / "models", tmp_path_factory.mktemp("cache")
+    models.mkdir(parents=True, exist_ok=True)
+    (cache / "models").symlink_to(models)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOOPL_CACHE", str(cache))
+        yield
 
 
 @pytest.fixture(scope="session")

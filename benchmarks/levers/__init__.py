@@ -20,13 +20,25 @@ def empty(*arguments, **keywords):
     return []
 
 
+def unsaved(*arguments):
+    return "", None
+
+
 LEVERS = {
     "drafts": ("model_worker.speculative.speculator.Speculator.propose", empty),
-    "analogies": ("model_worker.speculative.cached_replies.CachedReplyProposer.corpora", empty),
+    "recent-replies": (
+        "model_worker.speculative.recent_replies.RecentReplyProposer.corpora",
+        empty,
+    ),
     "n-grams": ("model_worker.speculative.ngram.NgramProposer.corpora", empty),
     "dense-attention": ("model_worker.engine.loading.Layout.compact", False),
     "forced-tokens": ("model_worker.engine.generation.Generation.force", nothing),
     "retokenizing": ("model_worker.engine.loading.Retokenizer", nothing),
+    "plain-weights": ("model_worker.engine.loading.suits_plain", nothing),
+    "bf16": ("model_worker.engine.loading.suits_bf16", nothing),
+    "saved-prefix": ("model_worker.kv.disk.DiskSnapshots.prefix_owner", unsaved),
+    "priority": ("model_worker.engine.scheduler.Sequence.yields", False),
+    "long-prompts-in-turn": ("model_worker.engine.scheduler.Scheduler._too_dense", nothing),
     "idle-prefill": ("model_worker.engine.engine.Engine.prepare", nothing),
 }
 

@@ -66,6 +66,9 @@ class Screen(AbstractContextManager["Screen"]):
         if progress.stage == "download" and progress.fraction is None:
             self.spin(f"Looking for {progress.name}")
             return
+        if progress.stage == "read":
+            self._reading(progress.fraction or 0)
+            return
         stage = STAGES[progress.stage]
         line, fraction = f"{stage} {progress.name}", progress.fraction or 0
         if progress.device:
@@ -78,3 +81,11 @@ class Screen(AbstractContextManager["Screen"]):
         if progress.warning:
             self.say(progress.warning, "yellow")
         self.spin(f"{stage} {fraction:.0%}" if fraction else stage)
+
+    def _reading(self, fraction: float) -> None:
+        label = f"Reading the prompt: {fraction:.0%}"
+        self.spin(label if fraction < 1 else "Thinking")
+        tenth = int(fraction * 10)
+        if not self.console.is_interactive and self._reported.get("read") != tenth:
+            self._reported["read"] = tenth
+            self.say(label)

@@ -60,7 +60,7 @@ class Discarded(Event, frozen=True):
 
 
 class ModelLoading(Event, frozen=True):
-    stage: Literal["download", "import", "load"]
+    stage: Literal["download", "import", "load", "read"]
     name: str
     fraction: float | None = None
     device: str | None = None

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -10,6 +10,9 @@ from loopl_actors.protocol.content import Message, ToolSpec
 from loopl_actors.protocol.stream import ModelEvent
 
 MAX_REPLY_CHARS = 4_000_000
+
+Priority = Literal["interactive", "background"]
+"""Interactive work goes first. Background work is slowed for it, but never stopped."""
 
 
 class ModelRequest(msgspec.Struct, frozen=True):
@@ -28,6 +31,7 @@ class ModelRequest(msgspec.Struct, frozen=True):
     output_schema: dict[str, Any] | None = None
     store: str | None = None
     max_reply_chars: int = MAX_REPLY_CHARS
+    priority: Priority = "interactive"
 
 
 class Model(ABC):
@@ -49,7 +53,11 @@ class Model(ABC):
         """A supervisor starts to use this model. Several may, and each calls `close` once."""
 
     def prepare(self, request: ModelRequest) -> None:  # noqa: B027
-        """A hint that a later request will start like this one, which may have no messages."""
+        """A hint that a later request will start like this one.
+
+        With no messages, it holds an agent's own system prompt and tools, and nothing that came
+        from a prompt or a hook.
+        """
 
     def forget(self, conversation: str, store: str | None) -> None:  # noqa: B027
         """Erase whatever is kept of a conversation, and return when it is gone."""

@@ -66,13 +66,13 @@ class Metadata(msgspec.Struct, frozen=True, tag=True):
 
 
 class Loading(msgspec.Struct, frozen=True, tag=True):
-    """Sent before `MessageStart` by a model that is not ready. `fraction` runs from 0 to 1.
+    """Sent by a model that is not ready, or is slow to `read` a prompt. `fraction` is from 0 to 1.
 
     In the `load` stage, `device` names the processor or GPU that the model will run on. A
     `warning` is something about this model that its user should know, and is given once a load.
     """
 
-    stage: Literal["download", "import", "load"]
+    stage: Literal["download", "import", "load", "read"]
     name: str
     fraction: float | None = None
     device: str | None = None

@@ -138,7 +138,7 @@ class Events(msgspec.Struct, frozen=True, tag=True):
     """More of a reply. `Metadata` is the last event."""
 
     id: int
-    events: list[StreamEvent]
+    events: list[StreamEvent | Loading]
 
 
 class Done(msgspec.Struct, frozen=True, tag=True):

@@ -15,7 +15,7 @@ from loopl_actors.protocol.errors import (
     ModelCrashedError,
 )
 from loopl_actors.protocol.model import ModelRequest
-from loopl_actors.protocol.stream import Metadata, Usage
+from loopl_actors.protocol.stream import Loading, Metadata, Usage
 from model_worker.engine.drafter import Drafter
 from model_worker.engine.generation import Generation
 from model_worker.engine.idle_prefill import IdlePrefill
@@ -25,8 +25,11 @@ from model_worker.engine.scheduler import Batch, Scheduler, Sequence
 from model_worker.engine.sequence_builder import SequenceBuilder
 from model_worker.kv.context import KVContext
 from model_worker.kv.prefix_cache import Owner, PrefixCache
+from model_worker.repacking import Repacker
 
 Drafts = dict[Sequence, list[int]]
+
+_SLOW_READ_S = 2.0
 
 _decode_request = msgspec.json.Decoder(ModelRequest).decode
 
@@ -37,6 +40,7 @@ class _Request:
     seq: Sequence
     generation: Generation
     started: float | None = None
+    reading: bool = True
 
 
 @dataclass(kw_only=True)
@@ -47,7 +51,9 @@ class Engine:
     can no longer be trusted.
     """
 
+    name: str
     context: KVContext
+    repacker: Repacker
     cache: PrefixCache
     scheduler: Scheduler
     builder: SequenceBuilder
@@ -61,10 +67,16 @@ class Engine:
     _requests: dict[Sequence, _Request] = field(default_factory=dict)
     _totals: Counter[str] = field(default_factory=Counter)
     _evaluation_s: float = 0.0
+    _just_answered: bool = False
 
     @property
     def busy(self) -> bool:
         return bool(self._requests or self.idle_prefill.seq)
+
+    @property
+    def expecting(self) -> bool:
+        """Whether only background work is left, and an interactive run may be about to go on."""
+        return self._just_answered and not self.scheduler.interactive
 
     def generate(self, id: int, encoded: msgspec.Raw) -> None:
         """Queue a request. Its events are sent by the steps that follow."""
@@ -113,14 +125,23 @@ class Engine:
         self.idle_prefill.stop()
         for active in list(self._requests.values()):
             self._end(active)
+        self.idle_prefill.hold_prefixes()
         self.cache.save()
+
+    def rest(self) -> None:
+        """Call when the engine has been idle for a while."""
+        self.cache.save()
+        self.idle_prefill.renew_prefixes()
 
     def step(self) -> None:
         """Schedule a batch, add drafts to it, evaluate it, and sample each reply that is due."""
+        self._just_answered = False
         self.context.before_step(self.cache)
         batch = self.scheduler.next_batch()
         drafts = self._draft(batch)
         rows = self._evaluate(batch, drafts)
+        for seq in batch.keys() & self._requests.keys():
+            self._report_reading(self._requests[seq])
         for seq, draft in drafts.items():
             self._sample(self._requests[seq], draft, rows[seq])
         self.idle_prefill.after_step()
@@ -139,7 +160,10 @@ class Engine:
             if size == seq.pending and seq in self._requests
         }
         width = sum(batch.values())
-        guesses = self.drafter.propose(list(due), width, self.scheduler.width - width)
+        room = self.scheduler.width - width
+        if rollback := self.context.rollback:  # Runs of unequal length would each take a pass.
+            room = max(0, rollback + 1 - width) if len(batch) == 1 else 0
+        guesses = self.drafter.propose(list(due), width, room)
         self.cache.make_room(width + len(guesses))
         drafts: Drafts = {seq: [] for seq in due.values()}
         for generation, token in guesses[: self.cache.free - width]:
@@ -161,6 +185,7 @@ class Engine:
             self.cache.extend(seq.slot, tokens)
             if active and active.started is None:
                 active.started = started
+        self.repacker.before_batch(width)
         before = self.clock()
         self.context.decode(runs)
         self.drafter.observe(width, self.clock() - before)
@@ -168,13 +193,23 @@ class Engine:
         self._evaluation_s += time.perf_counter() - started
         return rows
 
+    def _report_reading(self, active: _Request) -> None:
+        """Once a prompt has taken a while, say how far it has come after each of its batches."""
+        seq, prompt = active.seq, active.generation.prompt_length
+        slow = active.started and time.perf_counter() - active.started > _SLOW_READ_S
+        if active.reading and slow:
+            cached = seq.cached or 0
+            fraction = min(1.0, max(0, seq.evaluated - cached) / max(1, prompt - cached))
+            self.send(wire.Events(active.id, [Loading("read", self.name, fraction)]))
+        active.reading &= seq.evaluated < prompt
+
     def _sample(self, active: _Request, draft: list[int], row: int) -> None:
         """Advance a reply, and drop the rejected part of its draft from the cache."""
         assert active.seq.slot
         before = len(active.seq.tokens)
         with self._isolated(active.id):
             accepted = active.generation.advance(draft, lambda n: self.context.logits(row + n))
-            self.cache.cut(active.seq.slot, before + accepted)
+            self.cache.cut(active.seq.slot, before + accepted, draft=accepted >= 0)
             self._totals["drafted_tokens"] += len(draft)
             self._totals["accepted_tokens"] += max(0, accepted)
             self._extend(active, unchanged=before + min(0, accepted))
@@ -192,8 +227,9 @@ class Engine:
             events.append(Metadata(usage, active.started and time.perf_counter() - active.started))
             self._send_stats()
             self._end(active)
+            self._just_answered |= not seq.background
         if events:
-            self.send(wire.Events(active.id, events))
+            self.send(wire.Events(active.id, [*events]))
 
     def _send_stats(self) -> None:
         self.send(wire.Stats(evaluation_s=self._evaluation_s, **self._totals))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -15,15 +15,16 @@ from model_worker.engine.devices import describe_device
 from model_worker.engine.drafter import Drafter
 from model_worker.engine.engine import Engine
 from model_worker.engine.idle_prefill import IdlePrefill
+from model_worker.engine.machine import default_threads, memory_bytes
 from model_worker.engine.retokenizer import Retokenizer
 from model_worker.engine.sampling import Sampling
-from model_worker.engine.scheduler import Scheduler
+from model_worker.engine.scheduler import Scheduler, Widths
 from model_worker.engine.sequence_builder import SequenceBuilder
-from model_worker.engine.threads import default_threads
 from model_worker.kv.context import KVContext
 from model_worker.kv.disk import DiskSnapshots
 from model_worker.kv.offloading import OffloadingContext
 from model_worker.kv.prefix_cache import PrefixCache
+from model_worker.repacking import Repacker, find_matrices
 from model_worker.speculative.speculator import Speculator
 from model_worker.weights.files import gguf_parts
 
@@ -31,9 +32,13 @@ if TYPE_CHECKING:
     from model_worker.prompt.chat_format import ChatFormat
 
 # A batch is the unit of cancelling and of taking turns: as narrow as is still efficient.
-_CPU_WIDTH, _GPU_WIDTH = 64, 512
+_CPU_WIDTHS, _PLAIN_WIDTHS = Widths.all(64), Widths(256, 128, 64)
+_GPU_WIDTHS = Widths(512, 512, 512, beside=64)
 # A recurrent model sets aside a whole state, tens of megabytes, for each sequence.
 _SLOTS, _RECURRENT_SLOTS = 64, 16
+# Each draft token that it can take back costs as much again. They may add half the weights' size.
+_MOST_ROLLBACK, _ROLLBACK_SHARE = 7, 0.5
+_Q4_K_FILES = ("14", "15")  # llama_ftype, for Q4_K_S and Q4_K_M.
 
 
 def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None]) -> Engine:
@@ -42,12 +47,14 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
     progress = _progress(path.stem, device, send)
     progress(0.0)
     vocabulary = llama.Vocabulary.from_file(path)
-    seeded = settings.seed is not None
+    seeded, threads = settings.seed is not None, settings.threads or default_threads()
     with ThreadPoolExecutor(1) as pool:  # Loading leaves the interpreter and a core free.
         preparing = pool.submit(prepare_chat, vocabulary, settings)
-        weights = llama.Weights(path, settings.gpu_layers, progress)
+        plain = suits_plain(path, vocabulary.metadata, settings)
+        weights = llama.Weights(path, settings.gpu_layers, progress, plain=plain)
+        repacker = Repacker(find_matrices(weights.visit_graph) if plain else [], threads)
         layout = Layout.choose(weights, settings)
-        context = layout.context(weights, settings.threads or default_threads())
+        context = layout.context(weights, threads)
         chat = preparing.result()
     if chat.fallback_reason:
         warning = f"{path.stem} gets a generic prompt for tools, because {chat.fallback_reason}."
@@ -56,17 +63,23 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
     cache = PrefixCache(
         context, disk, capacity=layout.cells, slots=layout.slots, checkpointed=layout.checkpointed
     )
-    scheduler = Scheduler(cache, width=layout.width, concurrency=layout.slots // 2, aligned=seeded)
-    block = layout.width if seeded else 1
+    scheduler = Scheduler(
+        cache, layout.widths, concurrency=layout.slots // 2, aligned=seeded, dense=layout.compact
+    )
+    block = scheduler.width if seeded else 1
     builder = SequenceBuilder(chat, usable_context(weights, settings), layout.checkpointed, block)
-    drafting = not weights.recurrent  # A recurrent state cannot take back a wrong guess.
+    # A saved prefix has the rounding of whatever shared its batches.
+    prefix_owner = (lambda request: ("", None)) if seeded else disk.prefix_owner
+    drafting = context.rollback or not weights.recurrent
     return Engine(
+        name=path.stem,
         context=context,
+        repacker=repacker,
         cache=cache,
         scheduler=scheduler,
         builder=builder,
-        idle_prefill=IdlePrefill(builder, cache, scheduler),
-        drafter=Speculator(vocabulary, chat.dialect, repeatable=seeded) if drafting else Drafter(),
+        idle_prefill=IdlePrefill(builder, cache, scheduler, prefix_owner),
+        drafter=Speculator(vocabulary, repeatable=seeded) if drafting else Drafter(),
         settings=settings,
         sampling=Sampling.choose(settings, vocabulary.metadata, chat.profile.temperature),
         retokenizer=None if layout.checkpointed else Retokenizer(vocabulary),
@@ -74,6 +87,27 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
         clock=time.perf_counter if weights.on_gpu else time.process_time,
         send=send,
     )
+
+
+def suits_plain(path: Path, metadata: Mapping[str, str], settings: wire.Settings) -> bool:
+    """Whether to keep plain weights beside the repacked ones, as `repacking.py` describes.
+
+    It is known to pay only here. A mixture of experts gives each matrix too few tokens.
+    """
+    experts = metadata.get(f"{metadata.get('general.architecture')}.expert_count", "0")
+    return (
+        (settings.gpu_layers == 0 or not llama.gpus())
+        and all(map(llama.cpu_has, ("AVX512_VNNI", "REPACK")))
+        and not llama.cpu_has("AMX_INT8")
+        and metadata.get("general.file_type") in _Q4_K_FILES
+        and experts == "0"
+        and 3 * sum(part.stat().st_size for part in gguf_parts(path)) < memory_bytes()
+    )
+
+
+def suits_bf16() -> bool:
+    """Dense attention is quicker in BF16 only where the processor multiplies that directly."""
+    return llama.cpu_has("AVX512_BF16")
 
 
 def usable_context(weights: llama.Weights, settings: wire.Settings) -> int:
@@ -85,9 +119,11 @@ class Layout(NamedTuple):
 
     cells: int
     slots: int
-    width: int
+    widths: Widths
     checkpointed: bool
     compact: bool  # Idle cells are offloaded.
+    bf16: bool
+    rollback: int
     seeded: bool
     gpu_layers: int | None
 
@@ -99,22 +135,37 @@ class Layout(NamedTuple):
         # Dense attention pays for every busy conversation's cells, and its sums depend on where
         # the cells lie, so it does not suit a pool for many long conversations or a seed.
         crowded = cells > settings.context_length
+        compact = not (weights.on_gpu or checkpointed or crowded or seeded)
+        on_cpu = _PLAIN_WIDTHS if weights.plain and not seeded else _CPU_WIDTHS
         return cls(
             cells=cells,
             slots=_RECURRENT_SLOTS if weights.recurrent else _SLOTS,
-            width=_GPU_WIDTH if weights.on_gpu else _CPU_WIDTH,
+            widths=_GPU_WIDTHS if weights.on_gpu else on_cpu,
             checkpointed=checkpointed,
-            compact=not (weights.on_gpu or checkpointed or crowded or seeded),
+            compact=compact,
+            bf16=compact and suits_bf16(),
+            rollback=_rollback(weights) if weights.recurrent else 0,
             seeded=seeded,
             gpu_layers=settings.gpu_layers if weights.on_gpu else 0,
         )
 
     def context(self, weights: llama.Weights, threads: int, full: bool = False) -> KVContext:
         """An offloading context starts small. With `full`, this is the one that it grows into."""
-        shape = {"cells": self.cells, "sequences": self.slots, "width": self.width}
-        if self.compact and not full:
-            return OffloadingContext(weights, threads=threads, **shape)
-        return KVContext(weights, threads=threads, dense=self.compact, **shape)
+        return (OffloadingContext if self.compact and not full else KVContext)(
+            weights,
+            cells=self.cells,
+            sequences=self.slots,
+            width=self.widths.prompts,
+            threads=threads,
+            dense=self.compact,
+            bf16=self.bf16,
+            rollback=self.rollback,
+        )
+
+
+def _rollback(weights: llama.Weights) -> int:
+    states = _RECURRENT_SLOTS * weights.recurrent_state_bytes()
+    return min(_MOST_ROLLBACK, int(weights.size * _ROLLBACK_SHARE / max(states, 1)))
 
 
 def prepare_chat(vocabulary: llama.Vocabulary, settings: wire.Settings) -> ChatFormat:

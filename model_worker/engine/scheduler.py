@@ -1,14 +1,33 @@
 """Decides which tokens of which requests go into the next batch. It needs no model."""
 
-from collections import deque
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count
+from typing import NamedTuple
 
-from model_worker.kv.prefix_cache import Kind, Owner, PrefixCache, Slot
+from model_worker.kv.prefix_cache import Kind, Owner, PrefixCache, Slot, common_prefix_length
 
 _DECODING = 4  # A sequence with no more tokens than this pending goes ahead of prefills.
 _HEADROOM = 32  # Cells that admission leaves for each reply, so that preemption is rare.
 _MIN_SHARED_PREFIX = 4
+_BACKGROUND_EVERY = 32  # Beside interactive work, background work has a turn in so many steps.
+_MOST_OVERTAKEN = 256  # Then a background sequence counts as interactive.
+# Dense attention makes each token visit every cell. At about this many visits to the cells of
+# others, a prompt loses more by running beside them than its reply gains.
+_DENSE_VISITS = 2**20
+_MOST_DEFERRED = 64
+
+
+class Widths(NamedTuple):
+    """The most tokens in a batch. Whoever arrives, or is between two tokens, waits for one."""
+
+    prompts: int  # When no reply is under way.
+    mixed: int
+    background: int  # When there is no interactive work.
+    beside: int = 0  # The background tokens that any batch of interactive work takes along.
+
+    @classmethod
+    def all(cls, width: int) -> "Widths":
+        return cls(width, width, width)
 
 
 @dataclass(eq=False)
@@ -19,9 +38,17 @@ class Sequence:
     tokens: list[int]
     kind: Kind = "latest"
     checkpoints: dict[int, Kind] = field(default_factory=dict)  # By position.
+    background: bool = False
     slot: Slot | None = None
     cached: int | None = None  # The tokens that were already evaluated when it first started.
     last_turn: int = 0
+    overtaken: int = 0  # Steps of interactive work, while it was first in the background queue.
+    deferred: int = 0  # Steps for which it was the first to wait for the others' cells to go.
+
+    @property
+    def yields(self) -> bool:
+        """Whether it makes way for interactive work."""
+        return self.background and self.overtaken < _MOST_OVERTAKEN
 
     @property
     def evaluated(self) -> int:
@@ -39,19 +66,29 @@ Batch = dict[Sequence, int]
 class Scheduler:
     """Continuous batching over one cache.
 
-    A batch has at most `width` tokens. With `aligned`, prompts are cut at multiples of `width`
-    and only a conversation's own next turn starts between them. A lone request then meets the
-    same arithmetic whatever other conversations left in the cache.
+    A batch has at most `width` tokens. Interactive sequences go first, and take the place of
+    background ones if they must. With `dense`, long prompts run one after another.
+
+    With `aligned`, prompts are cut at multiples of `width` and only a conversation's own next turn
+    starts between them. A lone request then meets the same arithmetic whatever other conversations
+    left in the cache.
     """
 
-    def __init__(self, cache: PrefixCache, *, width: int, concurrency: int, aligned: bool) -> None:
-        self.width = width
+    def __init__(
+        self, cache: PrefixCache, widths: Widths, *, concurrency: int, aligned: bool, dense: bool
+    ) -> None:
+        self.width = widths.prompts
         self.aligned = aligned
         self.active: list[Sequence] = []  # The oldest is first.
-        self.waiting: deque[Sequence] = deque()
-        self._cache = cache
+        self.waiting: list[Sequence] = []
+        self._cache, self._widths, self._dense = cache, widths, dense
         self._concurrency = concurrency
         self._turns = count(1)
+        self._steps = 0
+
+    @property
+    def interactive(self) -> bool:
+        return not all(seq.yields for seq in (*self.active, *self.waiting))
 
     def submit(self, seq: Sequence) -> None:
         """Queue a sequence, which must never grow past the cache's capacity."""
@@ -68,22 +105,35 @@ class Scheduler:
 
     def next_batch(self) -> Batch:
         """The next batch. If the cache has no room for it, the youngest sequences are preempted."""
+        self._steps += 1
         self._admit()
+        if first := next((seq for seq in self.waiting if seq.yields), None):
+            first.overtaken += not all(seq.background for seq in self.active)
         for seq in self.active:
             if seq.slot and (kind := seq.checkpoints.pop(seq.evaluated, None)):
                 self._cache.checkpoint(seq.slot, kind)
         while not self._cache.make_room(sum((batch := self._fill()).values())):
-            youngest = self.active[-1]
-            self.remove(youngest)
-            self.waiting.appendleft(youngest)
+            self._preempt(max(reversed(self.active), key=lambda seq: seq.yields))
         for seq in batch:
             seq.last_turn = next(self._turns)
         return batch
 
     def _fill(self) -> Batch:
-        """Replies under way go first; prompts take turns at the rest of the width."""
-        batch, room = {}, self.width
-        for seq in sorted(self.active, key=lambda seq: (seq.pending > _DECODING, seq.last_turn)):
+        widths = self._widths
+        behind = [seq for seq in self.active if seq.yields]
+        ahead = [seq for seq in self.active if not seq.yields]
+        if not ahead:
+            return self._share(behind, widths.background)
+        turn = self._steps % _BACKGROUND_EVERY == 0
+        batch = self._share(behind, max(widths.beside, turn * widths.background // 4))
+        replying = any(seq.pending <= _DECODING for seq in ahead)
+        room = (widths.mixed if replying else widths.prompts) - sum(batch.values())
+        return self._share(ahead, room) | batch
+
+    def _share(self, sequences: list[Sequence], room: int) -> Batch:
+        """Replies under way go first; prompts take turns at the rest of the room."""
+        batch = {}
+        for seq in sorted(sequences, key=lambda seq: (seq.pending > _DECODING, seq.last_turn)):
             stops = [stop - seq.evaluated for stop in seq.checkpoints if stop > seq.evaluated]
             if self.aligned:
                 stops.append(self.width - seq.evaluated % self.width)
@@ -93,16 +143,44 @@ class Scheduler:
         return batch
 
     def _admit(self) -> None:
-        for seq in list(islice(self.waiting, self._concurrency)):
-            if len(self.active) == self._concurrency:
+        first_deferred = True
+        for seq in sorted(self.waiting, key=lambda seq: seq.yields)[: self._concurrency]:
+            displaced = [] if seq.yields else [other for other in self.active if other.yields]
+            if len(self.active) - len(displaced) == self._concurrency:
                 return
-            if self._waits_for_prefix(seq):
+            if leader := self._leader(seq, displaced):  # It has more use for what that has read.
+                self._preempt(displaced.pop(displaced.index(leader)))
+            others = [other for other in self.active if other not in displaced]
+            if self._leader(seq, others):
                 continue
-            reserved = sum(other.pending + _HEADROOM for other in self.active)
-            room = self._cache.capacity - reserved
-            if self.active and self._cache.pinned(seq.tokens) + _HEADROOM > room:
-                return  # Later sequences wait too, or small ones would starve a large one.
-            self._start(seq, spare=room - self._cache.pinned(()))
+            if self._too_dense(seq, others):
+                seq.deferred += first_deferred
+                first_deferred = False
+                continue
+            while not self._fits(seq):
+                if not displaced:
+                    return  # Later sequences wait too, or small ones would starve a large one.
+                self._preempt(displaced.pop())
+            self._start(seq, spare=self._room() - self._cache.pinned(()))
+
+    def _room(self) -> int:
+        return self._cache.capacity - sum(seq.pending + _HEADROOM for seq in self.active)
+
+    def _fits(self, seq: Sequence) -> bool:
+        if len(self.active) == self._concurrency:
+            return False
+        return not self.active or self._cache.pinned(seq.tokens) + _HEADROOM <= self._room()
+
+    def _too_dense(self, seq: Sequence, others: list[Sequence]) -> bool:
+        if not self._dense or not others or seq.deferred >= _MOST_DEFERRED:
+            return False
+        unread = len(seq.tokens) - self._cache.match(seq.tokens)[1]
+        foreign = (len(o.tokens) - common_prefix_length(o.tokens, seq.tokens) for o in others)
+        return unread * sum(foreign) > _DENSE_VISITS
+
+    def _preempt(self, seq: Sequence) -> None:
+        self.remove(seq)
+        self.waiting.insert(0, seq)
 
     def _start(self, seq: Sequence, spare: int) -> None:
         reusable = seq.tokens[:-1]  # The last token is always evaluated, for its logits.
@@ -116,14 +194,14 @@ class Scheduler:
         self.waiting.remove(seq)
         self.active.append(seq)
 
-    def _waits_for_prefix(self, seq: Sequence) -> bool:
-        """Whether an active sequence is about to evaluate a prefix that this one could share."""
-        leaders = [other for other in self.active if other.pending >= _MIN_SHARED_PREFIX]
+    def _leader(self, seq: Sequence, others: list[Sequence]) -> Sequence | None:
+        """One of `others` that is about to evaluate a prefix that this one could share."""
+        leaders = [other for other in others if other.pending >= _MIN_SHARED_PREFIX]
         if not leaders:
-            return False
+            return None
         worthwhile = self._cache.match(seq.tokens)[1] + _MIN_SHARED_PREFIX
         for other in leaders:
             length = max(other.evaluated + 1, worthwhile)
             if length <= len(seq.tokens) and other.tokens[:length] == seq.tokens[:length]:
-                return True
-        return False
+                return other
+        return None

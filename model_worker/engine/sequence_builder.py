@@ -34,14 +34,16 @@ class SequenceBuilder:
                 f"{self.context_length}; shorten it or raise context_length"
             )
         owner = request.conversation, request.store
+        background = request.priority == "background"
         if not request.messages:
-            return Sequence(owner, tokens, "system")
-        return Sequence(owner, tokens, "latest", self._checkpoints(request, tokens))
+            return Sequence(owner, tokens, "system", background=background)
+        return Sequence(owner, tokens, "latest", self._checkpoints(request, tokens), background)
 
     def for_hint(self, request: ModelRequest) -> Sequence:
         """The whole blocks of tokens that the conversation's next prompt will start with."""
         tokens = self.chat.prefix(request)
-        return self.build(request, tokens[: self._floor(len(tokens))])
+        whole_blocks = tokens[: self._floor(len(tokens))]
+        return self.build(replace(request, priority="background"), whole_blocks)
 
     def _checkpoints(self, request: ModelRequest, tokens: list[int]) -> dict[int, Kind]:
         """Where other conversations, and this one's next turn, may part from this prompt."""

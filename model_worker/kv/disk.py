@@ -1,13 +1,21 @@
-"""Key-value snapshots beside a conversation's store, so that it resumes without a prefill."""
+"""Key-value snapshots on disk, so that a new worker starts without a prefill.
 
+A conversation's lies beside its store. That of an agent's system prompt and tools is in the cache.
+"""
+
+import fcntl
+import hashlib
 import os
 import shutil
 import zlib
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
 
+from loopl_actors.protocol.model import ModelRequest
+from loopl_actors.protocol.paths import cache_dir
 from loopl_actors.protocol.wire import state_files
 from model_worker.kv.prefix_cache import MIN_SNAPSHOT_TOKENS, Owner, common_prefix_length
 from model_worker.llama import Context
@@ -31,6 +39,11 @@ class DiskSnapshots:
     def __init__(self, context: Context, model: str, limit: int) -> None:
         self._context, self._model, self._limit = context, model, limit
 
+    def prefix_owner(self, request: ModelRequest) -> Owner:
+        """The name under which a system prompt and its tools are saved, like a conversation."""
+        key = msgspec.json.encode((self._model, request.system_prompt, request.tools))
+        return hashlib.sha256(key).hexdigest(), str(cache_dir() / "prefixes")
+
     def tokens(self, owner: Owner) -> list[int]:
         """What the owner's saved state claims to hold."""
         index = self._index(owner)
@@ -43,11 +56,17 @@ class DiskSnapshots:
         if not files or unsaved < MIN_SNAPSHOT_TOKENS:
             return
         index, data = files
-        try:
+        with suppress(OSError):
+            if data.parent.parent == cache_dir():
+                cache_dir().mkdir(parents=True, exist_ok=True)
             data.parent.mkdir(mode=0o700, exist_ok=True)
-            if not self._make_room(data, self._context.state_size(seq_id), used_ns):
-                return
-            _erase(data)
+            with _locked(data.parent, fcntl.LOCK_EX):
+                if self._make_room(data, self._context.state_size(seq_id), used_ns):
+                    self._write(index, data, seq_id, tokens, used_ns)
+
+    def _write(self, index: Path, data: Path, seq_id: int, tokens: list[int], used_ns: int) -> None:
+        _erase(data)
+        try:
             data.touch(mode=0o600, exist_ok=False)
             if not self._context.save(seq_id, data):
                 raise OSError("llama.cpp could not write the state")
@@ -64,13 +83,14 @@ class DiskSnapshots:
         if not files or not index:
             return []
         data = files[1]
-        with suppress(OSError):
-            os.utime(data)
-            intact = _checksum(index.tokens, data) == index.checksum
-            if intact and self._context.restore(seq_id, data):
-                return index.tokens
-        self._context.cut(seq_id, 0)
-        _erase(data)
+        with suppress(OSError), _locked(data.parent, fcntl.LOCK_SH):
+            with suppress(OSError):
+                os.utime(data)
+                intact = _checksum(index.tokens, data) == index.checksum
+                if intact and self._context.restore(seq_id, data):
+                    return index.tokens
+            self._context.cut(seq_id, 0)
+            _erase(data)
         return []
 
     def _files(self, owner: Owner) -> tuple[Path, Path] | None:
@@ -97,6 +117,17 @@ class DiskSnapshots:
                 _erase(path)
                 used -= stats[path].st_size
         return True
+
+
+@contextmanager
+def _locked(folder: Path, mode: int) -> Iterator[None]:
+    """Workers share the cache. One that finds another at work there gets `OSError` at once."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _erase(data: Path) -> None:

@@ -4,8 +4,9 @@ There, dense attention is about twice as quick as flash attention for each cell,
 cell up to the last one in use, whoever holds it.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +17,10 @@ from model_worker.llama import Weights
 
 _FIRST_CELLS = 3072  # llama.cpp zeroes a new pool, which costs start-up time and memory.
 _GROWTH = 3
-_IDLE_STEPS = 32  # By then an idle slot has slowed the others by about the cost of offloading it.
-_WORTH_REPACKING = 384
+# By this many tokens, an idle slot has slowed the others by about the cost of offloading it. Narrow
+# batches pay more for each cell, so every batch counts as a few tokens more than it has.
+_IDLE_TOKENS, _BATCH_TOKENS = 256, 7
+_WORTH_DEFRAGMENTING = 384
 
 
 class _Tail(NamedTuple):
@@ -33,14 +36,13 @@ class OffloadingContext(KVContext):
     so nothing else has to know.
     """
 
-    def __init__(self, weights: Weights, *, cells: int, sequences: int, width: int, threads: int):
+    def __init__(self, weights: Weights, *, cells: int, sequences: int, **options: Any) -> None:
         first = min(cells, _FIRST_CELLS)
-        super().__init__(
-            weights, cells=first, sequences=sequences + 1, width=width, threads=threads, dense=True
-        )
+        super().__init__(weights, cells=first, sequences=sequences + 1, **options)
         self._capacity, self._scratch = cells, sequences
         self._offloaded: dict[int, _Tail] = {}
-        self._idle_steps: dict[Slot, int] = {}
+        self._tokens = 0
+        self._idle_since: dict[Slot, int] = {}  # By the count of tokens.
         self._resident = 0  # Never less than the cells that are filled.
         self._high_water = 0  # llama.cpp fills the lowest free cell, so none past this is filled.
 
@@ -57,14 +59,19 @@ class OffloadingContext(KVContext):
     def before_step(self, cache: PrefixCache) -> None:
         """Offload what has been idle for a while, and close wide gaps in the pool."""
         idle = (slot for slot in cache.slots if not slot.busy)
-        self._idle_steps = {slot: self._idle_steps.get(slot, 0) + 1 for slot in idle}
-        for slot, steps in self._idle_steps.items():
-            if steps % _IDLE_STEPS == 0:
+        self._idle_since = {slot: self._idle_since.get(slot, self._tokens) for slot in idle}
+        for slot, since in self._idle_since.items():
+            if self._tokens - since >= _IDLE_TOKENS:
+                self._idle_since[slot] = self._tokens
                 self._offload(slot, cache.shared(slot))
         self.reserve(cache.capacity - cache.free)
-        if self._high_water - self._resident >= max(_WORTH_REPACKING, self._resident):
-            self.repack(self.cells)
+        if self._high_water - self._resident >= max(_WORTH_DEFRAGMENTING, self._resident):
+            self.defragment(self.cells)
             self._high_water = self._resident
+
+    def decode(self, runs: Sequence[tuple[int, int, Sequence[int], int]]) -> None:
+        super().decode(runs)
+        self._tokens += _BATCH_TOKENS + sum(len(tokens) for _, _, tokens, _ in runs)
 
     def copy(self, source: int, target: int, length: int, start: int = 0) -> None:
         self._fetch(source, length)
@@ -85,7 +92,7 @@ class OffloadingContext(KVContext):
 
     def _fit(self, resident: int) -> None:
         if resident > self.cells:
-            self.repack(min(self._capacity, max(resident, self.cells * _GROWTH)))
+            self.defragment(min(self._capacity, max(resident, self.cells * _GROWTH)))
             self._high_water = 0
         self._resident = resident
         self._high_water = max(self._high_water, resident)

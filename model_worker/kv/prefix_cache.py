@@ -2,7 +2,7 @@
 
 import time
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import compress, count, islice
@@ -17,6 +17,8 @@ Kind = Literal["latest", "checkpoint", "system"]
 
 MIN_SNAPSHOT_TOKENS = 32
 """Fewer tokens than this are as quick to evaluate as to write or read."""
+
+_PREFIXES = 16
 
 
 class KVMemory(Protocol):
@@ -78,6 +80,7 @@ class PrefixCache:
         self.capacity = capacity
         self.checkpointed = checkpointed
         self.slots: list[Slot] = []  # The least recently used is first.
+        self.prefixes: deque[Owner] = deque(maxlen=_PREFIXES)  # Snapshots that anyone may use.
         self._memory, self._snapshots = memory, snapshots
         self._unused_ids = list(range(slots))
         self._references: Counter[int] = Counter()
@@ -121,14 +124,15 @@ class PrefixCache:
         State is read from disk if that is worth it and takes no more than `spare` cells.
         """
         source, length = self.match(tokens)
-        saved = self._snapshots.tokens(owner) if kind == "latest" else []
+        snapshots = [(each, self._snapshots.tokens(each)) for each in (owner, *self.prefixes)]
+        saver, saved = max(snapshots, key=lambda each: common_prefix_length(each[1], tokens))
         slot = self._new(owner, kind, sparing=source)
         assert slot, "the scheduler leaves two slots idle"
         slot.busy = True
         gain = common_prefix_length(saved, tokens) - length
         if gain >= MIN_SNAPSHOT_TOKENS and len(saved) <= spare:
             self._drop_older(slot)
-            self._restore(slot, tokens, len(saved))
+            self._restore(slot, saver, tokens, len(saved))
             source, length = self.match(tokens)
         if source and source is not slot:
             self._share(source, slot, length)
@@ -148,7 +152,7 @@ class PrefixCache:
 
     def release(self, slot: Slot) -> None:
         slot.busy = False
-        slot.unsaved = slot.kind == "latest" and not self.checkpointed
+        slot.unsaved = slot.kind == "system" or not self.checkpointed
         self._touch(slot)
         if not slot.tokens:
             self._drop(slot)
@@ -157,11 +161,14 @@ class PrefixCache:
         """Record tokens that have just been evaluated."""
         self._hold(slot, tokens, list(islice(self._cell_ids, len(tokens))))
 
-    def cut(self, slot: Slot, length: int) -> None:
-        """Keep the first `length` tokens, or none if the model cannot go back there."""
+    def cut(self, slot: Slot, length: int, draft: bool = False) -> None:
+        """Keep the first `length` tokens, or none if the model cannot go back there.
+
+        It can always take back a `draft`, straight after the batch.
+        """
         if length >= len(slot.tokens):
             return
-        length = length if self._rewinds(slot, length) else 0
+        length = length if draft or self._rewinds(slot, length) else 0
         self._memory.cut(slot.seq_id, length)
         for cell in slot.cells[length:]:
             self._references[cell] -= 1
@@ -182,8 +189,8 @@ class PrefixCache:
             self._drop(slot)
 
     def save(self) -> None:
-        """Write out the idle slots, the most recently used first in case time runs out."""
-        for slot in reversed(self.slots):
+        """Write out the idle slots. System prompts and the latest go first, as time may run out."""
+        for slot in sorted(self.slots, key=lambda slot: (slot.kind != "system", -slot.used_ns)):
             self._save(slot)
 
     def _rewinds(self, slot: Slot, length: int) -> bool:
@@ -207,9 +214,9 @@ class PrefixCache:
         if length == len(source.tokens):
             self._touch(source)
 
-    def _restore(self, slot: Slot, tokens: Sequence[int], cells: int) -> None:
+    def _restore(self, slot: Slot, saver: Owner, tokens: Sequence[int], cells: int) -> None:
         if self.make_room(cells):
-            self.extend(slot, self._snapshots.restore(slot.owner, slot.seq_id))
+            self.extend(slot, self._snapshots.restore(saver, slot.seq_id))
             self.cut(slot, common_prefix_length(slot.tokens, tokens))
 
     def _touch(self, slot: Slot) -> None:

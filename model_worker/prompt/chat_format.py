@@ -107,6 +107,8 @@ class ChatFormat:
         tools, tool_prompt = self._shown(msgspec.json.encode(request.tools))
         system = "\n\n".join(filter(None, (self._escape(request.system_prompt), tool_prompt)))
         text = self._template.render(self._messages.turns(system, messages), tools)
+        if tools or system:
+            text = self.profile.move_date(text)
         if tools and not self.profile.reasoning:
             text = self.profile.guide(text)
         thinking = self.dialect.ends_in_reasoning(text)

@@ -28,6 +28,15 @@ class Profile(NamedTuple):
     """The same after the reminder, for a model that would only write its call as text again."""
     guide: Callable[[str], str] = str
     """Rewrites a prompt that has tools. Like the biases, it is used only with reasoning off."""
+    move_date: Callable[[str], str] = str
+    """Puts the date after the system prompt and tools, so that their saved prefix lasts."""
+
+
+def _move_date_smollm3(prompt: str) -> str:
+    """Straight after the tools, it sways the choice to call one less than at the block's end."""
+    place = r"(?<=</tools>\n\n)For each function|<\|im_(?:end|start)\|>"
+    block = rf"(Today Date: [^\n]*\n)(Reasoning Mode: .*?)(?={place})"
+    return re.sub(rf"\A((?:[^\n]*\n){{4}}){block}", r"\1\3\2\n", prompt, flags=re.DOTALL)
 
 
 def _guide_smollm3(prompt: str) -> str:
@@ -57,6 +66,7 @@ _BY_ARCHITECTURE = {
         next_call_bias=3.5,
         reminder_bias=8.0,
         guide=_guide_smollm3,
+        move_date=_move_date_smollm3,
     )
 }
 

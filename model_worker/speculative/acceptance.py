@@ -6,8 +6,8 @@ Features = dict[str, float]
 
 _LEARNING_RATE = 0.02
 
-# Where learning starts, here and in each proposer: a fit to SmolLM2's replies to office chores,
-# errands and essays, and to invented file edits. None of them is a timed workload.
+# Where learning starts: a fit to SmolLM2's replies to office chores, errands and essays, and to
+# invented file edits. `python -m benchmarks.drafts` fits these, and each proposer's, anew.
 _WEIGHTS = {
     "bias": -0.2,
     "match": 0.9,  # The logarithm of the length of the match behind the guess.
@@ -24,13 +24,13 @@ class AcceptanceModel:
     """A logistic regression that learns online. `weights` are those of the proposers' features."""
 
     def __init__(self, weights: Features) -> None:
-        self._weights = _WEIGHTS | weights
+        self.weights = _WEIGHTS | weights
 
     def chance(self, features: Features) -> float:
-        score = sum([self._weights[name] * value for name, value in features.items()])
+        score = sum([self.weights[name] * value for name, value in features.items()])
         return 0.5 + math.tanh(score / 2) / 2
 
     def observe(self, features: Features, accepted: bool) -> None:
         step = _LEARNING_RATE * (accepted - self.chance(features))
         for name, value in features.items():
-            self._weights[name] += step * value
+            self.weights[name] += step * value

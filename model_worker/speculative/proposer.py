@@ -6,7 +6,6 @@ from typing import ClassVar, NamedTuple
 
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.model import ModelRequest
-from model_worker.dialects.dialect import Dialect
 from model_worker.engine.generation import Generation
 from model_worker.kv.prefix_cache import Owner
 from model_worker.llama import Vocabulary
@@ -37,7 +36,6 @@ class Proposer:
     """One source of drafts, which lives as long as the worker."""
 
     vocabulary: Vocabulary
-    dialect: Dialect
     weights: ClassVar[Features] = {}
     """The starting weight of each feature that its corpora add."""
 

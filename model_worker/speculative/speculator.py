@@ -4,17 +4,16 @@ from collections.abc import Iterator, Sequence
 from itertools import islice, takewhile
 
 from loopl_actors.protocol.model import ModelRequest
-from model_worker.dialects.dialect import Dialect
 from model_worker.engine.drafter import Drafter
 from model_worker.engine.generation import Generation
 from model_worker.kv.prefix_cache import Owner
 from model_worker.llama import Vocabulary
-from model_worker.speculative import cached_replies, ngram
+from model_worker.speculative import ngram, recent_replies
 from model_worker.speculative.acceptance import AcceptanceModel
 from model_worker.speculative.costs import BatchCostModel, nominal
 from model_worker.speculative.lookup import Guess, Lookup
 
-PROPOSERS = (cached_replies.CachedReplyProposer, ngram.NgramProposer)
+PROPOSERS = (recent_replies.RecentReplyProposer, ngram.NgramProposer)
 
 _LONGEST_DRAFT = 48
 _GUESSES_A_STEP = 96  # Guessing is not free either, least of all beside a GPU.
@@ -28,16 +27,16 @@ class Speculator(Drafter):
     replies: the width of a batch moves the last bits of its logits.
     """
 
-    def __init__(self, vocabulary: Vocabulary, dialect: Dialect, *, repeatable: bool) -> None:
+    def __init__(self, vocabulary: Vocabulary, *, repeatable: bool) -> None:
         self.costs = nominal() if repeatable else BatchCostModel()
         self._vocabulary, self._repeatable = vocabulary, repeatable
-        self._proposers = [make(vocabulary, dialect) for make in PROPOSERS]
+        self._proposers = [make(vocabulary) for make in PROPOSERS]
         self._weights = {name: w for each in PROPOSERS for name, w in each.weights.items()}
-        self._model = AcceptanceModel(self._weights)
+        self.acceptance = AcceptanceModel(self._weights)
         self._replies: dict[Generation, tuple[ModelRequest, Lookup]] = {}
 
     def start(self, request: ModelRequest, generation: Generation) -> None:
-        model = AcceptanceModel(self._weights) if self._repeatable else self._model
+        model = AcceptanceModel(self._weights) if self._repeatable else self.acceptance
         corpora = (each for p in self._proposers for each in p.corpora(request, generation))
         self._replies[generation] = request, Lookup(model, generation, corpora)
 

@@ -1,8 +1,11 @@
 """`loopl inspect`, `--reasoning`, and what is said as a local model loads."""
 
+import io
+
 import pytest
 
 from loopl_actors import events
+from loopl_actors.cli.screen import Screen
 from model_worker import llama
 from tests.cli.harness import HOSTILE, OBEYED, Terminal, loopl
 from tests.worker.toys import TEMPLATE, write_toy
@@ -101,3 +104,10 @@ def test_a_fault_is_one_line(plain, monkeypatch, arguments, status, cause):
     assert (done.returncode, done.stdout) == (status, "")
     (line,) = done.stderr.splitlines()
     assert line.startswith("loopl: ") and cause in line
+
+
+def test_a_slow_prompt_shows_how_much_of_it_has_been_read():
+    with Screen(stream := io.StringIO()) as screen:
+        for fraction in (0.31, 0.35, 0.62, 1):
+            screen.loading(events.ModelLoading("read", "plain", fraction))
+    assert stream.getvalue().splitlines() == [f"Reading the prompt: {n}%" for n in (31, 62, 100)]

@@ -36,5 +36,6 @@ def test_the_memory_is_what_a_real_load_takes(any_toy):
 def test_the_cache_is_measured_when_full(toys, name, layers):
     """Each layer that attends keeps 64 keys and 64 values of two bytes for a token."""
     found = inspected(toys[name], context_length=2**17)
-    assert found.memory.cache == pytest.approx(2**17 * layers * 256, abs=2**16)
+    states = 16 * 8 * 1024 * (name == "lfm2")  # Each sequence has eight, to roll back to.
+    assert found.memory.cache == pytest.approx(2**17 * layers * 256 + states, abs=2**16)
     assert found.context_length == 8192

@@ -57,7 +57,7 @@ def loaded():
     context.cycle = context
     return context
 
-loaded().repack(512)
+loaded().defragment(512)
 gc.collect()
 kept = loaded()
 print("exit")

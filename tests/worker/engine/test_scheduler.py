@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 
+import pytest
 from hypothesis import given, strategies as st
 
-from model_worker.engine.scheduler import Scheduler, Sequence
+from model_worker.engine.scheduler import Scheduler, Sequence, Widths
 from model_worker.kv.prefix_cache import PrefixCache
 
 
@@ -49,16 +50,22 @@ class Memory:
 
 
 class World:
-    def __init__(self, capacity=1000, slots=40, width=16, recurrent=False, aligned=False):
+    def __init__(
+        self, capacity=1000, slots=40, width=16, recurrent=False, aligned=False, dense=False
+    ):
         self.memory = Memory(recurrent)
         self.cache = PrefixCache(
             self.memory, self.memory, capacity=capacity, slots=slots, checkpointed=recurrent
         )
-        self.scheduler = Scheduler(self.cache, width=width, concurrency=slots // 2, aligned=aligned)
+        self.scheduler = Scheduler(
+            self.cache, Widths.all(width), concurrency=slots // 2, aligned=aligned, dense=dense
+        )
         self.limits, self.finished, self.evaluated = {}, [], 0
 
-    def submit(self, name, tokens, reply=1, store=None, checkpoints=()):
-        seq = Sequence((name, store), list(tokens), checkpoints=dict(checkpoints))
+    def submit(self, name, tokens, reply=1, store=None, checkpoints=(), background=False):
+        seq = Sequence(
+            (name, store), list(tokens), checkpoints=dict(checkpoints), background=background
+        )
         self.limits[seq] = len(seq.tokens) + reply
         self.scheduler.submit(seq)
         return seq
@@ -90,6 +97,7 @@ arrivals = st.tuples(
     st.lists(st.tuples(st.integers(0, 2), st.integers(1, 50)), min_size=1, max_size=3),
     st.integers(1, 50),
     st.integers(0, 12),
+    st.booleans(),
 )
 
 
@@ -98,10 +106,10 @@ def test_whatever_fits_the_pool_finishes_and_sees_only_its_own_tokens(
     arrivals, recurrent, aligned, slots
 ):
     world = World(capacity=200, slots=slots, recurrent=recurrent, aligned=aligned)
-    for name, runs, reply, steps in arrivals:
+    for name, runs, reply, steps, background in arrivals:
         tokens = [token for token, length in runs for _ in range(length)]
         stops = {len(tokens) - 1: "checkpoint"} if recurrent and len(tokens) > 1 else {}
-        world.submit(name, tokens, reply, store="db" if name < "c" else None, checkpoints=stops)
+        world.submit(name, tokens, reply, "db" if name < "c" else None, stops, background)
         for _ in range(steps):
             if len(world.finished) < len(world.limits):
                 world.step()
@@ -160,3 +168,60 @@ def test_small_prompts_cannot_starve_a_large_one():
     later = world.submit("later", [7] * 20, reply=20)
     world.run()
     assert world.finished == [first, large, later]
+
+
+def steps_until(world, seq):
+    batches = []
+    while seq not in world.finished:
+        batches.append(world.step())
+    return batches
+
+
+def test_interactive_work_has_its_batches_to_itself():
+    world = World()
+    for n in range(8):
+        world.submit(n, [n + 10] * 50, reply=20, background=True)
+    world.step()
+    urgent = world.submit("urgent", [5] * 32, reply=10)
+    assert [list(batch) for batch in steps_until(world, urgent)] == [[urgent]] * 11
+
+
+@pytest.mark.parametrize("room", [{"slots": 4}, {"capacity": 200}])
+def test_interactive_work_takes_the_place_of_background_work(room):
+    world = World(**room)
+    behind = [world.submit(n, [n + 10] * 50, reply=40, background=True) for n in range(2)]
+    for _ in range(10):
+        world.step()
+    urgent = world.submit("urgent", [5] * 60)
+    assert len(steps_until(world, urgent)) == 4
+    world.run()
+    assert world.finished == [urgent, *behind]
+
+
+def test_interactive_work_takes_over_a_prefix_that_background_work_is_reading():
+    world = World()
+    behind = world.submit("behind", [*range(320), 1000], background=True)
+    world.step()
+    urgent = world.submit("urgent", [*range(320), 1001])
+    world.run()
+    assert world.finished == [urgent, behind] and world.evaluated == 322
+
+
+@pytest.mark.parametrize("slots", [4, 40], ids=["waiting", "running"])
+def test_background_work_finishes_under_endless_interactive_work(slots):
+    world = World(slots=slots)
+    behind = world.submit("behind", [9] * 20, reply=5, background=True)
+    for step in range(600):
+        while len(world.scheduler.active) + len(world.scheduler.waiting) < 5:
+            world.submit(len(world.limits), [step + 10] * 3, reply=7)
+        world.step()
+    assert behind in world.finished
+
+
+def test_with_dense_attention_long_prompts_take_turns_but_wait_only_so_long():
+    world = World(capacity=8000, width=256, dense=True)
+    first, second = (world.submit(n, [n] * 2000, reply=200) for n in range(2))
+    short = world.submit("short", [7] * 100)
+    assert all(second not in batch for batch in steps_until(world, short))
+    together = [second in batch for batch in steps_until(world, first)]
+    assert not any(together[:50]) and all(together[70:])

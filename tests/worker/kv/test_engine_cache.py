@@ -4,9 +4,13 @@ import random
 
 import pytest
 
+from loopl_actors.protocol.stream import Loading
+from model_worker import llama
+from model_worker.engine import engine, loading
+from model_worker.engine.drafter import Drafter
 from model_worker.speculative.costs import nominal
 from tests.worker.rig import Rig, cold, raw, request, words
-from tests.worker.toys import TEMPLATE
+from tests.worker.toys import TEMPLATE, TOKENS
 
 pytestmark = pytest.mark.usefixtures("layout")
 
@@ -110,7 +114,7 @@ def test_conversations_that_overfill_the_pool_all_get_their_own_replies(
 @pytest.mark.parametrize("layout", ["cpu"], indirect=True)
 def test_the_pool_grows_parks_and_repacks_without_losing_a_token(toy):
     rig = Rig(toy, context_length=8192, max_tokens=80)
-    context, sizes = rig.engine.context, {"a": 2500, "b": 1500, "c": 30}
+    context, sizes = rig.engine.context, {"a": 3500, "b": 1500, "c": 30}
     starts = [request(words(size, size), conversation=name) for name, size in sizes.items()]
     assert context.cells < 4000
     firsts = rig.ask_all(starts)
@@ -180,6 +184,49 @@ def test_drafts_save_steps_and_change_nothing(toy):
     first, again = (rig.ask(request("repeat", conversation=name)) for name in "ab")
     assert first.text == again.text == cold(toy, request("repeat"), max_tokens=200)
     assert rig.stats.accepted_tokens > 100 and rig.stats.steps < 300
+
+
+class Oracle(Drafter):
+    """Drafts a known reply, with its last token wrong, and every fifth before it."""
+
+    def __init__(self, reply):
+        self.reply = [TOKENS.index(f"<0x{ord(letter):02X}>") for letter in reply]
+        self.reply[::-5] = [token + 1 for token in self.reply[::-5]]
+
+    def propose(self, generations, width, room):
+        return [(g, token) for g in generations for token in self.reply[len(g.reply) :][:room]]
+
+
+@pytest.mark.parametrize("length", range(20, 23))
+def test_a_hybrid_takes_back_a_wrong_draft_even_at_the_end_of_a_reply(toys, length, monkeypatch):
+    monkeypatch.setattr(loading, "_ROLLBACK_SHARE", 100)
+    path, asked = toys["lfm2"], request(words(40))
+    rig, reply = Rig(path, max_tokens=length), cold(path, asked, max_tokens=length)
+    assert type(rig.engine.drafter) is not Drafter
+    rig.engine.drafter = Oracle(reply)
+    assert rig.ask(asked).text == reply
+    assert rig.stats.drafted_tokens > rig.stats.accepted_tokens > 10
+    # A reply that is taken up again depends most on the state that the last draft left.
+    rig.engine.drafter, more = Drafter(), request(words(40), reply)
+    answer = rig.ask(more)
+    assert answer.usage.cached_tokens == answer.usage.input_tokens - 1
+    assert answer.text == cold(path, more, max_tokens=length)
+
+
+def test_a_hybrid_with_a_large_state_gets_no_drafts(toys, monkeypatch):
+    monkeypatch.setattr(llama.Weights, "recurrent_state_bytes", lambda self: self.size / 20)
+    assert type(Rig(toys["lfm2"]).engine.drafter) is Drafter
+
+
+def test_only_a_slow_prompt_reports_its_progress(toy, monkeypatch):
+    def progress(seconds):
+        monkeypatch.setattr(engine, "_SLOW_READ_S", seconds)
+        events = Rig(toy, context_length=4096).ask(request(words(2000))).events
+        return [(e.stage, e.fraction) for e in events if isinstance(e, Loading)]
+
+    assert not progress(3600)
+    reports = progress(0)
+    assert len(reports) > 3 and reports == sorted(set(reports)) and reports[-1] == ("read", 1)
 
 
 def test_the_reply_may_use_the_room_that_is_left_and_no_more(toy):

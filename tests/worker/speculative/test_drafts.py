@@ -37,7 +37,7 @@ class Writer:
 
     def __init__(self, vocabulary):
         self.vocabulary, self.chat = vocabulary, ChatFormat(vocabulary)
-        self.speculator = Speculator(vocabulary, self.chat.dialect, repeatable=False)
+        self.speculator = Speculator(vocabulary, repeatable=False)
         self.speculator.costs = BatchCostModel(CPU)
         self.masks = 0
 
@@ -151,19 +151,10 @@ def test_an_earlier_reply_is_drafted_from_until_it_is_forgotten(vocabulary):
     assert sum(right for _, right in writer.write(asked, text)[1]) == 0
 
 
-def test_a_call_like_an_earlier_one_is_drafted_whole_with_its_own_value(vocabulary):
+def test_a_call_like_an_earlier_one_is_drafted_up_to_its_value(vocabulary):
     writer = Writer(vocabulary)
-    for host in ("db-1", "mail-22"):
-        writer.write([Message("user", f"Note that {host} is down.")], call(f"{host} is down"))
-        writer.write([Message("user", f"Who owns {host}?")], f"Nobody has claimed {host} yet.")
-    tokens, steps = writer.write(
-        [Message("user", "Note that web-7 is down.")], call("web-7 is down")
-    )
-    assert tokens > 25 and len(steps) <= 2
-
-
-def test_the_first_call_of_a_tool_is_drafted_from_its_description(vocabulary):
-    _, steps = Writer(vocabulary).write([Message("user", "Save the text hello.")], call("hello"))
+    for host in ("db-1", "mail-22", "web-7"):
+        _, steps = writer.write([Message("user", f"Note that {host} is down.")], call(host))
     assert steps[0][1] >= 10
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from datetime import date
 
 import msgspec
 import numpy as np
@@ -238,3 +239,15 @@ def test_a_tokenizer_that_splits_words_otherwise_is_refused(real, tmp_path, step
     file.write_text(json.dumps(json.loads(file.read_text()) | {"pre_tokenizer": splitter}))
     with pytest.raises(ModelUnavailableError, match="another kind of tokenizer"):
         imported(file.parent)
+
+
+@pytest.mark.parametrize("reasoning", [False, True])
+@pytest.mark.parametrize("tools", [(), (tool("ping"),)])
+def test_the_date_comes_after_the_system_prompt_and_tools(vocabulary, tools, reasoning):
+    asked = request(
+        "Today Date: never\nHi", system_prompt="Today Date: mine\nBe brief.", tools=tools
+    )
+    shown = vocabulary.detokenize(ChatFormat(vocabulary, reasoning=reasoning).prompt(asked))
+    before, after = shown.split(f"Today Date: {date.today():%d %B %Y}\n")
+    assert "June 2025\nReasoning Mode" in before and "Today Date: mine\nBe brief." in before
+    assert ("ping" in before) == bool(tools) and "user\nToday Date: never\nHi" in after

@@ -1,6 +1,6 @@
 import pytest
 
-from model_worker.engine.threads import default_threads, linux_threads
+from model_worker.engine.machine import default_threads, linux_threads, memory_bytes
 
 SIBLINGS = "sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
 V1 = "sys/fs/cgroup/cpu/cpu.cfs_{}_us"
@@ -28,3 +28,13 @@ def test_physical_cores_within_the_quota(tmp_path, files, expected):
 
 def test_this_machine_has_at_least_one():
     assert default_threads() >= 1
+
+
+@pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_a_container_has_less_memory_than_its_machine(tmp_path, name):
+    limit = tmp_path / "sys/fs/cgroup" / name
+    limit.parent.mkdir(parents=True)
+    limit.write_text("max\n")
+    assert memory_bytes(tmp_path) > 2**28
+    limit.write_text("1000000\n")
+    assert memory_bytes(tmp_path) == 1_000_000
