@@ -14,8 +14,9 @@ class Ours:
 
     async def ask(self, conversation, prompt, background):
         budget = Budget(max_iterations=MAX_CYCLES)
+        options = {"budget": budget, "priority": "background" if background else "interactive"}
         try:
-            result = await self.agent.invoke_async(prompt, conversation=conversation, budget=budget)
+            result = await self.agent.invoke_async(prompt, conversation=conversation, **options)
         except MaxTokensReachedError as error:
             return error.result.text, True
         return result.text if result.outcome == "answered" else "", False

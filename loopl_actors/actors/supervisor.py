@@ -50,6 +50,7 @@ from loopl_actors.runtime.job import Job, JobFailed
 from loopl_actors.runtime.subscribers import Subscribers, answer, refuse
 from loopl_actors.runtime.threads import DaemonThreadPool, LoopThread
 from loopl_actors.storage import open_store
+from loopl_actors.window.sliding import SlidingWindowConversationManager
 
 SHUTTING_DOWN = "the supervisor is shutting down; send it to a new one"
 # How many slow reads of a store file go on at once.
@@ -92,7 +93,13 @@ class Supervisor(Actor):
             self._tools = ToolRegistry(tools, config, self._clock, self._loop)
             self._hooks = HookRegistry(hooks, config, self._clock, self._loop)
             self._models = ModelRegistry(model, config, self._clock, self._hooks.executor)
-            self._spec = AgentSpec(config, clean(system_prompt))
+            sliding = SlidingWindowConversationManager().reduce_context
+            self._spec = AgentSpec(
+                config,
+                clean(system_prompt),
+                takes_hints=self._models.default.takes_hints,
+                pure_manager=sliding if config.conversation_manager is None else None,
+            )
             self._start_children(store, resources)
             self._resources = resources.pop_all()
         self._scope, self._subscribers = contextvars.copy_context(), Subscribers()
@@ -250,7 +257,7 @@ class Supervisor(Actor):
 
     def _new_runner(self, name: str) -> ConversationRunner:
         runs = LiveRuns(name, self._subscribers, self._dormant, self._scope)
-        jobs = RunJobs(name, self._children, self._models.default.takes_hints)
+        jobs = RunJobs(name, self._children)
         spec = partial(_current_spec, self._spec, self._models, self._tools, self._hooks)
         runner = ConversationRunner(name, spec, self._children, runs, jobs, self._is_parked)
         self._runners[name] = runner

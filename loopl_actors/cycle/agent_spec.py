@@ -1,11 +1,11 @@
 """A supervisor's settings, tools and hooks, and those of them that apply to one run."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
-from loopl_actors.protocol.config import AgentConfig, Budget, LoopDetector
-from loopl_actors.protocol.content import ToolSpec
+from loopl_actors.protocol.config import AgentConfig, Budget, LoopDetector, Window
+from loopl_actors.protocol.content import Message, ToolSpec
 from loopl_actors.protocol.hooks import Hook, HookEvent
 from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.tool import SubAgent, Tool
@@ -16,6 +16,7 @@ class AgentSpec(msgspec.Struct, frozen=True):
 
     `durable` is whether its store outlasts the process. `state_path` is the file beside which
     models may save a conversation's state, and reaches them as `ModelRequest.store`.
+    `pure_manager` is the default conversation manager, if that is in use: `step` may call it.
     """
 
     config: AgentConfig = AgentConfig()
@@ -25,6 +26,8 @@ class AgentSpec(msgspec.Struct, frozen=True):
     durable: bool = False
     state_path: str | None = None
     context_length: int = 8192
+    takes_hints: bool = False
+    pure_manager: Callable[[Window], Sequence[Message]] | None = None
 
 
 class RunConfig(msgspec.Struct, frozen=True):

@@ -59,7 +59,7 @@ def _refusal(ctx: StepContext, message: Submit) -> AgentResult | None:
 
 def _can_steer(guest: RunSpec, host: RunSpec) -> bool:
     """A prompt may join a run only if both have the same context, and no setting differs."""
-    names = (*RunOptions.__struct_fields__, "output_schema")
+    names = {*RunOptions.__struct_fields__, "output_schema"} - {"priority"}
     agrees = all(getattr(guest, name) in (None, getattr(host, name)) for name in names)
     return guest.text is not None and guest.context == host.context and agrees
 

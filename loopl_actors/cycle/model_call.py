@@ -37,7 +37,8 @@ def on_streamed(ctx: StepContext, message: Streamed[StreamEvent | Loading]) -> O
     run, longest = ctx.run, ctx.config.limits.max_reply_chars
     for event in message.events:
         if isinstance(event, Loading):
-            run.since = ctx.now  # Loading is not model time.
+            if event.stage != "read":
+                run.since = ctx.now  # Loading is not model time.
             ctx.emit(events.ModelLoading(*astuple(event)))
             continue
         if isinstance(event, Fallback):

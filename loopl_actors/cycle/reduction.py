@@ -15,21 +15,25 @@ AFTER_OVERFLOW = 0.7
 
 
 def reduce(ctx: StepContext) -> Start:
-    run, conversation, limit = ctx.run, ctx.conversation, ctx.window_limit()
-    if overflowed := run.error is not None:
+    run, limit = ctx.run, ctx.window_limit()
+    if run.error is not None:
         limit = min(limit, int(ctx.window_tokens() * AFTER_OVERFLOW))
-    rate, hinted = conversation.estimate.rate, recall.hinter(ctx)
-    window = Window(
+    left = budget.tokens_left(run.config.budget, run.progress)
+    return ReduceContext(ctx.new_job(), run.spec, window_of(ctx, limit), run.config.hooks, left)
+
+
+def window_of(ctx: StepContext, limit: int) -> Window:
+    conversation, rate = ctx.conversation, ctx.conversation.estimate.rate
+    hinted = recall.hinter(ctx)
+    return Window(
         conversation.window,
         conversation.pinned,
         limit,
         lambda m: size_of(hinted(m)) * rate,
-        overflowed,
+        ctx.run.error is not None,
         conversation.id,
         conversation.agent.context_length,
     )
-    left = budget.tokens_left(run.config.budget, run.progress)
-    return ReduceContext(ctx.new_job(), run.spec, window, run.config.hooks, left)
 
 
 def on_reduced(ctx: StepContext, reply: Reduced) -> Outcome:
@@ -43,22 +47,13 @@ def on_reduced(ctx: StepContext, reply: Reduced) -> Outcome:
     if (left := budget.tokens_left(run.config.budget, run.progress)) is not None and left <= 0:
         most = run.config.budget.max_generated_tokens
         ctx.end(results.out_of_budget(f"max_generated_tokens={most}"))
-    pinned = _find([conversation.window[index] for index in conversation.pinned], reply.messages)
     fault = history_fault(reply.messages)
-    if len(pinned) < len(conversation.pinned) or not reply.messages:
+    if len(_find_pinned(ctx, reply.messages)) < len(conversation.pinned) or not reply.messages:
         fault = "it dropped the user's task; keep the messages at window.task"
     error = ValueError(fault) if fault and reply.error is None else reply.error
     if error is not None:
         ctx.end(results.failed("manager_error", "The conversation manager failed", error), error)
-    elif (
-        sum(map(size_of, messages := tuple(map(recall.hinter(ctx), reply.messages))))
-        < conversation.size
-    ):
-        before = ctx.request_tokens()
-        ctx.set_window(messages, pinned)
-        recall.index_history(ctx)
-        ctx.emit(ContextReduced(before, ctx.request_tokens()))
-    elif run.error is not None:
+    elif not take_if_smaller(ctx, reply.messages) and run.error is not None:
         ctx.end(results.OVERFLOW, run.error)
         if run.progress.cycles == 1 and run.spec.text is not None:
             # A prompt that can never fit should not cost the conversation its window.
@@ -67,8 +62,19 @@ def on_reduced(ctx: StepContext, reply: Reduced) -> Outcome:
     return "done"
 
 
-def _find(wanted: list[Message], messages: tuple[Message, ...]) -> tuple[int, ...]:
-    """Where the wanted messages stand, in their order and as late as possible."""
+def take_if_smaller(ctx: StepContext, messages: tuple[Message, ...]) -> bool:
+    hinted = tuple(map(recall.hinter(ctx), messages))
+    if smaller := sum(map(size_of, hinted)) < ctx.conversation.size:
+        before = ctx.request_tokens()
+        ctx.set_window(hinted, _find_pinned(ctx, messages))
+        recall.index_history(ctx)
+        ctx.emit(ContextReduced(before, ctx.request_tokens()))
+    return smaller
+
+
+def _find_pinned(ctx: StepContext, messages: tuple[Message, ...]) -> tuple[int, ...]:
+    """Where the pinned messages stand, in their order and as late as possible."""
+    wanted = [ctx.conversation.window[index] for index in ctx.conversation.pinned]
     found: list[int] = []
     for index in reversed(range(len(messages))):
         if len(found) < len(wanted) and messages[index] == wanted[-1 - len(found)]:

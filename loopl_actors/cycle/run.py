@@ -5,7 +5,7 @@ A cycle is one model call together with the tool calls that it asks for.
 
 from msgspec.structs import replace
 
-from loopl_actors.cycle import budget, queue, recall, results, tool_batch
+from loopl_actors.cycle import budget, queue, read_ahead, recall, results, tool_batch
 from loopl_actors.cycle.effects import Cancel, Start, StartTimer
 from loopl_actors.cycle.inputs import HooksDone, Interrupt, OutOfTime, Restart
 from loopl_actors.cycle.linked_list import Link, unroll
@@ -180,6 +180,7 @@ def release(ctx: StepContext) -> None:
     conversation, run = ctx.conversation, ctx.run
     # Steering that came too late for its run waits its turn like any other prompt.
     conversation.queue = tuple(replace(other, steers=False) for other in conversation.queue)
+    read_ahead.after_run(ctx)
     ctx.enter(State.IDLE)
     if ctx.suspending:
         queue.suspend(ctx, _result(ctx))

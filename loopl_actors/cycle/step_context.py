@@ -12,8 +12,13 @@ from loopl_actors.cycle.linked_list import Link
 from loopl_actors.cycle.state import Conversation, Run, State
 from loopl_actors.protocol import events, records
 from loopl_actors.protocol.content import Message
-from loopl_actors.protocol.hooks import BeforeToolCallEvent, HookEvent, MessageAddedEvent
-from loopl_actors.protocol.model import ModelRequest
+from loopl_actors.protocol.hooks import (
+    BeforeModelCallEvent,
+    BeforeToolCallEvent,
+    HookEvent,
+    MessageAddedEvent,
+)
+from loopl_actors.protocol.model import ModelRequest, Priority
 from loopl_actors.protocol.records import Call, RunSpec
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.stream import StopReason
@@ -169,6 +174,18 @@ class StepContext:
         estimate, agent = self.conversation.estimate, self.conversation.agent
         return tokens.window_limit(estimate, self.run.config.size, agent.context_length)
 
+    @property
+    def may_hint(self) -> bool:
+        """A hook may redact the request, so the model gets nothing that has not passed it."""
+        hooked = BeforeModelCallEvent in self.run.config.hooks
+        return self.conversation.agent.takes_hints and not hooked
+
+    def priority(self) -> Priority:
+        """The run's own, unless an interactive prompt has joined it or waits behind it."""
+        own = self.run.spec.priority
+        waiting = (queued.spec.priority for queued in self.conversation.queue)
+        return own if own == "interactive" or "interactive" not in waiting else "interactive"
+
     def request(self) -> ModelRequest:
         conversation, config = self.conversation, self.run.config
         return ModelRequest(
@@ -179,4 +196,5 @@ class StepContext:
             self.run.spec.output_schema,
             conversation.agent.state_path,
             self.config.limits.max_reply_chars,
+            self.priority(),
         )

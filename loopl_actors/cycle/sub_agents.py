@@ -33,6 +33,7 @@ def delegate(ctx: StepContext, job: str, tool: Tool, call: Call) -> Delegate:
         budget=budget.share(agent.budget, run.config.budget, run.progress, max(children, 1)),
         system_prompt=agent.system_prompt,
         context=run.spec.context,
+        priority=ctx.priority(),
         lineage=Lineage(parent, (*_path(ctx), tool.name), run.config.denied),
     )
     return Delegate(job, run.spec, call.use, call.child.conversation, child, tool.timeout)

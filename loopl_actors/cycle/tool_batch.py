@@ -38,8 +38,7 @@ def on_before(ctx: StepContext, done: HooksDone[hooks.BeforeToolsEvent]) -> Outc
     if len(ctx.conversation.calls) > most:
         send_all(ctx, Refuse(f"Not run: one reply may make at most {most} calls."), first=most)
     ctx.enter(State.RUNNING_TOOLS)
-    # A hook may redact the request, so the model gets nothing that has not passed it.
-    if hooks.BeforeModelCallEvent not in ctx.run.config.hooks:
+    if ctx.may_hint:
         ctx.effects.append(Prepare(ctx.request()))
     return "done"
 

@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.protocol.content import MAX_DEPTH, Message
-from loopl_actors.protocol.model import MAX_REPLY_CHARS, Model
+from loopl_actors.protocol.model import MAX_REPLY_CHARS, Model, Priority
 
 
 def require_positive(owner: object, *names: str, whole: bool = False, needed: bool = False) -> None:
@@ -51,6 +51,7 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
     system_prompt: str | None = None
     tools: Sequence[str] | None = None
     context: Any = None
+    priority: Priority = "interactive"
 
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in RunOptions.__struct_fields__}

@@ -66,8 +66,8 @@ class RunJobs:
     A sub-agent is another conversation, so its commands wait in `outgoing` for the supervisor.
     """
 
-    def __init__(self, conversation: str, children: ChildSupervisor, takes_hints: bool) -> None:
-        self._conversation, self._children, self._takes_hints = conversation, children, takes_hints
+    def __init__(self, conversation: str, children: ChildSupervisor) -> None:
+        self._conversation, self._children = conversation, children
         self.by_id: dict[str, Job[object]] = {}
         self.outgoing: list[SubAgentCommand] = []
 
@@ -106,9 +106,8 @@ class RunJobs:
                 self.outgoing.append(stop)
 
     def prepare(self, hint: effects.Prepare) -> None:
-        """Pass a hint to a model that takes them. Nothing waits for it, and it may fail."""
-        if self._takes_hints:
-            self._children.request(ModelActor, hint, lambda reply: None)
+        """Pass a hint to the model. Nothing waits for it, and it may fail."""
+        self._children.request(ModelActor, hint, lambda reply: None)
 
     def _start_timer(self, timer: effects.StartTimer, job: Job[object]) -> None:
         """A deadline follows the system's time. A backoff must not grow when that is set back."""

@@ -26,7 +26,8 @@ from loopl_actors.runtime.threads import LoopThread
 class ModelRegistry:
     """What the ModelActor owns: the model, and the threads and the event loop that it runs on.
 
-    The loop is not the tools', so that a tool that blocks its loop stalls no stream.
+    The loop is not the tools', so that a tool that blocks its loop stalls no stream. Background
+    calls have threads of their own, so that an interactive call never waits for one.
     """
 
     def __init__(
@@ -35,6 +36,8 @@ class ModelRegistry:
         self.default, self.config, self.hook_executor = ModelAdapter(model), config, hook_executor
         limits, loop = config.limits, LoopThread("loopl-model-loop", config.limits.threads)
         self.executor = UserCodeExecutor("loopl-model", limits, clock, loop, config.tool_timeout)
+        self.background = UserCodeExecutor("loopl-model", limits, clock, loop, config.tool_timeout)
+        self.background.abandoned = self.executor.abandoned
         self._opened = False
 
     def open(self) -> None:
@@ -45,6 +48,7 @@ class ModelRegistry:
         """The model's `close` is user code that may hang, so it gets a thread and a time limit."""
         self.executor.loop.close()
         self.executor.threads.close()
+        self.background.threads.close()
         closer = threading.Thread(target=self._close_model, name="loopl-model", daemon=True)
         try:
             closer.start()
@@ -77,7 +81,9 @@ class ModelActor(Child[ModelMessage]):
                     job.finish(ModelEnded(job_id, error))
 
                 stream = _StreamReader(job, model, request).run
-                models.executor.submit(Invocation(job, stream, ended, is_async=model.is_async))
+                background = request.priority == "background"
+                executor = models.background if background else models.executor
+                executor.submit(Invocation(job, stream, ended, is_async=model.is_async))
             case ReduceContext():
                 reducing = cast(Job[ReduceContext], job)
                 reduction = Reduction(reducing, models.hook_executor, model.model, models.config)

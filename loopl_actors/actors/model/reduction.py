@@ -100,7 +100,9 @@ class Reduction:
 
     async def _call(self, model: Model, request: ModelRequest) -> ModelStopResponse:
         limits = self._config.limits
-        reply = await read_whole(model, replace(request, max_reply_chars=limits.max_reply_chars))
+        priority = self._effect.spec.priority
+        request = replace(request, max_reply_chars=limits.max_reply_chars, priority=priority)
+        reply = await read_whole(model, request)
         message = assembler.assemble(reply, limits.max_argument_depth)
         self._spent.count(reply.metadata.usage, self._effect.window.tokens(message))
         if reply.stop_reason is None:

@@ -113,6 +113,7 @@ class Recorder:
             "if_busy": None if prompt.if_busy == "queue" else prompt.if_busy,
             **task.options(),
             "budget": task.budget and without_none(msgspec.to_builtins(task.budget)),
+            "priority": None if task.priority == "interactive" else task.priority,
             "output": task.output_schema,
         }
 

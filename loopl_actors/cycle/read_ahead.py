@@ -1,0 +1,25 @@
+"""After an answer, lets an idle model read what the conversation's next prompt will start with."""
+
+from msgspec.structs import replace
+
+from loopl_actors.cycle import reduction
+from loopl_actors.cycle.effects import Prepare
+from loopl_actors.cycle.linked_list import unroll
+from loopl_actors.cycle.step_context import StepContext
+from loopl_actors.cycle.tokens import size_of
+
+# The next run is expected to add as much as the last did, but no more than this share of the limit.
+MOST_EXPECTED = 0.3
+
+
+def after_run(ctx: StepContext) -> None:
+    """Cut the window now if the next run would have to, and give the model a hint."""
+    run, conversation = ctx.run, ctx.conversation
+    answered = ctx.ending and ctx.ending.outcome == "answered"
+    if not (ctx.may_hint and answered) or conversation.queue or run.spec.lineage:
+        return
+    limit, added = ctx.window_limit(), sum(map(size_of, unroll(run.added)))
+    expected = min(added * conversation.estimate.rate, limit * MOST_EXPECTED)
+    if (manager := conversation.agent.pure_manager) and ctx.window_tokens() + expected > limit:
+        reduction.take_if_smaller(ctx, tuple(manager(reduction.window_of(ctx, limit))))
+    ctx.effects.append(Prepare(replace(ctx.request(), output_schema=None)))
