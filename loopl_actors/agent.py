@@ -150,6 +150,19 @@ class Agent:
     async def resume_async(self, conversation: str | None = None) -> list[AgentResult]:
         return await asyncio.to_thread(self.resume, conversation)
 
+    @_signature_of(commands.Schedule)
+    def schedule(self, text: str, **options: Any) -> answers.ScheduleInfo:
+        """Store a schedule, and return it. Its ticks' events go to subscribers."""
+        stored: answers.ScheduleInfo = self._ask(commands.Schedule, text, **options).schedules[0]
+        return stored
+
+    def schedules(self, conversation: str | None = None) -> list[answers.ScheduleInfo]:
+        return list(self._ask(commands.GetSchedules, conversation).schedules)
+
+    def unschedule(self, schedule_id: str) -> bool:
+        """Returns whether there was such a schedule."""
+        return bool(self._ask(commands.Unschedule, schedule_id).schedules)
+
     def messages(self, conversation: str = "default") -> list[Message]:
         """The window: what the model sees."""
         return list(self._ask(commands.GetMessages, conversation).messages)

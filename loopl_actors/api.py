@@ -20,6 +20,8 @@ from loopl_actors.protocol.answers import (
     Refused as Refused,
     RunInfo as RunInfo,
     Runs as Runs,
+    ScheduleInfo as ScheduleInfo,
+    Schedules as Schedules,
     Status as Status,
     ToolState as ToolState,
 )
@@ -31,15 +33,18 @@ from loopl_actors.protocol.commands import (
     GetApprovals as GetApprovals,
     GetMessages as GetMessages,
     GetRuns as GetRuns,
+    GetSchedules as GetSchedules,
     GetState as GetState,
     GetStatus as GetStatus,
     ListConversations as ListConversations,
     Prompt as Prompt,
     ReplaceMessages as ReplaceMessages,
     Resume as Resume,
+    Schedule as Schedule,
     Shutdown as Shutdown,
     Stop as Stop,
     Subscribe as Subscribe,
+    Unschedule as Unschedule,
     Unsubscribe as Unsubscribe,
 )
 from loopl_actors.protocol.config import (

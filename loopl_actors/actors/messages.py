@@ -15,11 +15,20 @@ import pykka
 from msgspec.structs import replace
 
 from loopl_actors.cycle import effects, results
+from loopl_actors.cycle.inputs import ScheduleChange
 from loopl_actors.protocol.answers import Refused
-from loopl_actors.protocol.commands import Command, IfBusy, Prompt, Recipient, Resume, Stop
+from loopl_actors.protocol.commands import (
+    Command,
+    IfBusy,
+    Prompt,
+    Recipient,
+    Resume,
+    Schedule,
+    Stop,
+)
 from loopl_actors.protocol.errors import RefusedError, describe
 from loopl_actors.protocol.queries import Query
-from loopl_actors.protocol.records import RunSpec
+from loopl_actors.protocol.records import RunSpec, StoredSchedule
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.actor import Inbox
 from loopl_actors.runtime.job import Owner, within
@@ -91,6 +100,14 @@ class Unpark:
     """Load a parked conversation, and start its timers again. It is first in that one's line."""
 
 
+class ChangeSchedule(Command, frozen=True):
+    """Read a schedule, and commit what `plan` makes of it. The answer is that change, or None."""
+
+    schedule_id: str
+    plan: Callable[[StoredSchedule | None], ScheduleChange | None]
+    reply_to: Recipient
+
+
 @dataclass(eq=False)
 class Lookup:
     """Keeps the place of a `Decide` or `Resume` while the store says which conversation it is for.
@@ -137,6 +154,8 @@ class CommandInbox(Inbox):
                 message, future = replace(message, reply_to=_Asker(future)), None
             if isinstance(message, Prompt):
                 message = _start_or_attach(message)
+            elif isinstance(message, Schedule) and message.output is not None:
+                message = replace(message, output=TypeAdapter(message.output).schema)
             elif isinstance(message, Resume):
                 message = Envelope(message, contextvars.copy_context())
         elif future and type(message).__module__ != "pykka.messages":

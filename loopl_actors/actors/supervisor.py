@@ -23,6 +23,7 @@ from loopl_actors.actors.conversation.live_runs import Dormant, LiveRuns
 from loopl_actors.actors.conversation.parked import ParkedConversations
 from loopl_actors.actors.conversation.resuming import Resuming
 from loopl_actors.actors.conversation.runner import ConversationRunner, Pending
+from loopl_actors.actors.conversation.scheduler import Scheduler
 from loopl_actors.actors.eraser import Eraser
 from loopl_actors.actors.hook_bus import HookBus, HookRegistry
 from loopl_actors.actors.messages import AskStore, Envelope, Lookup, StartOrAttach, Unpark
@@ -41,7 +42,8 @@ from loopl_actors.protocol.errors import EventLoopError, RefusedError, describe
 from loopl_actors.protocol.events import RunRef
 from loopl_actors.protocol.hooks import BeforeModelCallEvent
 from loopl_actors.protocol.model import Model, ModelRequest
-from loopl_actors.protocol.records import Batch, WaitKind
+from loopl_actors.protocol.records import Batch, RunSpec, WaitKind
+from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.actor import Actor
 from loopl_actors.runtime.children import CLOSE_TIMEOUT_S, ChildDied, ChildSupervisor
@@ -105,6 +107,8 @@ class Supervisor(Actor):
         self._scope, self._subscribers = contextvars.copy_context(), Subscribers()
         self._deadlines = DeadlineTimer(self._children)
         self._deadlines.on_failure = self._unpark_overdue
+        parts = self._children, self._deadlines, self._route
+        self._schedules = Scheduler(*parts, lambda: self._accepting, self._stored_schedules)
         self._runners: dict[str, ConversationRunner] = {}
         self._parked = ParkedConversations()
         self._resumes: list[Resuming] = []
@@ -130,6 +134,7 @@ class Supervisor(Actor):
         self._spec = replace(self._spec, durable=bool(store.location), state_path=store.location)
         self._dormant = Dormant(store.read(queries.CountUnfinished()))
         self._orphans = store.read(queries.FindOrphans())
+        self._stored_schedules = store.read(queries.CountSchedules())
         self._models.open()
         max_restarts = self._spec.config.limits.max_restarts
         self._children = ChildSupervisor(self.actor_inbox, self._clock, max_restarts)
@@ -186,21 +191,27 @@ class Supervisor(Actor):
                 self._store_error = describe(reply.error)
             elif isinstance(job.message, Batch):
                 self._store_error = None
+            if isinstance(job.message, queries.Erase):
+                self._schedules.recount()
             job.on_reply(reply)
         self._advance(name)
         while self._eraser.released:
             self._advance(self._eraser.released.popleft())
 
     def _on_prompt(self, prompt: StartOrAttach) -> None:
-        spec, limit = prompt.spec, self._spec.config.limits.max_prompt_chars
+        prompt.refusal = self._refusal(prompt.spec) or prompt.refusal
+        self._route(prompt.conversation, prompt)
+
+    def _refusal(self, spec: RunSpec | commands.Schedule) -> AgentResult | None:
+        limit = self._spec.config.limits.max_prompt_chars
         size = len(spec.text or "") + len(spec.system_prompt or "")
         size += 0 if spec.context is None else len(msgspec.json.encode(spec.context))
         if not self._accepting:
-            prompt.refusal = results.refused("shutdown", SHUTTING_DOWN)
-        elif size > limit:
+            return results.refused("shutdown", SHUTTING_DOWN)
+        if size > limit:
             why = f"it has {size} characters, and max_prompt_chars is {limit}"
-            prompt.refusal = results.refused("too_large", f"{why}; shorten it or raise that limit")
-        self._route(prompt.conversation, prompt)
+            return results.refused("too_large", f"{why}; shorten it or raise that limit")
+        return None
 
     def _on_command(self, command: Command) -> None:
         now = self._clock.now()
@@ -208,6 +219,10 @@ class Supervisor(Actor):
             case commands.Decide(approval_id):
                 decide = partial(self._decide, command)
                 self._look_up(command, approval_id, queries.LocateWait(approval_id), decide)
+            case commands.Schedule() if refusal := self._refusal(command):
+                raise RefusedError(refusal.summary)
+            case commands.Schedule() | commands.Unschedule() | commands.GetSchedules():
+                self._schedules.take(command)
             case commands.GetStatus():
                 answer(command, self._status())
             case commands.GetApprovals():
@@ -338,7 +353,7 @@ class Supervisor(Actor):
             restarts=dict(self._children.restarts),
             abandoned_threads=sum(len(each.executor.abandoned) for each in registries),
             store_error=self._store_error,
-            dormant=self._dormant.count,
+            dormant=self._dormant.count + self._schedules.dormant,
         )
 
     # Commands that ask the store first
@@ -408,6 +423,8 @@ class Supervisor(Actor):
             self._resumes.append(resuming)
             for wake in resuming.next_page():
                 self._route(wake.conversation, wake, lookup)
+            if resuming.command.conversation is None:
+                self._schedules.arm()
 
         self._look_up(resuming.command, "", resuming.query(), pick_up)
 
@@ -477,6 +494,7 @@ class Supervisor(Actor):
             error = self._crash
             log.error("supervisor_failed", exc_info=error)
             ending = results.failed("internal_error", "The supervisor stopped", error)
+        self._schedules.close(error)
         # After a crash, the store may never answer the supervisor's own jobs.
         in_flight = self._children.in_flight
         while job := next((job for job in in_flight if not job.owner.conversation), None):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from loopl_actors.cycle import call_table, queue, results, run_table
 from loopl_actors.cycle.effects import Answer
-from loopl_actors.cycle.inputs import Interrupt, OutOfTime, Submit, Wake
+from loopl_actors.cycle.inputs import Interrupt, OutOfTime, ScheduleChange, Submit, Wake
 from loopl_actors.cycle.state import State
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, records
@@ -144,9 +144,22 @@ def replace_messages(ctx: StepContext, command: ReplaceMessages) -> None:
     ctx.effects.append(Answer(command, Done(command)))
 
 
+def change_schedule(ctx: StepContext, change: ScheduleChange) -> None:
+    """A schedule is refused for what would refuse each of its ticks."""
+    if change.is_new and (refusal := _refusal(ctx, Submit(change.new.spec, "replace"))):
+        refused = Refused(change.command, RefusedError(refusal.summary))
+        ctx.effects.append(Answer(change.command, refused))
+        return
+    if change.run_id:
+        submit(ctx, change.prompt)
+    ctx.writes.append(change.new)
+    ctx.effects.append(Answer(change.command, change))
+
+
 COMMANDS: dict[type, Callable[[StepContext, Any], None]] = {
     Submit: submit,
     Wake: wake,
+    ScheduleChange: change_schedule,
     Stop: stop,
     OutOfTime: out_of_time,
     Decide: decide,

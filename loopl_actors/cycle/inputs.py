@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
-from loopl_actors.protocol.commands import Decide, IfBusy, ReplaceMessages, Stop
+from loopl_actors.protocol.commands import Command, Decide, IfBusy, ReplaceMessages, Stop
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.hooks import HookEvent
-from loopl_actors.protocol.records import RunSpec, StateChange
+from loopl_actors.protocol.records import RunSpec, StateChange, StoredSchedule
 from loopl_actors.protocol.result import AgentResult, Metrics
 
 E = TypeVar("E", bound=HookEvent)
@@ -24,6 +25,24 @@ class Submit(msgspec.Struct, frozen=True):
 
 class Wake(msgspec.Struct, frozen=True):
     """Pick up the suspended runs."""
+
+
+class ScheduleChange(msgspec.Struct, frozen=True):
+    """Store the schedule `new`, with the prompt of the tick `run_id`, and answer `command` with it.
+
+    One that `is_new` comes from a `Schedule`. `skipped` is a tick that is passed over.
+    """
+
+    old: StoredSchedule | None
+    new: StoredSchedule
+    run_id: str | None = None
+    is_new: bool = False
+    skipped: str | None = None
+    command: Command = Command()
+
+    @property
+    def prompt(self) -> Submit:
+        return Submit(replace(self.new.spec, run_id=self.run_id or ""), self.new.if_busy)
 
 
 class Reply(msgspec.Struct, frozen=True):
@@ -91,7 +110,7 @@ class ToolDone(Reply, frozen=True):
     changes: tuple[StateChange, ...] = ()
 
 
-Input = Submit | Wake | Stop | Decide | ReplaceMessages | Reply
+Input = Submit | Wake | ScheduleChange | Stop | Decide | ReplaceMessages | Reply
 
 # The rest are sent within a step, to the run's phase or to its calls.
 

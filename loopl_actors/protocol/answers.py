@@ -9,6 +9,7 @@ from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.errors import LooplError
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.protocol.timing import Missed
 
 
 class Done(msgspec.Struct, frozen=True):
@@ -60,6 +61,27 @@ class Runs(msgspec.Struct, frozen=True):
     runs: tuple[RunInfo, ...]
 
 
+class ScheduleInfo(msgspec.Struct, frozen=True):
+    """Times are in seconds since the epoch. One that is `dormant` waits for `Resume`."""
+
+    schedule_id: str
+    conversation: str
+    text: str
+    context: Any
+    at: float | None
+    every: float | None
+    cron: str | None
+    timezone: str | None
+    missed: Missed
+    next_tick: float
+    last_run_id: str | None
+    dormant: bool
+
+
+class Schedules(msgspec.Struct, frozen=True):
+    schedules: tuple[ScheduleInfo, ...]
+
+
 class Approvals(msgspec.Struct, frozen=True):
     approvals: tuple[ApprovalNeeded, ...]
 
@@ -81,7 +103,7 @@ class Conversations(msgspec.Struct, frozen=True):
 class Status(msgspec.Struct, frozen=True):
     """`states` counts the conversations in memory by state, `restarts` the deaths by child.
 
-    `dormant` counts the suspended runs that `Resume` would pick up.
+    `dormant` counts the suspended runs and the stored schedules that `Resume` would pick up.
     """
 
     accepting: bool

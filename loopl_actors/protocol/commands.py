@@ -1,9 +1,11 @@
 """What a supervisor can be told. A malformed command raises where it is made."""
 
 import functools
+import hashlib
 from collections.abc import Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Literal, Protocol, get_args, get_type_hints
+from zoneinfo import ZoneInfo
 
 import msgspec
 from msgspec.structs import force_setattr
@@ -11,9 +13,13 @@ from msgspec.structs import force_setattr
 from loopl_actors.protocol.config import RunOptions, require_positive
 from loopl_actors.protocol.content import Message, checked, clean, new_id
 from loopl_actors.protocol.hooks import Hook
+from loopl_actors.protocol.model import Priority
 from loopl_actors.protocol.times import Cursor, seconds
+from loopl_actors.protocol.timing import Missed, Timing, check_interval, plain_cron, zone_name
 
 MAX_NAME_CHARS = 1000
+# A tick's `run_id` is a name too, and adds a time to its schedule's id.
+MAX_SCHEDULE_ID_CHARS = 900
 
 
 class Recipient(Protocol):
@@ -24,7 +30,7 @@ class Recipient(Protocol):
 
 class Command(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
-        for field in ("conversation", "run_id", "approval_id"):
+        for field in ("conversation", "run_id", "schedule_id", "approval_id"):
             name = getattr(self, field, None)
             if not _is_name(name) and (name is not None or field in _required(type(self))):
                 raise ValueError(
@@ -86,6 +92,81 @@ class Prompt(Command, RunOptions, frozen=True):
             if (text := getattr(self, name)) is not None:
                 force_setattr(self, name, clean(text))
         self._check(conversation=str, run_id=str, if_busy=IfBusy, **_OPTION_TYPES)
+
+
+class _ScheduleOptions(RunOptions, frozen=True, kw_only=True):
+    priority: Priority = "background"
+
+
+class Schedule(Command, _ScheduleOptions, frozen=True):
+    """Send a prompt `at` a time, `every` so many seconds, or by `cron`. Answer: `Schedules`.
+
+    It replaces the schedule that has its id, which by default comes from its text, conversation,
+    context and timing. `missed` is whether the ticks that were missed run `"once"`, or are skipped.
+    The other keywords are those of `Prompt`. The ticks' events go to subscribers.
+    """
+
+    text: str
+    conversation: str = "default"
+    reply_to: Recipient | None = None
+    schedule_id: str = ""
+    at: datetime | float | None = None
+    every: timedelta | float | None = None
+    cron: str | None = None
+    timezone: str | ZoneInfo | None = None
+    missed: Missed = "once"
+    if_busy: IfBusy = "queue"
+    output: Any = None
+
+    def __post_init__(self) -> None:
+        for name in ("text", "system_prompt"):
+            if (text := getattr(self, name)) is not None:
+                force_setattr(self, name, clean(text))
+        if not (self.text and self.text.strip()):
+            raise ValueError("a schedule needs the text of its prompt; write one")
+        self._check(missed=Missed, if_busy=IfBusy, **_OPTION_TYPES)
+        self._check_timing()
+        if self.schedule_id in (None, ""):
+            what = [self.text, self.conversation, self.context, self.timing]
+            data = msgspec.json.encode(what, order="sorted", enc_hook=str)
+            force_setattr(self, "schedule_id", hashlib.sha256(data).hexdigest()[:16])
+        super().__post_init__()
+        if len(self.schedule_id) > MAX_SCHEDULE_ID_CHARS:
+            raise ValueError(f"schedule_id is over {MAX_SCHEDULE_ID_CHARS} characters; shorten it")
+
+    def _check_timing(self) -> None:
+        """Leaves the times as seconds, and the zone as its name."""
+        if len([each for each in (self.at, self.every, self.cron) if each is not None]) != 1:
+            raise ValueError("a schedule has one timing; give one of at, every and cron")
+        if self.cron is not None:
+            force_setattr(self, "cron", plain_cron(self.cron))
+            force_setattr(self, "timezone", zone_name(self.timezone))
+        elif self.timezone is not None:
+            raise ValueError("timezone is for cron; leave it out, and give a datetime its tzinfo")
+        elif self.at is not None:
+            force_setattr(self, "at", seconds(self.at, "at"))
+        else:
+            if isinstance(self.every, timedelta):
+                force_setattr(self, "every", self.every.total_seconds())
+            check_interval(self.every)
+
+    @property
+    def timing(self) -> Timing:
+        return Timing(*(getattr(self, name) for name in Timing.__struct_fields__))
+
+
+class Unschedule(Command, frozen=True):
+    """Remove a schedule, but not its runs. Answer: `Schedules`, empty if there is none."""
+
+    schedule_id: str
+    reply_to: Recipient | None = None
+
+
+class GetSchedules(Command, frozen=True):
+    """The schedules of one conversation or of all, the next one first. Answer: `Schedules`."""
+
+    conversation: str | None = None
+    reply_to: Recipient | None = None
 
 
 class Stop(Command, frozen=True):

@@ -12,7 +12,7 @@ from loopl_actors.protocol.answers import ConversationInfo, RunInfo
 from loopl_actors.protocol.commands import GetRuns, RunState
 from loopl_actors.protocol.content import Message, StoredMessage
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
-from loopl_actors.protocol.records import Batch, Snapshot, Wait
+from loopl_actors.protocol.records import Batch, Snapshot, StoredSchedule, Wait
 from loopl_actors.protocol.result import AgentResult
 
 Reply = TypeVar("Reply", covariant=True)
@@ -128,6 +128,28 @@ class FindWaits(Query[tuple[Wait, ...]], frozen=True):
 
     first: tuple[float, str]
     limit: int
+
+
+class ReadSchedule(Query[StoredSchedule | None], frozen=True):
+    schedule_id: str
+
+
+class FindSchedules(SlowQuery[tuple[StoredSchedule, ...]], frozen=True):
+    """The schedules of one conversation or of all, the next one first."""
+
+    conversation: str | None = None
+
+
+class FindSchedulesAhead(SlowQuery[tuple[Wait, ...]], frozen=True):
+    """The waits of the schedules that were planned later than `now`."""
+
+    now: float
+
+
+class CountSchedules(Query[int], frozen=True):
+    """How many schedules there are, leaving out those that one supervisor has armed."""
+
+    not_armed_by: str = ""
 
 
 class FindErasable(SlowQuery[tuple[str, ...]], frozen=True):

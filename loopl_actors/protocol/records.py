@@ -9,11 +9,13 @@ from typing import Any, Literal
 
 import msgspec
 
+from loopl_actors.protocol.commands import IfBusy
 from loopl_actors.protocol.config import RunOptions
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse, new_id
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
 from loopl_actors.protocol.result import AgentResult, Metrics
 from loopl_actors.protocol.stream import Usage
+from loopl_actors.protocol.timing import Missed, Timing
 
 
 class Lineage(msgspec.Struct, frozen=True):
@@ -265,6 +267,30 @@ class SetParked(msgspec.Struct, frozen=True):
     run: str | None
 
 
+# What comes before a schedule's id in the id of its wait.
+SCHEDULE_WAIT = "schedule:"
+
+
+class StoredSchedule(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A schedule whose next tick is `due`, as was worked out at the time `planned`.
+
+    `armed_by` stands for the supervisor that it was sent to. As a write, it replaces the schedule
+    of the `revision` before or, if no tick is due ever again, deletes it.
+    """
+
+    schedule_id: str
+    conversation: str
+    spec: RunSpec
+    timing: Timing
+    missed: Missed
+    if_busy: IfBusy
+    armed_by: str
+    due: float = math.inf
+    planned: float = 0
+    revision: int = 1
+    last_run_id: str | None = None
+
+
 class SaveWindowState(msgspec.Struct, frozen=True):
     pinned: tuple[int, ...] = msgspec.field(name="task")
     estimate: TokenEstimate = msgspec.field(name="gauge")
@@ -283,6 +309,7 @@ Write = (
     | SaveToolState
     | Wait
     | SetParked
+    | StoredSchedule
     | SaveWindowState
 )
 

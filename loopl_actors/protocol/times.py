@@ -15,12 +15,17 @@ def seconds(moment: datetime | float, name: str) -> float:
                 f"{name} is {moment}, with no time zone; "
                 "give it a tzinfo, or call its astimezone() if it is this machine's local time"
             )
-        return moment.timestamp()
+        return max(moment.timestamp(), 0) if moment.year < 9999 else LATEST
     if isinstance(moment, bool) or not isinstance(moment, int | float):
         raise TypeError(f"{name} must be a datetime or seconds since the epoch, not {moment!r:.60}")
-    if not -LATEST < moment < LATEST:
+    if not 0 <= moment <= LATEST:
         raise ValueError(f"{name} is {moment!r:.60}, which is no date; count in seconds")
     return moment
+
+
+def iso(moment: float) -> str:
+    """As in `2030-01-31T06:00:00Z`."""
+    return f"{datetime.fromtimestamp(moment, UTC).replace(tzinfo=None).isoformat()}Z"
 
 
 class Cursor(NamedTuple):

@@ -23,6 +23,9 @@ class Clock(Protocol):
     def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
         """As `call_later`, at a time of `now`, which goes on while the machine sleeps."""
 
+    def on_set_back(self, callback: Callable[[], None]) -> None:
+        """Run this callback, which does not block, whenever `now` is found to have gone back."""
+
     def close(self) -> None:
         """The supervisor has ended, and has called off its timers."""
 
@@ -69,6 +72,8 @@ class SystemClock:
         self._changed = threading.Condition()
         self._delays, self._deadlines = TimerQueue(self._changed), TimerQueue(self._changed)
         self._closed = False
+        self._set_back: Callable[[], None] = lambda: None
+        self._last_seen = self.now()
         self._thread = threading.Thread(target=self._run, name="loopl-timers", daemon=True)
         self._thread.start()
 
@@ -86,6 +91,9 @@ class SystemClock:
             self._changed.notify()
             return self._deadlines.add(time, callback)
 
+    def on_set_back(self, callback: Callable[[], None]) -> None:
+        self._set_back = callback
+
     def close(self) -> None:
         with self._changed:
             self._closed = True
@@ -102,6 +110,9 @@ class SystemClock:
     def _next(self) -> Callable[[], None] | None:
         with self._changed:
             while not self._closed:
+                before, self._last_seen = self._last_seen, self.now()
+                if self._last_seen < before:
+                    return self._set_back
                 waits: list[float] = [RECHECK_S]
                 for timers, now in (self._delays, time.monotonic()), (self._deadlines, self.now()):
                     if callback := timers.pop(now):

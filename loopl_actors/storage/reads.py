@@ -3,6 +3,7 @@
 `loopl history` cannot migrate what it reads, so what it asks suits every format.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import singledispatch
@@ -203,8 +204,12 @@ def orphans(query: queries.FindOrphans, db: Connection) -> tuple[str, ...]:
 
 @answer.register
 def conversations(query: queries.FindConversations, db: Connection) -> tuple[ConversationInfo, ...]:
-    sql = """WITH RECURSIVE aged(name, changed) AS (
+    # Whoever erases the idle conversations would otherwise erase their schedules too.
+    unscheduled = """AND NOT EXISTS (SELECT 1 FROM waits
+        WHERE conversation = conversations.id AND kind = 'schedule')"""
+    sql = f"""WITH RECURSIVE aged(name, changed) AS (
             SELECT id, updated FROM conversations WHERE updated <= ?
+            {unscheduled if query.unchanged_since < math.inf else ""}
             AND (parent IS NULL OR parent NOT IN (SELECT id FROM conversations))
             UNION SELECT id, changed FROM aged JOIN conversations ON parent = name)
         SELECT id, messages, (SELECT count(*) FROM progress WHERE conversation = id), changed,
@@ -234,6 +239,35 @@ def waits(query: queries.FindWaits, db: Connection) -> tuple[records.Wait, ...]:
     sql = """SELECT id, conversation, kind, deadline FROM waits
         WHERE deadline IS NOT NULL AND (deadline, id) >= (?, ?) ORDER BY deadline, id LIMIT ?"""
     return tuple(records.Wait(*row) for row in db.execute(sql, (*query.first, query.limit)))
+
+
+@answer.register
+def schedule(query: queries.ReadSchedule, db: Connection) -> records.StoredSchedule | None:
+    sql = "SELECT schedule FROM schedules WHERE wait = ?"
+    found = db.execute(sql, (records.SCHEDULE_WAIT + query.schedule_id,)).fetchone()
+    return decode(found[0], type=records.StoredSchedule) if found else None
+
+
+@answer.register
+def schedules(query: queries.FindSchedules, db: Connection) -> tuple[records.StoredSchedule, ...]:
+    where, names = (
+        ("AND conversation = ?", [query.conversation]) if query.conversation else ("", [])
+    )
+    sql = f"SELECT schedule FROM schedules, waits WHERE id = wait {where} ORDER BY deadline, id"
+    return tuple(decode(row, type=records.StoredSchedule) for (row,) in db.execute(sql, names))
+
+
+@answer.register
+def schedules_ahead(query: queries.FindSchedulesAhead, db: Connection) -> tuple[records.Wait, ...]:
+    sql = """SELECT id, conversation, kind, deadline FROM schedules CROSS JOIN waits
+        WHERE planned > ? AND id = wait"""
+    return tuple(records.Wait(*row) for row in db.execute(sql, (query.now,)))
+
+
+@answer.register
+def count_schedules(query: queries.CountSchedules, db: Connection) -> int:
+    sql = "SELECT count(*) FROM schedules WHERE armed_by <> ?"
+    return int(db.execute(sql, (query.not_armed_by,)).fetchone()[0])
 
 
 @answer.register

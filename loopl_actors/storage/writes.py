@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from loopl_actors.protocol import records
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse
+from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.output import json_in
 from loopl_actors.storage.interface import CommitResult, Connection
 from loopl_actors.storage.reads import lineage
@@ -118,10 +119,28 @@ def _write(db: Connection, name: str, write: records.Write) -> None:
             db.execute("DELETE FROM parked WHERE conversation = ?", (name,))
             if run is not None:
                 db.execute("INSERT INTO parked (conversation, run) VALUES (?, ?)", (name, run))
+        case records.StoredSchedule():
+            _save_schedule(db, write)
         case records.SaveWindowState():
             db.execute("UPDATE conversations SET marks = ? WHERE id = ?", (_json(write), name))
         case _:
             assert_never(write)
+
+
+def _save_schedule(db: Connection, schedule: records.StoredSchedule) -> None:
+    name, wait = schedule.conversation, records.SCHEDULE_WAIT + schedule.schedule_id
+    if schedule.due == math.inf:
+        db.execute("DELETE FROM waits WHERE id = ? AND conversation = ?", (wait, name))
+        return
+    _write(db, name, records.Wait(wait, name, "schedule", schedule.due))
+    # A schedule can move between conversations, so their revisions do not fence it.
+    sql = """INSERT INTO schedules (wait, revision, planned, armed_by, schedule)
+        VALUES (?, ?, ?, ?, ?) ON CONFLICT (wait) DO UPDATE SET revision = excluded.revision,
+        planned = excluded.planned, armed_by = excluded.armed_by, schedule = excluded.schedule
+        WHERE schedules.revision = excluded.revision - 1"""
+    row = wait, schedule.revision, schedule.planned, schedule.armed_by, _json(schedule)
+    if not db.execute(sql, row).rowcount:
+        raise StoreError("another supervisor changed the schedule at the same time; send it again")
 
 
 def _append(db: Connection, name: str, run_id: str | None, message: Message) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import threading
 from collections.abc import Callable
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from loopl_actors.runtime.clock import TimerQueue
@@ -15,12 +16,16 @@ class VirtualClock:
     """A `clock=` for a supervisor, whose timers fire in the thread that advances it."""
 
     def __init__(self, start: float = 0) -> None:
-        self._now = start
+        # Timers go by `_now`, which only grows. `set_time` changes how far `now` is from that.
+        self._now, self._offset = start, 0.0
+        self._set_back: Callable[[], None] = lambda: None
         self.changed = threading.Condition()
         self._timers = TimerQueue(self.changed)
+        # The timers of `call_at`, each with its time and the function that calls it off.
+        self._alarms: dict[Callable[[], None], tuple[float, Callable[[], None]]] = {}
 
     def now(self) -> float:
-        return self._now
+        return round(self._now + self._offset, 6) if self._offset else self._now
 
     def _after(self, seconds: float) -> float:
         """Rounded, so that 0.1 and 0.2 seconds end at the same moment as 0.3."""
@@ -34,10 +39,42 @@ class VirtualClock:
     def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
         """A time that has come fires at once, since the test may have advanced past it already."""
         with self.changed:
-            if round(time, 6) > self._now:
-                return self.call_later(time - self._now, callback)
+            if round(time, 6) > self.now():
+                return self._add_alarm(time, callback)
         callback()
         return lambda: None
+
+    def _add_alarm(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
+        def fire() -> None:
+            if call_off():
+                callback()
+
+        def call_off() -> Any:
+            with self.changed:
+                if alarm := self._alarms.pop(fire, None):
+                    alarm[1]()
+                return alarm
+
+        with self.changed:
+            self._alarms[fire] = time, self.call_later(time - self.now(), fire)
+        return call_off
+
+    def on_set_back(self, callback: Callable[[], None]) -> None:
+        self._set_back = callback
+
+    def set_time(self, time: float) -> None:
+        """Change `now` while no delay runs down, as a correction or a machine's sleep does."""
+        self._shift(time)
+        self.advance(0)
+
+    def _shift(self, time: float) -> None:
+        with self.changed:
+            went_back, self._offset = time < self.now(), time - self._now
+            for fire, (due, call_off) in self._alarms.items():
+                call_off()
+                self._alarms[fire] = due, self.call_later(due - self.now(), fire)
+        if went_back:
+            self._set_back()
 
     def close(self) -> None:
         pass
@@ -78,11 +115,19 @@ class DeterministicScheduler(VirtualClock):
         self._askers = 0
 
     def _clear(self) -> None:
+        self._alarms = {}
         queues = (TimerQueue(self.changed) for _ in range(4))
         self._timers, self._starting, self._replies, self._sleeping = queues
 
     def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
-        return self.call_later(time - self._now, callback)
+        return self._add_alarm(time, callback)
+
+    def set_time(self, time: float) -> None:
+        self._shift(time)
+
+    def elapsed(self) -> float:
+        """The time since the start, which `set_time` does not change."""
+        return self._now
 
     def hold_replies(self, job: Job[object]) -> None:
         """Keep a job's replies for their turn. A job that is `busy` is so until it replies."""

@@ -1,6 +1,6 @@
 """The soak's checks at a small size. They assert the promises; only the soak judges speed."""
 
-from tests.soak import children, crashes, forgets, inputs, scale, senders, stops, worker
+from tests.soak import children, crashes, forgets, inputs, scale, senders, stops, worker, year
 
 
 def test_a_killed_daemon_keeps_its_promises(tmp_path):
@@ -33,3 +33,7 @@ def test_senders_keep_their_work_whatever_happens_to_the_store(tmp_path):
 
 def test_runs_are_stopped_while_conversations_are_forgotten(tmp_path):
     forgets.check(tmp_path, forgotten=100, megabytes=10)
+
+
+def test_a_daily_schedule_keeps_its_hour_for_a_year(tmp_path):
+    year.check(tmp_path)

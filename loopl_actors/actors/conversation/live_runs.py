@@ -118,7 +118,7 @@ class LiveRuns:
         scope: contextvars.Context,
     ) -> None:
         self._conversation, self._subscribers = conversation, subscribers
-        self._dormant, self._scope = dormant, scope
+        self._dormant, self.scope = dormant, scope
         self.by_id: dict[str, LiveRun] = {}
         # The runs that have been suspended, and so may end without ever being live again.
         self.restored: set[str] = set()
@@ -140,7 +140,7 @@ class LiveRuns:
         assert state.run is not None
         known = self._ended | self.by_id
         ids = dict.fromkeys(spec.run_id for spec in (*state.active(), *state.run.opened))
-        return tuple(known[each].unstored(self._conversation, self._scope) for each in ids)
+        return tuple(known[each].unstored(self._conversation, self.scope) for each in ids)
 
     def unpark(self, parked: Parked, state: Conversation | None) -> None:
         """With no `state`, the conversation could not be loaded, and its runs are about to end."""
@@ -164,7 +164,7 @@ class LiveRuns:
         scope = run.scope if run else None
         if run and isinstance(effect, effects.RunTool | effects.Delegate):
             scope = run.call_scopes.get(effect.use.id, scope)
-        return self._scope if scope is None else scope
+        return self.scope if scope is None else scope
 
     def publish(self, event: events.Event) -> None:
         """Send an event to its run's listeners and to the subscribers."""

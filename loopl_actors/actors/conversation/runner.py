@@ -5,6 +5,7 @@ When a runner cannot go on, because a commit or our own code failed, it ends its
 its state. The store then has what a crash would have left, and the next command loads that.
 """
 
+import dataclasses
 import math
 import os
 from collections import deque
@@ -20,6 +21,7 @@ from loopl_actors.actors.conversation.parked import Parked
 from loopl_actors.actors.eraser import Erasure
 from loopl_actors.actors.hook_bus import HookBus
 from loopl_actors.actors.messages import (
+    ChangeSchedule,
     Leave,
     Lookup,
     ParseOutput,
@@ -45,7 +47,7 @@ from loopl_actors.protocol.commands import (
     RunState,
     Stop,
 )
-from loopl_actors.protocol.errors import StoreError
+from loopl_actors.protocol.errors import RefusedError, StoreError
 from loopl_actors.protocol.output import json_in
 from loopl_actors.protocol.records import Batch, SetParked, Wait, Write
 from loopl_actors.protocol.result import AgentResult
@@ -188,6 +190,8 @@ class ConversationRunner:
             case Stop() | Decide() | ReplaceMessages():
                 yield from self._load()
                 self._step(command)
+            case ChangeSchedule():
+                yield from self._change_schedule(command)
             case SuspendChild(_, cause):
                 yield from self._load()
                 self._fail(cause)
@@ -257,6 +261,32 @@ class ConversationRunner:
         else:
             self._runs.add(command)
             self._step(inputs.Submit(command.spec, command.if_busy))
+
+    def _change_schedule(self, command: ChangeSchedule) -> Iterator[None]:
+        old = yield from self._ask(StoreActor, queries.ReadSchedule(command.schedule_id))
+        if not (change := command.plan(old)):
+            answer(command, None)
+            return
+        has_run = yield from self._load(change.run_id)
+        state = self.state
+        assert state is not None
+        if change.run_id:
+            specs = [each.spec for each in (state.run, *state.queue) if each]
+            earlier = [
+                spec for spec in specs if spec.run_id in (change.new.last_run_id, change.run_id)
+            ]
+            tick = StartOrAttach(self.name, change.prompt.spec, None, self._runs.scope)
+            for spec in earlier:  # If it is suspended, it goes on in this tick's place.
+                self._start_or_attach(dataclasses.replace(tick, spec=spec))
+            full = len(state.queue) >= state.agent.config.limits.max_queued_prompts
+            if has_run or earlier:
+                change = replace(change, run_id=None, skipped=change.run_id)
+            elif full and change.new.if_busy in ("queue", "steer"):
+                raise _RequestFailedError(RefusedError("the conversation's queue is full"))
+            else:
+                self._runs.add(tick)
+                change = replace(change, new=replace(change.new, last_run_id=change.run_id))
+        self._step(replace(change, command=command))
 
     def _repeat(self, command: StartOrAttach, result: AgentResult) -> Iterator[None]:
         """Give a prompt that has run before its result, with the output as its type again."""

@@ -117,11 +117,11 @@ class RecordingAgent(Agent):
         script |= {"tools": recorder.tools, "hooks": recorder.hooks}
         script |= {"model": recorder.turns, "steps": recorder.steps, "watch": WATCHED}
         text = "".join(f"{line}\n" for line in _block(script, ""))
-        real = _expected(recorder.trace.entries)
+        real = _expected(recorder.trace.entries, recorder)
         self._write(text, real)
         # Concurrent work may end in another order in a replay, so the replay's order is saved.
         try:
-            replayed = _expected(replay(parse(self._path, text)).trace)
+            replayed = _expected(replay(parse(self._path, text)).trace, recorder)
         except ScenarioError:
             replayed = []
         if _comparable(real) == _comparable(replayed):
@@ -143,9 +143,14 @@ def _check_writable(path: Path) -> None:
         raise type(error)(error.errno, error.strerror, str(path)) from None
 
 
-def _expected(entries: list[Entry]) -> list[Pattern]:
+def _expected(entries: list[Entry], recorder: Recorder) -> list[Pattern]:
+    """A tick's id is left out, since its time is a little different in a replay."""
     kept = {*WATCHED, "Finished", "ForceStop"}
-    return brief([entry for entry in entries if entry.kind in kept], times=False)
+    patterns = brief([entry for entry in entries if entry.kind in kept], times=False)
+    for pattern in patterns:
+        if recorder.is_tick(pattern.fields.get("run", "")):
+            del pattern.fields["run"]
+    return patterns
 
 
 def _comparable(expect: list[Pattern]) -> Counter[str]:

@@ -6,15 +6,17 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from loopl_actors.actors.messages import StartOrAttach
 from loopl_actors.actors.tool_pool import BadArgumentsError
 from loopl_actors.cycle import assembler, effects, inputs
 from loopl_actors.protocol import commands, events
-from loopl_actors.protocol.config import AgentConfig
+from loopl_actors.protocol.config import AgentConfig, RunOptions
 from loopl_actors.protocol.content import Message, clip
 from loopl_actors.protocol.hooks import BeforeModelCallEvent
 from loopl_actors.protocol.stream import Fallback
+from loopl_actors.protocol.times import iso
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.job import Job, PartialReply
@@ -53,6 +55,7 @@ class Recorder:
         # By event: the step that gave it its first hook, from which a replay counts `nth`.
         self._first_added: dict[str, Data] = {}
         self._running: set[tuple[str, str]] = set()
+        self._schedule_ids: set[str] = set()
         self._accepted: set[tuple[str, str]] = set()
 
     def stamp(self, conversation: str) -> float:
@@ -82,7 +85,11 @@ class Recorder:
                 step, fields = "forget", {}
             case commands.ForgetNotes(scope):
                 step, fields = "forget_notes", {"scope": scope}
-            case commands.Shutdown(drain) if self._running:
+            case commands.Schedule():
+                step, fields = "schedule", self._schedule(command)
+            case commands.Unschedule(schedule_id):
+                step, fields = "unschedule", {"schedule_id": schedule_id}
+            case commands.Shutdown(drain) if self._running or self._schedule_ids:
                 step, fields = "shutdown", {"drain": drain or None}
             case commands.AddHook(hook):
                 self._add_hook(hook)
@@ -110,11 +117,27 @@ class Recorder:
         return {
             "text": task.text,
             "run_id": name if name == task.run_id else None,
-            "if_busy": None if prompt.if_busy == "queue" else prompt.if_busy,
-            **task.options(),
-            "budget": task.budget and without_none(msgspec.to_builtins(task.budget)),
-            "priority": None if task.priority == "interactive" else task.priority,
-            "output": task.output_schema,
+            **_keywords(task, prompt.if_busy, task.output_schema),
+        }
+
+    def is_tick(self, run_id: str) -> bool:
+        return run_id.rpartition("@")[0] in self._schedule_ids
+
+    def _schedule(self, command: commands.Schedule) -> Data:
+        """Before the first schedule, the replay's clock is set to the real one's time."""
+        if not self._schedule_ids:
+            at = self.stamp("")
+            time = iso((self._began or 0) + at)
+            self.steps.append({"set_clock": without_none({"time": time, "at": at or None})})
+        self._schedule_ids.add(command.schedule_id)
+        timing = command.timing
+        return {
+            "text": command.text,
+            "schedule_id": command.schedule_id,
+            **msgspec.to_builtins(replace(timing, at=None)),
+            "once": None if timing.at is None else iso(timing.at),
+            "missed": None if command.missed == "once" else command.missed,
+            **_keywords(command, command.if_busy, command.output),
         }
 
     def tell(self, event: events.Event) -> None:
@@ -142,6 +165,8 @@ class Recorder:
                 self._added[name] += 1
             case events.Accepted():
                 self._accepted.add((name, event.run_id))
+                if self.is_tick(event.run_id):
+                    self.stamp(name)
             case events.Terminal():
                 self._running.discard((name, event.run_id))
 
@@ -241,3 +266,15 @@ class Recorder:
             self.turns[index] = without_none(whose | scripts.describe_reply(reply, streamed) | turn)
         for decision in (step["decide"] for step in self.steps if "decide" in step):
             decision["call"] = ids.get(decision["call"])
+
+
+def _keywords(options: RunOptions, if_busy: str, output: Any) -> Data:
+    """What the steps of a prompt and of a schedule have in common."""
+    usual = "background" if isinstance(options, commands.Schedule) else "interactive"
+    return {
+        "if_busy": None if if_busy == "queue" else if_busy,
+        **options.options(),
+        "budget": options.budget and without_none(msgspec.to_builtins(options.budget)),
+        "priority": None if options.priority == usual else options.priority,
+        "output": output,
+    }

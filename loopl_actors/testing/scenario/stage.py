@@ -38,6 +38,8 @@ from loopl_actors.testing.scenario.trace import Trace
 
 # How long, in real seconds, real code may run before the replay gives up on it.
 HANG_TIMEOUT_S = 60
+# How often time may move on with no step in sight, before a schedule is taken to be endless.
+MAX_JUMPS = 2000
 
 
 class _Scheduler(DeterministicScheduler):
@@ -78,7 +80,7 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
         playback = self._playback = Playback(self._scenario, config, self._scheduler, self._trace)
         self._model, named = ModelDouble(playback), ToolDoubles(playback, tools).tools
         self._hooks = HookDoubles(playback, hooks, named)
-        self._client = Client(self._trace, self._scheduler.now)
+        self._client = Client(self._trace, self._scheduler.elapsed)
         self._setup: dict[str, Any] = {"tools": list(named.values()), "hooks": self._hooks.hooks}
         self._setup |= {"system_prompt": system_prompt, "config": config}
         self._steps = spec.steps[::-1]
@@ -138,10 +140,10 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
             raise TimeoutError(f"the scenario ended without an answer\n{self.play()}".rstrip())
 
     def _drive(self, done: Callable[[], bool]) -> None:
-        scheduler = self._scheduler
+        scheduler, jumps = self._scheduler, 0
         while self._settle() and not (done() or self._playback.faults):
             due = self._next_step_time()
-            is_due = due is not None and due <= scheduler.now()
+            is_due = due is not None and due <= scheduler.elapsed()
             # A step that an entry has just triggered runs before any further reply.
             urgent = is_due and self._triggered and not self._steps[-1].after
             if scheduler.start_one() or (not urgent and scheduler.release_one()):
@@ -150,6 +152,11 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
                 self._take_step()
             elif not scheduler.jump(due):
                 return
+            elif due is None and (jumps := jumps + 1) == MAX_JUMPS:
+                why = "this schedule never ends; add a `shutdown` or `unschedule` with an `at`"
+                every_step = self._scenario.spec.steps
+                found = (step for step in every_step if isinstance(step, steps.Schedule))
+                self._playback.faults += [(step.line, why) for step in found if step.once is None]
 
     def _settle(self) -> bool:
         """Wait until every thread is idle, and the test's actors too. False if one hangs."""
@@ -174,7 +181,7 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
         while step.on and not self._triggered and self._cursor < len(entries):
             self._triggered, self._since = (
                 step.on.matches(entries[self._cursor]),
-                self._scheduler.now(),
+                self._scheduler.elapsed(),
             )
             self._cursor += 1
         if step.on and not self._triggered:
@@ -185,7 +192,7 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
         step = self._steps.pop()
         if not step.on:
             self._cursor = len(self._trace.entries)
-        self._since, self._triggered = self._scheduler.now(), False
+        self._since, self._triggered = self._scheduler.elapsed(), False
         try:
             self._perform(step)
         except pykka.ActorDeadError:
@@ -207,6 +214,8 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
             case steps.Kill(child):
                 refs = {kind.__name__: ref for kind, ref in self._inbox.children.items()}
                 refs[child].stop()
+            case steps.SetClock(time):
+                self._scheduler.set_time(time)
             case steps.Disk(state):
                 self._scheduler.disk_full = state == "full"
             case steps.AddHook(script):

@@ -5,12 +5,14 @@ class of its name here only for the fields that a file writes differently.
 """
 
 import re
+from datetime import datetime
 from typing import Any, Literal
 
 import msgspec
 from ruamel.yaml.nodes import Node
 
 from loopl_actors.protocol import commands
+from loopl_actors.protocol.times import seconds
 from loopl_actors.testing.scenario.client import Client
 from loopl_actors.testing.scenario.script import HookScript, MessageScript, messages_of
 from loopl_actors.testing.scenario.trace import Pattern
@@ -46,6 +48,36 @@ class Step(Part, frozen=True, kw_only=True):
 
 class Prompt(Step, frozen=True):
     output: dict[str, Any] | None = None
+
+
+class Moment(float):
+    """Seconds since the epoch, which a file may write as a date and time with its zone."""
+
+    @classmethod
+    def read(cls, reader: Reader, node: Node) -> float:
+        given = reader.read(node, Any, "a time")
+        try:
+            return seconds(datetime.fromisoformat(given) if isinstance(given, str) else given, "it")
+        except (ValueError, TypeError):
+            reader.fail(node, f"{given!r:.60} is no time; write one as 2030-01-31T07:00:00+01:00")
+
+
+class Schedule(Step, frozen=True):
+    """A step has an `at` of its own, so the command's is `once` here. The default zone is UTC."""
+
+    once: Moment | None = None
+    every: float | None = None
+    cron: str | None = None
+    timezone: str | None = None
+    output: dict[str, Any] | None = None
+
+    def converted(self, client: Client) -> dict[str, Any]:
+        return {"at": self.once, "timezone": self.timezone or ("UTC" if self.cron else None)}
+
+
+class GetRuns(Step, frozen=True):
+    since: Moment | None = None
+    until: Moment | None = None
 
 
 class Decide(Step, frozen=True):
@@ -94,6 +126,14 @@ class Kill(Step, frozen=True):
     SHORT = "child"
 
     child: Literal["ModelActor", "StoreActor", "ToolPool", "HookBus"]
+
+
+class SetClock(Step, frozen=True):
+    """Changes the date and time of day, while no time passes for the steps and the trace."""
+
+    SHORT = "time"
+
+    time: Moment
 
 
 class Disk(Step, frozen=True):

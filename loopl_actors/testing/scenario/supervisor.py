@@ -101,7 +101,8 @@ class ScheduledSupervisor(Supervisor):
         # The conversation manager of each reduction, which is at rest while its hooks work.
         self._managers: dict[Job[object], Invocation] = {}
         self._children.tell = partial(self._tell, self._children.tell)  # type: ignore[method-assign]
-        for executor in self._models.executor, self._tools.executor, self._hooks.executor:
+        for_models = self._models.executor, self._models.background
+        for executor in *for_models, self._tools.executor, self._hooks.executor:
             executor.submit = partial(self._submit, executor.submit)  # type: ignore[method-assign]
 
     def new_inbox(self) -> CommandInbox:

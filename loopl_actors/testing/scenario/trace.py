@@ -14,6 +14,7 @@ from loopl_actors.protocol import answers, events
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.result import Metrics
+from loopl_actors.protocol.times import iso
 from loopl_actors.testing.scenario.request_diff import changes
 from loopl_actors.testing.scenario.script import script_of
 from loopl_actors.testing.scenario.yaml_reader import AsTyped, Exact, Part, Reader, is_null, line_of
@@ -30,6 +31,7 @@ ANSWERS = {
     "ToolState": "state |",
     "Runs": "runs |",
     "Approvals": "tools |",
+    "Schedules": "schedules |",
     "Conversations": "names |",
     "Status": "accepting running queued | states restarts abandoned_threads store_error dormant",
 }
@@ -235,6 +237,8 @@ class Trace:
                     self.name(r.run_id): r.result.outcome if r.result else r.state for r in runs
                 }
                 return {"runs": [{run: state} for run, state in states.items()]}
+            case answers.Schedules(schedules):
+                return {"schedules": [{s.schedule_id: iso(s.next_tick)} for s in schedules]}
             case answers.Approvals(approvals):
                 return {"tools": [approval.tool_use.name for approval in approvals]}
             case answers.Conversations(found):

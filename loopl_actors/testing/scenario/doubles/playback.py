@@ -33,7 +33,9 @@ class Playback:
         job = within.get()[-1]
         task = job.message.spec
         fields["parent"] = task.parent and self.trace.name(task.parent.conversation)
-        self.trace.add(kind, self.scheduler.now(), job.owner.conversation, task.run_id, **fields)
+        self.trace.add(
+            kind, self.scheduler.elapsed(), job.owner.conversation, task.run_id, **fields
+        )
 
     @contextlib.contextmanager
     def timed(self, name: str, timeout: float | None) -> Iterator[None]:
