@@ -18,6 +18,7 @@ from loopl_actors.protocol.commands import Command, Prompt, Recipient
 from loopl_actors.protocol.content import Message, StoredMessage
 from loopl_actors.protocol.errors import RefusedError
 from loopl_actors.protocol.events import ApprovalNeeded, Event, ForceStop, Terminal
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.actor import join
@@ -174,6 +175,11 @@ class Agent:
     def state(self, conversation: str = "default") -> dict[str, Any]:
         """A copy of what the conversation's tools keep in `ToolContext.state`."""
         return dict(self._ask(commands.GetState, conversation).state)
+
+    def image(self, image: Image | str) -> Image:
+        """An image of a message or an event, or that of an `id`, with its `data`."""
+        image_id = image.id if isinstance(image, Image) else image
+        return cast(Image, self._ask(commands.GetImage, image_id))
 
     def replace_messages(self, conversation: str, messages: Sequence[Message]) -> None:
         self._ask(commands.ReplaceMessages, conversation, messages)

@@ -31,6 +31,7 @@ from loopl_actors.protocol.commands import (
     Forget as Forget,
     ForgetNotes as ForgetNotes,
     GetApprovals as GetApprovals,
+    GetImage as GetImage,
     GetMessages as GetMessages,
     GetRuns as GetRuns,
     GetSchedules as GetSchedules,
@@ -75,10 +76,12 @@ from loopl_actors.protocol.errors import (
     ModelCrashedError as ModelCrashedError,
     ModelThrottledError as ModelThrottledError,
     ModelUnavailableError as ModelUnavailableError,
+    NoVisionError as NoVisionError,
     RefusedError as RefusedError,
     RequestRejectedError as RequestRejectedError,
     StoreError as StoreError,
 )
+from loopl_actors.protocol.image import Image as Image
 from loopl_actors.protocol.model import Model as Model, ModelRequest as ModelRequest
 from loopl_actors.protocol.result import AgentResult as AgentResult, Metrics as Metrics
 from loopl_actors.protocol.stream import (

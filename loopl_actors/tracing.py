@@ -13,7 +13,7 @@ from loopl_actors.hooks import BeforeInvocationEvent, BeforeToolCallEvent, hook
 from loopl_actors.log import log
 from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import AddHook, Subscribe
-from loopl_actors.protocol.model import Model
+from loopl_actors.protocol.model import DEFAULT_MODEL, Model
 from loopl_actors.protocol.result import AgentResult, Metrics
 from loopl_actors.protocol.stream import Usage
 from loopl_actors.tools.results import to_json
@@ -113,9 +113,12 @@ class _SpanRecorder:
                 span.set_attribute("gen_ai.input.messages", to_json(run.inputs))
             case events.CycleStarted():
                 run.inputs = None
-            case events.StateChanged("CallingModel"):
+            case events.StateChanged("CallingModel", chosen):
                 self._end_chat(run, "retried")
                 about = self._about(event.conversation)
+                if chosen not in ("", DEFAULT_MODEL):
+                    about |= (named := {"provider.name": "loopl", "request.model": chosen})
+                    span.set_attributes({f"gen_ai.{key}": value for key, value in named.items()})
                 run.chat = self._start("chat", about.get("request.model"), span, about)
             case events.StateChanged("ReducingContext"):
                 self._end_chat(run, "context_overflow")

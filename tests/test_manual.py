@@ -38,6 +38,10 @@ GIVEN = {
             earlier("Hello")
         tools, deliver, delivered = [], print, lambda run_id: False
     """,
+    "Image.open(": """
+        from PIL import Image as pillow
+        pillow.new("RGB", (8, 8)).save("parcel.jpg")
+    """,
     "logging.basicConfig": "import logging",
     "tracer.start": f"""{textwrap.dedent(DISK_FREE)}
 from opentelemetry.trace import get_tracer

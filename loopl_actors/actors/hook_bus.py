@@ -279,6 +279,6 @@ def _fault(event: HookEvent) -> str | None:
         return history_fault(event.messages)
     if isinstance(event, AfterModelCallEvent) and event.stop_response:
         message = event.stop_response.message
-        if message.role != "assistant" or message.tool_results:
-            return "a reply must be the assistant's, and hold no results"
+        if message.role != "assistant" or message.tool_results or message.images:
+            return "a reply must be the assistant's, and hold no results or images"
     return None

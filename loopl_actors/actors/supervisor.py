@@ -9,7 +9,7 @@ import os
 import queue
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -41,7 +41,8 @@ from loopl_actors.protocol.content import clean
 from loopl_actors.protocol.errors import EventLoopError, RefusedError, describe
 from loopl_actors.protocol.events import RunRef
 from loopl_actors.protocol.hooks import BeforeModelCallEvent
-from loopl_actors.protocol.model import Model, ModelRequest
+from loopl_actors.protocol.image import Image
+from loopl_actors.protocol.model import DEFAULT_MODEL, Model, ModelRequest
 from loopl_actors.protocol.records import Batch, RunSpec, WaitKind
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.tool import Tool
@@ -67,6 +68,7 @@ Runs = Iterable[answers.RunInfo]
 class Supervisor(Actor):
     """Runs any number of conversations. Start it with `Supervisor.start`, and `tell` it commands.
 
+    `models` are others that a prompt or a sub-agent can choose by name.
     `store` is a path; with `None`, conversations last as long as the supervisor. Async tools and
     hooks run on `loop`, or else on a loop of our own. `start` raises `StoreError` for a store
     that cannot be written, and `TypeError` or `ValueError` for a bad tool or hook.
@@ -76,6 +78,7 @@ class Supervisor(Actor):
         self,
         model: Model,
         *,
+        models: Mapping[str, Model] | None = None,
         tools: Iterable[Tool | Callable[..., Any]] = (),
         system_prompt: str = "",
         hooks: Iterable[Any] = (),
@@ -94,14 +97,11 @@ class Supervisor(Actor):
             self._loop.host_loop = loop
             self._tools = ToolRegistry(tools, config, self._clock, self._loop)
             self._hooks = HookRegistry(hooks, config, self._clock, self._loop)
-            self._models = ModelRegistry(model, config, self._clock, self._hooks.executor)
+            self._models = ModelRegistry(model, models, config, self._clock, self._hooks.executor)
+            self._models.check_sub_agents(self._tools.by_name.values())
             sliding = SlidingWindowConversationManager().reduce_context
-            self._spec = AgentSpec(
-                config,
-                clean(system_prompt),
-                takes_hints=self._models.default.takes_hints,
-                pure_manager=sliding if config.conversation_manager is None else None,
-            )
+            pure = sliding if config.conversation_manager is None else None
+            self._spec = AgentSpec(config, clean(system_prompt), pure_manager=pure)
             self._start_children(store, resources)
             self._resources = resources.pop_all()
         self._scope, self._subscribers = contextvars.copy_context(), Subscribers()
@@ -149,7 +149,8 @@ class Supervisor(Actor):
 
     def on_start(self) -> None:
         # A hook may redact the request, so the model gets nothing that has not passed it.
-        if self._models.default.takes_hints and BeforeModelCallEvent not in self._hooks.by_event:
+        takes_hints = self._models.by_name[DEFAULT_MODEL].takes_hints
+        if takes_hints and BeforeModelCallEvent not in self._hooks.by_event:
             specs = tuple(tool.spec for tool in self._tools.by_name.values())
             hint = effects.Prepare(ModelRequest("", (), self._spec.system_prompt, specs))
             self._children.request(ModelActor, hint, lambda reply: None)
@@ -232,6 +233,8 @@ class Supervisor(Actor):
                 self._query(command, queries.FindConversations(since), answers.Conversations)
             case commands.GetRuns(None):
                 self._after_lookups(partial(self._list_runs, command))
+            case commands.GetImage(image_id):
+                self._query(command, queries.ReadImages((image_id,)), partial(_image, command))
             case commands.Forget():
                 if not self._accepting:
                     raise RefusedError(SHUTTING_DOWN)
@@ -519,8 +522,12 @@ def _current_spec(
     spec: AgentSpec, models: ModelRegistry, tools: ToolRegistry, hooks: HookRegistry
 ) -> AgentSpec:
     """The agent as the children have it now, for the cycle's next step."""
-    length = models.default.context_length
-    return replace(spec, tools=tools.by_name, hooks=hooks.by_event, context_length=length)
+    return replace(spec, tools=tools.by_name, hooks=hooks.by_event, models=models.specs())
+
+
+def _image(command: Command, found: tuple[Image, ...]) -> Image | answers.Refused:
+    missing = RefusedError("the store has no image with this id; it may have been forgotten")
+    return found[0] if found else answers.Refused(command, missing)
 
 
 def _unless_failed(

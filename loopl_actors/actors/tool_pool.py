@@ -16,9 +16,10 @@ from loopl_actors.cycle.inputs import MatchesFound, ToolDone
 from loopl_actors.cycle.tool_state import not_kept
 from loopl_actors.log import log
 from loopl_actors.protocol.config import AgentConfig
-from loopl_actors.protocol.content import ToolResult, clean, clip
+from loopl_actors.protocol.content import ToolResult, checked, clean, clip
 from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.errors import LooplError, describe
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.tool import Tool, ToolContext
 from loopl_actors.runtime.children import Child, ChildDied
 from loopl_actors.runtime.clock import Clock
@@ -29,7 +30,7 @@ from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 from loopl_actors.tools.decorator import by_name
 from loopl_actors.tools.progress import ProgressReporter
 from loopl_actors.tools.redaction import masked
-from loopl_actors.tools.results import to_text
+from loopl_actors.tools.results import to_content
 from loopl_actors.tools.state import CallState
 
 _adapters: WeakKeyDictionary[Tool, TypeAdapter] = WeakKeyDictionary()
@@ -194,9 +195,11 @@ class _RunningCall:
 
 def _result(call: RunTool, value: Any) -> ToolDone:
     if isinstance(value, ToolResult):
-        return ToolDone(call.job, value.content, failed=value.status == "error")
+        images = checked(value.images, tuple[Image, ...], "images") if value.images else ()
+        return ToolDone(call.job, value.content, value.status == "error", images=images)
     try:
-        return ToolDone(call.job, str(clean(to_text(value))))
+        text, images = to_content(value)
+        return ToolDone(call.job, str(clean(text)), images=images)
     except (TypeError, ValueError, RecursionError) as error:
         why = f"The tool ran, but what it returned cannot be shown as JSON ({describe(error)})."
         return ToolDone(call.job, why, failed=True, error=error)

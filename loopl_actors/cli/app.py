@@ -27,6 +27,9 @@ def run(
         str | None,
         Argument(metavar="PROMPT", help="Use - to read it from stdin. With none, continue."),
     ] = None,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="An image to ask about. It may be repeated.")
+    ] = None,
     json: Annotated[bool, Option("--json", help="Print each event as a line of JSON.")] = False,
 ) -> None:
     """Answer one prompt.
@@ -36,7 +39,7 @@ def run(
     """
     from loopl_actors.cli.run import answer
 
-    raise Exit(answer(options, prompt, json))
+    raise Exit(answer(options, prompt, image or [], json))
 
 
 @app.command()

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import signal
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
 from loopl_actors import events
 from loopl_actors.agent import Agent
@@ -14,6 +14,7 @@ from loopl_actors.cli.views import JsonView, View
 from loopl_actors.mailbox import Mailbox
 from loopl_actors.protocol.answers import Refused
 from loopl_actors.protocol.commands import Resume
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.result import AgentResult
 
 NO_TERMINAL = "It needs approval, and there is no terminal to ask at."
@@ -25,9 +26,11 @@ class Follower:
         self._question: asyncio.Task[tuple[bool, str] | None] | None = None
         self.stopped = False
 
-    async def follow(self, text: str | None) -> AgentResult:
+    async def follow(self, text: str | None, images: Sequence[Image] = ()) -> AgentResult:
         """Show a run and return its result, failed or not. SIGINT stops it."""
-        stream = self._agent.stream_async(text, conversation=self._conversation)
+        stream = self._agent.stream_async(
+            text, conversation=self._conversation, images=images or None
+        )
         async with contextlib.aclosing(stream):
             return await self._show(functools.partial(anext, stream), runs=1)
 

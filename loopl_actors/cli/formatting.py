@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from loopl_actors.cli.terminal import one_line
 from loopl_actors.protocol.content import Message, ReasoningBlock, ToolResult, ToolUse
+from loopl_actors.protocol.image import Image
 
 BRIEF_CHARS = 200
 
@@ -25,6 +26,10 @@ def mark(result: ToolResult) -> str:
     return "←" if result.status == "success" else "✗"
 
 
+def content(result: ToolResult) -> str:
+    return " ".join(filter(None, (result.content, *map(str, result.images))))
+
+
 def brief(text: str) -> str:
     """The start of a text on one line, and how much more there is."""
     more = len(text) - BRIEF_CHARS
@@ -37,7 +42,9 @@ def transcript(message: Message) -> Iterator[str]:
         if isinstance(block, ToolUse):
             text = f"→ {call(block)}"
         elif isinstance(block, ToolResult):
-            text = f"{mark(block)} {block.content}"
+            text = f"{mark(block)} {content(block)}"
+        elif isinstance(block, Image):
+            text = f"{message.role}: {block}"
         else:
             speaker = "reasoning" if isinstance(block, ReasoningBlock) else message.role
             text = f"{speaker}: {block.text}"

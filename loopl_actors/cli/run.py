@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+from pathlib import Path
 from typing import IO
 
 from loopl_actors.agent import Agent
@@ -21,10 +22,11 @@ from loopl_actors.cli.terminal import (
 )
 from loopl_actors.cli.views import AnswerView, JsonView
 from loopl_actors.protocol.config import AgentConfig
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.result import AgentResult
 
 
-def answer(options: Options, prompt: str | None, json: bool) -> int:
+def answer(options: Options, prompt: str | None, files: list[Path], json: bool) -> int:
     """Run one prompt, and return the exit status."""
     config = AgentConfig.guarded()
     if prompt == "-":
@@ -33,11 +35,17 @@ def answer(options: Options, prompt: str | None, json: bool) -> int:
         raise UsageError("give a prompt, - to read one from stdin, or a --store file that exists")
     if prompt is not None and not prompt.strip():
         raise UsageError("the prompt is blank; write one, or leave it out to continue")
+    if files and prompt is None:
+        raise UsageError("--image needs a prompt, such as a question about it")
+    try:
+        images = [Image.open(file) for file in files]
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot use an image: {error}") from None
     model = choose_model(options)
     with claim_stdout() as out, open_agent(options, model, config) as agent:
         try:
             result = asyncio.run(
-                _run(agent, options, prompt, JsonView if json else AnswerView, out)
+                _run(agent, options, prompt, images, JsonView if json else AnswerView, out)
             )
         except EOFError:
             return INTERRUPTED
@@ -53,6 +61,7 @@ async def _run(
     agent: Agent,
     options: Options,
     prompt: str | None,
+    images: list[Image],
     view: type[JsonView | AnswerView],
     out: IO[str],
 ) -> AgentResult:
@@ -72,7 +81,7 @@ async def _run(
             result = await follower.resume()
             if prompt is None or follower.stopped or not result.final:
                 return result
-    return await Follower(agent, name, view(screen, out)).follow(prompt)
+    return await Follower(agent, name, view(screen, out)).follow(prompt, images)
 
 
 def _read_stdin(limit: int) -> str:

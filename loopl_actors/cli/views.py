@@ -61,7 +61,7 @@ class View(ABC):
         else:
             self._reported.pop(use.id, None)
             result = event.result
-            text = formatting.brief(f"{use.name}: {result.content}")
+            text = formatting.brief(f"{use.name}: {formatting.content(result)}")
             line = f"{indent}{formatting.mark(result)} {text}"
             self.screen.say(line, "dim" if result.status == "success" else "red")
         names = ", ".join(dict.fromkeys(each.name for each in self._running.values()))

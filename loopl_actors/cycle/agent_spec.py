@@ -7,8 +7,17 @@ import msgspec
 from loopl_actors.protocol.config import AgentConfig, Budget, LoopDetector, Window
 from loopl_actors.protocol.content import Message, ToolSpec
 from loopl_actors.protocol.hooks import Hook, HookEvent
+from loopl_actors.protocol.model import DEFAULT_MODEL
 from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.tool import SubAgent, Tool
+
+
+class ModelSpec(msgspec.Struct, frozen=True):
+    """What the cycle knows of a model."""
+
+    context_length: int = 8192
+    vision: bool = False
+    takes_hints: bool = False
 
 
 class AgentSpec(msgspec.Struct, frozen=True):
@@ -25,8 +34,9 @@ class AgentSpec(msgspec.Struct, frozen=True):
     hooks: Mapping[type[HookEvent], tuple[Hook, ...]] = {}
     durable: bool = False
     state_path: str | None = None
-    context_length: int = 8192
-    takes_hints: bool = False
+    models: Mapping[str, ModelSpec] = msgspec.field(
+        default_factory=lambda: {DEFAULT_MODEL: ModelSpec()}
+    )
     pure_manager: Callable[[Window], Sequence[Message]] | None = None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from loopl_actors.cycle import call_table, queue, results, run_table
+from loopl_actors.cycle import call_table, images, queue, results, run_table
 from loopl_actors.cycle.effects import Answer
 from loopl_actors.cycle.inputs import Interrupt, OutOfTime, ScheduleChange, Submit, Wake
 from loopl_actors.cycle.state import State
@@ -17,7 +17,7 @@ from loopl_actors.protocol.commands import Decide, ReplaceMessages, Stop
 from loopl_actors.protocol.config import RunOptions
 from loopl_actors.protocol.content import history_fault
 from loopl_actors.protocol.copies import detached
-from loopl_actors.protocol.errors import RefusedError
+from loopl_actors.protocol.errors import NoVisionError, RefusedError
 from loopl_actors.protocol.records import QueuedRun, RunSpec, Stage
 from loopl_actors.protocol.result import AgentResult
 
@@ -33,7 +33,8 @@ def submit(ctx: StepContext, message: Submit) -> None:
     wake(ctx, Wake())
     woken = [queued.spec for queued in conversation.queue[:1] if not queued.progress.ending]
     host = run.spec if run else next(iter(woken), None)
-    steers = bool(host and message.if_busy == "steer" and _can_steer(spec, host))
+    steers = bool(host and message.if_busy == "steer" and _can_steer(ctx, spec, host))
+    spec = images.store_prompt(ctx.writes, spec)
     conversation.queue += (QueuedRun(spec, steers=steers),)
     ctx.writes.append(records.AddRun(spec))
     ctx.emit(events.Accepted(spec.sub_agent), spec)
@@ -48,6 +49,13 @@ def _refusal(ctx: StepContext, message: Submit) -> AgentResult | None:
     if unknown := [name for name in spec.tools or () if name not in conversation.agent.tools]:
         known = list(conversation.agent.tools)
         return results.refused("unknown_tool", f"it names {unknown}, but the tools are {known}")
+    if (model := conversation.agent.models.get(spec.model_name)) is None:
+        return results.unknown_model(spec.model_name, conversation.agent.models)
+    if spec.images and not model.vision:
+        return results.no_vision(NoVisionError())
+    if (count := len(spec.images or ())) > limits.max_images:
+        why = f"it has {count} images, and max_images is {limits.max_images}; send fewer"
+        return results.refused("too_large", why)
     if (conversation.run or conversation.queue) and message.if_busy == "reject":
         return results.refused("busy", "the conversation is busy; wait, or use if_busy='queue'")
     full = len(conversation.queue) >= limits.max_queued_prompts
@@ -57,9 +65,12 @@ def _refusal(ctx: StepContext, message: Submit) -> AgentResult | None:
     return None
 
 
-def _can_steer(guest: RunSpec, host: RunSpec) -> bool:
+def _can_steer(ctx: StepContext, guest: RunSpec, host: RunSpec) -> bool:
     """A prompt may join a run only if both have the same context, and no setting differs."""
-    names = {*RunOptions.__struct_fields__, "output_schema"} - {"priority"}
+    names = {*RunOptions.__struct_fields__, "output_schema"} - {"priority", "images"}
+    model = ctx.conversation.agent.models.get(host.model_name)
+    if guest.images and not (model and model.vision):
+        return False
     agrees = all(getattr(guest, name) in (None, getattr(host, name)) for name in names)
     return guest.text is not None and guest.context == host.context and agrees
 
@@ -135,6 +146,7 @@ def replace_messages(ctx: StepContext, command: ReplaceMessages) -> None:
         error = RefusedError(f"the messages were not replaced: {fault}")
         ctx.effects.append(Answer(command, Refused(command, error)))
         return
+    messages = images.store_messages(ctx.writes, messages)
     # The window may hold clipped or summarised messages, which are no part of the history.
     shown = set(map(encode, conversation.window))
     new = tuple(message for message in messages if encode(message) not in shown)

@@ -15,7 +15,7 @@ from loopl_actors.protocol.config import Window
 from loopl_actors.protocol.content import Message, ToolUse
 from loopl_actors.protocol.events import Event, RunRef
 from loopl_actors.protocol.hooks import Hook, HookEvent
-from loopl_actors.protocol.model import ModelRequest
+from loopl_actors.protocol.model import DEFAULT_MODEL, ModelRequest
 from loopl_actors.protocol.records import RunSpec, Write
 from loopl_actors.protocol.search import IndexHistory
 from loopl_actors.protocol.tool import Tool
@@ -33,7 +33,10 @@ class Start(msgspec.Struct, frozen=True):
 
 
 class CallModel(Start, frozen=True):
+    """`images` are the ids of those in the request whose bytes have to be read from the store."""
+
     request: ModelRequest
+    images: tuple[str, ...] = ()
 
 
 class ReduceContext(Start, frozen=True):
@@ -96,9 +99,11 @@ class Cancel(msgspec.Struct, frozen=True):
 
 
 class Prepare(msgspec.Struct, frozen=True):
-    """Tell the model how the next request will start."""
+    """Tell a model how the next request will start. `images` is as in `CallModel`."""
 
     request: ModelRequest
+    images: tuple[str, ...] = ()
+    model: str = DEFAULT_MODEL
 
 
 class Answer(msgspec.Struct, frozen=True):

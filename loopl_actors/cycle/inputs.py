@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from loopl_actors.protocol.commands import Command, Decide, IfBusy, ReplaceMessages, Stop
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.hooks import HookEvent
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.records import RunSpec, StateChange, StoredSchedule
 from loopl_actors.protocol.result import AgentResult, Metrics
 
@@ -107,6 +108,7 @@ class ToolDone(Reply, frozen=True):
     failed: bool = False
     error: BaseException | None = None
     spent: Metrics | None = None
+    images: tuple[Image, ...] = ()
     changes: tuple[StateChange, ...] = ()
 
 

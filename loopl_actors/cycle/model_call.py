@@ -30,7 +30,7 @@ def on_before(ctx: StepContext, done: HooksDone[hooks.BeforeModelCallEvent]) -> 
 
 
 def call(ctx: StepContext) -> Start:
-    return CallModel(ctx.new_job(), ctx.run.spec, ctx.run.request)
+    return CallModel(ctx.new_job(), ctx.run.spec, *ctx.outgoing(ctx.run.request))
 
 
 def on_streamed(ctx: StepContext, message: Streamed[StreamEvent | Loading]) -> Outcome | None:
@@ -88,7 +88,8 @@ def _responded(ctx: StepContext, stop_reason: StopReason) -> None:
         progress.timed_s += duration
     if usage and usage.input_tokens:
         size = run.config.size + conversation.size
-        conversation.estimate = tokens.calibrate(conversation.estimate, size, usage.input_tokens)
+        new = tokens.calibrate(conversation.estimate, size, usage.input_tokens, ctx.image_tokens())
+        conversation.estimates = {**conversation.estimates, run.spec.model_name: new}
     ctx.emit(events.ModelResponded(stop_reason, usage, duration))
 
 
@@ -161,7 +162,9 @@ def _on_error(ctx: StepContext, error: BaseException) -> Outcome:
     most, rejected = ctx.config.retry.max_attempts, isinstance(error, errors.RequestRejectedError)
     if isinstance(error, errors.ContextWindowOverflowError):
         return "too large"
-    if isinstance(error, errors.ModelUnavailableError) and not rejected:
+    if isinstance(error, errors.NoVisionError):
+        ctx.withdraw(results.no_vision(error), error)
+    elif isinstance(error, errors.ModelUnavailableError) and not rejected:
         ctx.end(results.outage("model_error", "The model failed", error), error)
     elif not isinstance(error, errors.ModelThrottledError):
         ctx.end(results.failed("model_error", "The model failed", error), error)

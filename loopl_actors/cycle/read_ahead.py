@@ -3,7 +3,6 @@
 from msgspec.structs import replace
 
 from loopl_actors.cycle import reduction
-from loopl_actors.cycle.effects import Prepare
 from loopl_actors.cycle.linked_list import unroll
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.cycle.tokens import size_of
@@ -20,6 +19,9 @@ def after_run(ctx: StepContext) -> None:
         return
     limit, added = ctx.window_limit(), sum(map(size_of, unroll(run.added)))
     expected = min(added * conversation.estimate.rate, limit * MOST_EXPECTED)
-    if (manager := conversation.agent.pure_manager) and ctx.window_tokens() + expected > limit:
+    # The next prompt may choose a model that has room for more.
+    longest = max(model.context_length for model in conversation.agent.models.values())
+    manager = conversation.agent.pure_manager if ctx.model.context_length == longest else None
+    if manager and ctx.window_tokens() + expected > limit:
         reduction.take_if_smaller(ctx, tuple(manager(reduction.window_of(ctx, limit))))
-    ctx.effects.append(Prepare(replace(ctx.request(), output_schema=None)))
+    ctx.hint(replace(ctx.request(), output_schema=None, needs_vision=False))

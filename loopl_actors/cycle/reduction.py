@@ -5,7 +5,7 @@ from loopl_actors.cycle.effects import ReduceContext, Start
 from loopl_actors.cycle.inputs import Reduced
 from loopl_actors.cycle.state import Outcome
 from loopl_actors.cycle.step_context import StepContext
-from loopl_actors.cycle.tokens import size_of
+from loopl_actors.cycle.tokens import image_tokens, size_of
 from loopl_actors.protocol.config import Window
 from loopl_actors.protocol.content import Message, history_fault
 from loopl_actors.protocol.events import ContextReduced
@@ -24,15 +24,15 @@ def reduce(ctx: StepContext) -> Start:
 
 def window_of(ctx: StepContext, limit: int) -> Window:
     conversation, rate = ctx.conversation, ctx.conversation.estimate.rate
-    hinted = recall.hinter(ctx)
+    hinted, sees = recall.hinter(ctx), ctx.model.vision
     return Window(
         conversation.window,
         conversation.pinned,
         limit,
-        lambda m: size_of(hinted(m)) * rate,
+        lambda m: size_of(hinted(m)) * rate + (image_tokens(m) if sees else 0),
         ctx.run.error is not None,
         conversation.id,
-        conversation.agent.context_length,
+        ctx.model.context_length,
     )
 
 
@@ -54,10 +54,7 @@ def on_reduced(ctx: StepContext, reply: Reduced) -> Outcome:
     if error is not None:
         ctx.end(results.failed("manager_error", "The conversation manager failed", error), error)
     elif not take_if_smaller(ctx, reply.messages) and run.error is not None:
-        ctx.end(results.OVERFLOW, run.error)
-        if run.progress.cycles == 1 and run.spec.text is not None:
-            # A prompt that can never fit should not cost the conversation its window.
-            ctx.set_window(*run.origin)
+        ctx.withdraw(results.OVERFLOW, run.error)
     run.reduced = conversation.window
     return "done"
 

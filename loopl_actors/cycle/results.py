@@ -1,5 +1,6 @@
 """Every way that a run can end short of an answer: a reason for code, a summary for a person."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -100,3 +101,19 @@ def hooks_refusal(done: HooksDone[Any], cancel: bool | str = False) -> AgentResu
 
 def refused(reason: str, why: str) -> AgentResult:
     return AgentResult("failed", reason, f"The prompt was refused: {why}.")
+
+
+def no_vision(error: BaseException) -> AgentResult:
+    return refused("no_vision", f"{error}; leave the images out, or choose a model that can see")
+
+
+def unknown_model(name: str, known: Iterable[str]) -> AgentResult:
+    return refused("unknown_model", f"it names the model {name!r}, but there are {list(known)}")
+
+
+def model_gone(name: str) -> AgentResult:
+    summary = (
+        f"The run needs the model {name!r}, which this agent does not have. It is kept: "
+        "start an agent that has a model of that name and send Resume, or send Stop."
+    )
+    return AgentResult("failed", "unknown_model", summary, suspended=True)

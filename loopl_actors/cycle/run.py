@@ -5,14 +5,15 @@ A cycle is one model call together with the tool calls that it asks for.
 
 from msgspec.structs import replace
 
-from loopl_actors.cycle import budget, queue, read_ahead, recall, results, tool_batch
+from loopl_actors.cycle import budget, images, queue, read_ahead, recall, results, tool_batch
 from loopl_actors.cycle.effects import Cancel, Start, StartTimer
 from loopl_actors.cycle.inputs import HooksDone, Interrupt, OutOfTime, Restart
 from loopl_actors.cycle.linked_list import Link, unroll
 from loopl_actors.cycle.state import Outcome, State
 from loopl_actors.cycle.step_context import StepContext
-from loopl_actors.protocol import events, hooks, records
+from loopl_actors.protocol import events, hooks, records, vision
 from loopl_actors.protocol.content import Message, TextBlock
+from loopl_actors.protocol.errors import NoVisionError
 from loopl_actors.protocol.records import Progress, QueuedRun, RunSpec
 from loopl_actors.protocol.result import AgentResult
 
@@ -47,7 +48,7 @@ def _recover(ctx: StepContext) -> None:
 
 def _open(ctx: StepContext, spec: RunSpec, text: str | None) -> Start:
     ctx.run.opened += (spec,)
-    messages = [] if text is None else [Message("user", [TextBlock(text)])]
+    messages = [] if text is None else [Message("user", [*(spec.images or ()), TextBlock(text)])]
     return ctx.hooks(hooks.BeforeInvocationEvent(messages), spec)
 
 
@@ -68,12 +69,17 @@ def on_opened(ctx: StepContext, done: HooksDone[hooks.BeforeInvocationEvent]) ->
 
 
 def _keep_only_what_passed(ctx: StepContext, messages: list[Message]) -> RunSpec:
-    """The prompt that was opened last. If its hooks took text out of it, so does the store."""
-    *earlier, spec = ctx.run.opened
-    if spec.text is None or any(spec.text in message.text for message in messages):
+    """The prompt that was opened last. What its hooks took out of it also leaves the store."""
+    *earlier, given = ctx.run.opened
+    spec = given
+    if spec.text is not None and not any(spec.text in message.text for message in messages):
+        said = [message.text for message in messages if message.role == "user"]
+        spec = replace(spec, text="\n".join(said) or None)
+    if spec.images and not set(spec.images) <= (shown := set(vision.images_in(messages))):
+        kept = [image for image in spec.images if image in shown]
+        spec = images.store_prompt(ctx.writes, replace(spec, images=kept))
+    if spec is given:
         return spec
-    said = [message.text for message in messages if message.role == "user"]
-    spec = replace(spec, text="\n".join(said) or None)
     ctx.run.opened = (*earlier, spec)
     ctx.writes.append(records.SaveSpec(spec))
     return spec
@@ -135,6 +141,8 @@ def prepare(ctx: StepContext) -> Outcome:
     """Decide what has to happen before the next model call, and count a new cycle."""
     run, progress = ctx.run, ctx.run.progress
     between_cycles = progress.cycles == run.finished_cycles
+    if run.spec.model_name not in ctx.conversation.agent.models:
+        ctx.end(results.model_gone(run.spec.model_name))
     if ctx.ending:
         return "ending"
     limit = budget.exhausted(run.config.budget, progress)
@@ -146,6 +154,9 @@ def prepare(ctx: StepContext) -> Outcome:
     if between_cycles:
         progress.cycles, run.throttles = progress.cycles + 1, 0
         ctx.emit(events.CycleStarted(progress.cycles))
+    if not ctx.model.vision and any(spec.images for spec in run.opened):
+        ctx.withdraw(results.no_vision(NoVisionError()))
+        return "ending"
     run.error = None
     uncut = ctx.conversation.window is not run.reduced
     if uncut and ctx.window_tokens() > ctx.window_limit():

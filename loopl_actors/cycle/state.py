@@ -10,10 +10,10 @@ from loopl_actors.cycle.agent_spec import AgentSpec, RunConfig
 from loopl_actors.cycle.assembler import PartialMessage
 from loopl_actors.cycle.linked_list import Link
 from loopl_actors.cycle.loop_detector import Streaks
-from loopl_actors.cycle.tokens import size_of
+from loopl_actors.cycle.tokens import image_tokens, size_of
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.hooks import ModelStopResponse
-from loopl_actors.protocol.model import ModelRequest
+from loopl_actors.protocol.model import DEFAULT_MODEL, ModelRequest
 from loopl_actors.protocol.records import (
     Call,
     Progress,
@@ -138,7 +138,9 @@ class Conversation(msgspec.Struct):
     window: tuple[Message, ...] = ()
     size: int = 0
     pinned: tuple[int, ...] = ()
-    estimate: TokenEstimate = TokenEstimate()
+    # What the window's images cost a model that sees them, and the estimate of each model.
+    image_tokens: int = 0
+    estimates: Mapping[str, TokenEstimate] = {}
     # The calls of the window's last message, until their results are appended.
     calls: list[Call] = []
     # What its tools keep in `ToolContext.state`. It is replaced, and never changed in place.
@@ -150,6 +152,12 @@ class Conversation(msgspec.Struct):
     dormant: bool = False
     # What a suspended run had added before it was suspended.
     added: tuple[Message, ...] = ()
+
+    @property
+    def estimate(self) -> TokenEstimate:
+        """That of the current run's model."""
+        name = self.run.spec.model_name if self.run else DEFAULT_MODEL
+        return self.estimates.get(name) or TokenEstimate()
 
     def active(self) -> list[RunSpec]:
         """The prompts that will end without another command."""
@@ -181,7 +189,8 @@ def restore(name: str, agent: AgentSpec, snapshot: Snapshot, nonce: str) -> Conv
         window=snapshot.window,
         size=sum(map(size_of, snapshot.window)),
         pinned=snapshot.pinned,
-        estimate=snapshot.estimate,
+        image_tokens=sum(map(image_tokens, snapshot.window)),
+        estimates={DEFAULT_MODEL: snapshot.estimate, **snapshot.named_estimates},
         calls=[snapshot.calls.get(index, Call(use)) for index, use in enumerate(uses)],
         tool_state=snapshot.tool_state,
         queue=snapshot.queue,

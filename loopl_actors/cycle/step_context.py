@@ -5,12 +5,13 @@ from typing import Any
 
 from msgspec.structs import force_setattr, replace
 
-from loopl_actors.cycle import results, tokens
-from loopl_actors.cycle.effects import Cancel, Commit, Effect, RunHooks, Start
+from loopl_actors.cycle import images, results, tokens
+from loopl_actors.cycle.agent_spec import ModelSpec
+from loopl_actors.cycle.effects import Cancel, Commit, Effect, Prepare, RunHooks, Start
 from loopl_actors.cycle.inputs import HooksDone, Input
 from loopl_actors.cycle.linked_list import Link
 from loopl_actors.cycle.state import Conversation, Run, State
-from loopl_actors.protocol import events, records
+from loopl_actors.protocol import events, records, vision
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.hooks import (
     BeforeModelCallEvent,
@@ -18,7 +19,7 @@ from loopl_actors.protocol.hooks import (
     HookEvent,
     MessageAddedEvent,
 )
-from loopl_actors.protocol.model import ModelRequest, Priority
+from loopl_actors.protocol.model import DEFAULT_MODEL, ModelRequest, Priority
 from loopl_actors.protocol.records import Call, RunSpec
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.stream import StopReason
@@ -46,7 +47,9 @@ class StepContext:
         conversation = self.conversation
         if not self.writes:
             return conversation, tuple(self.effects)
-        self.writes.append(records.SaveWindowState(conversation.pinned, conversation.estimate))
+        named = dict(conversation.estimates)
+        default = named.pop(DEFAULT_MODEL, None) or records.TokenEstimate()
+        self.writes.append(records.SaveWindowState(conversation.pinned, default, named))
         if conversation.run:
             self.save_progress()
         return conversation, (Commit(tuple(self.writes)), *self.effects)
@@ -84,6 +87,12 @@ class StepContext:
             stop_reason = ending.stop_reason or self.run.stop_reason
             self.run.progress.ending = replace(ending, stop_reason=stop_reason, text=self.run.text)
             self.run.cause = cause
+
+    def withdraw(self, ending: AgentResult, cause: BaseException | None = None) -> None:
+        """End a run that the model cannot take. If it has only begun, put the window back."""
+        self.end(ending, cause)
+        if self.run.progress.cycles == 1 and self.run.spec.text is not None:
+            self.set_window(*self.run.origin)
 
     def answer(self, text: str, stop_reason: StopReason) -> None:
         """Take a text as the run's answer. That is its ending, unless an output check is due."""
@@ -128,7 +137,7 @@ class StepContext:
 
     def start(self, job: Start, state: State) -> None:
         """Ask for a job, and enter the state of waiting for it. Empty hooks reply in this step."""
-        detail = ""
+        detail = (job.spec.model or "") if state is State.CALLING_MODEL else ""
         if isinstance(job, RunHooks):
             # Testing for approval, and checking the arguments before it, is user code too.
             tool = job.event.selected_tool if isinstance(job.event, BeforeToolCallEvent) else None
@@ -146,6 +155,9 @@ class StepContext:
     def append(self, message: Message, sender: RunSpec | None = None) -> None:
         """Add a message to the history and the window. `sender` is a prompt that steers the run."""
         conversation, run = self.conversation, self.run
+        if cost := tokens.image_tokens(message):
+            conversation.image_tokens += cost
+            (message,) = images.store_messages(self.writes, (message,))
         conversation.window += (message,)
         conversation.size += tokens.size_of(message)
         conversation.calls = [Call(use) for use in message.tool_uses]
@@ -155,30 +167,41 @@ class StepContext:
             run.unannounced += ((message, sender or run.spec),)
         run.added = Link(message, run.added)
         if self.window_tokens() > self.window_limit():
-            context_length = conversation.agent.context_length
-            self.emit(events.ContextPressure(self.request_tokens(), context_length))
+            self.emit(events.ContextPressure(self.request_tokens(), self.model.context_length))
 
     def set_window(self, messages: tuple[Message, ...], pinned: tuple[int, ...]) -> None:
+        messages = images.store_messages(self.writes, messages)
         self.conversation.window, self.conversation.pinned = messages, pinned
+        self.conversation.image_tokens = sum(map(tokens.image_tokens, messages))
         self.conversation.size = sum(map(tokens.size_of, messages))
         self.writes.append(records.SetWindow(messages))
 
+    @property
+    def model(self) -> ModelSpec:
+        """The run's model. If the agent has none of that name, the run makes no model call."""
+        models = self.conversation.agent.models
+        return models.get(self.run.spec.model_name) or models[DEFAULT_MODEL]
+
+    def image_tokens(self) -> int:
+        cost = self.conversation.image_tokens
+        return cost if cost and self.model.vision else 0
+
     def window_tokens(self) -> float:
-        return self.conversation.size * self.conversation.estimate.rate
+        return self.conversation.size * self.conversation.estimate.rate + self.image_tokens()
 
     def request_tokens(self) -> int:
         size = self.run.config.size + self.conversation.size
-        return tokens.tokens_in(self.conversation.estimate, size)
+        return tokens.tokens_in(self.conversation.estimate, size) + self.image_tokens()
 
     def window_limit(self) -> int:
-        estimate, agent = self.conversation.estimate, self.conversation.agent
-        return tokens.window_limit(estimate, self.run.config.size, agent.context_length)
+        estimate, length = self.conversation.estimate, self.model.context_length
+        return tokens.window_limit(estimate, self.run.config.size, length)
 
     @property
     def may_hint(self) -> bool:
         """A hook may redact the request, so the model gets nothing that has not passed it."""
         hooked = BeforeModelCallEvent in self.run.config.hooks
-        return self.conversation.agent.takes_hints and not hooked
+        return self.model.takes_hints and not hooked
 
     def priority(self) -> Priority:
         """The run's own, unless an interactive prompt has joined it or waits behind it."""
@@ -197,4 +220,18 @@ class StepContext:
             conversation.agent.state_path,
             self.config.limits.max_reply_chars,
             self.priority(),
+            needs_vision=any(spec.images for spec in self.run.opened),
         )
+
+    def outgoing(self, request: ModelRequest) -> tuple[ModelRequest, tuple[str, ...]]:
+        """A request as the model takes it, and the ids of the images to read from the store."""
+        if not (self.conversation.image_tokens or BeforeModelCallEvent in self.run.config.hooks):
+            return request, ()
+        if not self.model.vision:
+            return vision.text_only(replace(request, needs_vision=False)), ()
+        shown = vision.images_in(request.messages)
+        return request, tuple(dict.fromkeys(image.id for image in shown if image.data is None))
+
+    def hint(self, request: ModelRequest) -> None:
+        """Tell the model how the next request will start. Call it only if `may_hint`."""
+        self.effects.append(Prepare(*self.outgoing(request), self.run.spec.model_name))

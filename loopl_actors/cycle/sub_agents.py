@@ -34,6 +34,7 @@ def delegate(ctx: StepContext, job: str, tool: Tool, call: Call) -> Delegate:
         system_prompt=agent.system_prompt,
         context=run.spec.context,
         priority=ctx.priority(),
+        model=run.spec.model if agent.model is None else agent.model,
         lineage=Lineage(parent, (*_path(ctx), tool.name), run.config.denied),
     )
     return Delegate(job, run.spec, call.use, call.child.conversation, child, tool.timeout)

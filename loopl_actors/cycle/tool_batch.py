@@ -1,7 +1,7 @@
 """The phases that deal with all the calls of one reply: which may start, and their results."""
 
 from loopl_actors.cycle import call_table, loop_detector, recall, results, tool_call
-from loopl_actors.cycle.effects import Prepare, Start
+from loopl_actors.cycle.effects import Start
 from loopl_actors.cycle.inputs import Begin, HooksDone, Interrupt, Refuse
 from loopl_actors.cycle.state import Outcome, State
 from loopl_actors.cycle.step_context import StepContext
@@ -39,7 +39,7 @@ def on_before(ctx: StepContext, done: HooksDone[hooks.BeforeToolsEvent]) -> Outc
         send_all(ctx, Refuse(f"Not run: one reply may make at most {most} calls."), first=most)
     ctx.enter(State.RUNNING_TOOLS)
     if ctx.may_hint:
-        ctx.effects.append(Prepare(ctx.request()))
+        ctx.hint(ctx.request())
     return "done"
 
 

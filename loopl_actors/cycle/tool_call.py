@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from loopl_actors.cycle import inputs, sub_agents, tool_state
+from loopl_actors.cycle import images, inputs, sub_agents, tool_state
 from loopl_actors.cycle.effects import Cancel, RunTool, Start, StartTimer, StopChild
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, hooks
@@ -203,7 +203,9 @@ def on_progress(call: CallContext, message: inputs.Streamed[events.ToolProgress]
 
 def on_done(call: CallContext, message: inputs.ToolDone) -> Outcome:
     use = call.record.use
-    result = ToolResult(use.id, message.content, "error" if message.failed else "success")
+    result = ToolResult(
+        use.id, message.content, "error" if message.failed else "success", message.images
+    )
     call.update(child=None, spent=message.spent, result=result, changes=message.changes)
     call.exception = message.error
     return "returned"
@@ -296,6 +298,10 @@ def finish(call: CallContext) -> None:
     if limits.max_result_chars < min(len(whole), limits.max_stored_result_chars):
         stored = clip(whole, limits.max_stored_result_chars)
         ctx.writes.append(SaveResult(record.use.id, record.use.name, stored))
-    result = ToolResult(record.use.id, content, record.result.status)
+    shown, most = record.result.images, limits.max_images
+    if len(shown) > most:
+        content += f"\n[Only the first {most} of {len(shown)} images are shown.]"
+    result = ToolResult(record.use.id, content, record.result.status, shown[:most])
+    result = images.store_result(ctx.writes, result)
     call.set(Call(record.use, Stage.DONE, result=result))
     ctx.emit(events.ToolFinished(record.use, result))

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.stream import Metadata, Usage
+from loopl_actors.protocol.vision import text_only
 
 
 def read(
@@ -105,6 +106,15 @@ class ModelAdapter:
     def context_length(self) -> int:
         """Read afresh, since a model may learn only as it loads that its context is shorter."""
         return getattr(self.model, "context_length", Model.context_length)
+
+    @property
+    def vision(self) -> bool:
+        """Read afresh too, since a model may learn only from its server or its files."""
+        return bool(getattr(self.model, "vision", False))
+
+    def suited(self, request: ModelRequest) -> ModelRequest:
+        """The request, with notes for its images if the model cannot see. See `text_only`."""
+        return request if self.vision else text_only(request)
 
     def call(self, method: Literal["open", "prepare", "forget", "close"], *args: object) -> Any:
         """Call one of the optional methods, if the model has it."""

@@ -61,6 +61,11 @@ class FallbackModel(Model):
         """That of the model that answered last, so a small one cuts no window until it is used."""
         return self._current.context_length
 
+    @property
+    def vision(self) -> bool:  # type: ignore[override]
+        """The first model's. A later one that cannot see is not asked about a prompt's image."""
+        return self._choices[0].vision
+
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
         first, errors = self._choices[0], dict[_Choice, LooplError]()
         cause = ""
@@ -68,7 +73,8 @@ class FallbackModel(Model):
             if errors or choice is not first:
                 yield Fallback(choice.name, cause or first.cause)
             try:
-                async with contextlib.aclosing(events_of(choice.model, request)) as events:
+                reply = events_of(choice.model, choice.suited(request))
+                async with contextlib.aclosing(reply) as events:
                     async for event in events:
                         yield event
             except ContextWindowOverflowError:
@@ -121,7 +127,7 @@ class FallbackModel(Model):
             opened.pop_all()
 
     def prepare(self, request: ModelRequest) -> None:
-        self._current.call("prepare", request)
+        self._current.call("prepare", self._current.suited(request))
 
     def forget(self, conversation: str, store: str | None) -> None:
         self._call_all("forget", conversation, store)

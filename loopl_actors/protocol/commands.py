@@ -13,6 +13,7 @@ from msgspec.structs import force_setattr
 from loopl_actors.protocol.config import RunOptions, require_positive
 from loopl_actors.protocol.content import Message, checked, clean, new_id
 from loopl_actors.protocol.hooks import Hook
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import Priority
 from loopl_actors.protocol.times import Cursor, seconds
 from loopl_actors.protocol.timing import Missed, Timing, check_interval, plain_cron, zone_name
@@ -91,6 +92,13 @@ class Prompt(Command, RunOptions, frozen=True):
         for name in ("text", "system_prompt"):
             if (text := getattr(self, name)) is not None:
                 force_setattr(self, name, clean(text))
+        listed = isinstance(self.images, list | tuple)
+        if self.images is not None and not (listed and all(type(i) is Image for i in self.images)):
+            raise TypeError("images must be a list of Image, such as [Image.open(path)]")
+        if self.images and self.text is None:
+            raise ValueError("a prompt with images needs a text, such as a question about them")
+        if not isinstance(self.model, str | None):
+            raise TypeError("model must be a name; give the agent models={name: model}")
         self._check(conversation=str, run_id=str, if_busy=IfBusy, **_OPTION_TYPES)
 
 
@@ -240,6 +248,17 @@ class GetState(Command, frozen=True):
 
     conversation: str = "default"
     reply_to: Recipient | None = None
+
+
+class GetImage(Command, frozen=True):
+    """The stored image with this `id`, with its `data`. Answer: `Image`."""
+
+    id: str
+    reply_to: Recipient | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check(id=str)
 
 
 class ReplaceMessages(Command, frozen=True):

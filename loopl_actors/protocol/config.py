@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.protocol.content import MAX_DEPTH, Message
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import MAX_REPLY_CHARS, Model, Priority
 
 
@@ -44,7 +45,8 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
     """The keywords of a prompt that are stored with its run. A new one is declared only here.
 
     `budget` and `system_prompt` replace the supervisor's, and `tools` narrows its tools by name.
-    `context` is JSON for tools and hooks, which the model never sees.
+    `context` is JSON for tools and hooks, which the model never sees. `model` names one of the
+    supervisor's `models`, and `images` are shown with the text.
     """
 
     budget: Budget | None = None
@@ -52,6 +54,8 @@ class RunOptions(msgspec.Struct, frozen=True, kw_only=True):
     tools: Sequence[str] | None = None
     context: Any = None
     priority: Priority = "interactive"
+    model: str | None = None
+    images: Sequence[Image] | None = None
 
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in RunOptions.__struct_fields__}
@@ -95,6 +99,7 @@ class Limits(Settings, frozen=True):
     threads: int = 32
     max_abandoned_threads: int = 64
     max_restarts: int = 10
+    max_images: int = 100
     max_state_bytes: int = 100_000
 
     def __post_init__(self) -> None:

@@ -9,6 +9,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec.structs import force_setattr
 
+from loopl_actors.protocol.image import Image
+
 # Far enough below the recursion limit that any thread can encode, decode and compare such data.
 MAX_DEPTH = 200
 # Controls other than tab and newline, line separators, direction overrides and lone surrogates.
@@ -132,9 +134,11 @@ class ToolResult(msgspec.Struct, frozen=True, tag="tool_result"):
     tool_use_id: str
     content: str
     status: Literal["success", "error"] = "success"
+    images: Sequence[Image] = ()
 
     def __post_init__(self) -> None:
         force_setattr(self, "content", clean(self.content))
+        force_setattr(self, "images", tuple(self.images))
 
     @property
     def marked(self) -> str:
@@ -143,7 +147,7 @@ class ToolResult(msgspec.Struct, frozen=True, tag="tool_result"):
         return f"Error: {self.content}" if unmarked else self.content
 
 
-Block = TextBlock | ReasoningBlock | ToolUse | ToolResult
+Block = TextBlock | ReasoningBlock | ToolUse | ToolResult | Image
 
 
 class Message(msgspec.Struct, frozen=True):
@@ -175,6 +179,17 @@ class Message(msgspec.Struct, frozen=True):
     @property
     def tool_results(self) -> tuple[ToolResult, ...]:
         return tuple(block for block in self.content if isinstance(block, ToolResult))
+
+    @property
+    def images(self) -> tuple[Image, ...]:
+        """Its own and those of its results."""
+        found: tuple[Image, ...] = ()
+        for block in self.content:
+            if isinstance(block, ToolResult):
+                found += tuple(block.images)
+            elif isinstance(block, Image):
+                found += (block,)
+        return found
 
 
 class StoredMessage(Message, frozen=True, eq=False):
@@ -234,6 +249,8 @@ def history_fault(messages: Sequence[Message]) -> str | None:
         asked = [use.id for use in message.tool_uses]
         if asked if message.role == "user" else answered:
             return f"message {index} has the wrong role: the assistant calls, the user has results"
+        if message.role == "assistant" and message.images:
+            return f"message {index} is the assistant's, and only the user's can hold an image"
     if asked:
         return f"the calls {asked} of the last message have no results; add them or drop it"
     return None

@@ -48,6 +48,13 @@ class RequestRejectedError(ModelUnavailableError):
     """The model was reached, and will never take this request. The run is not suspended."""
 
 
+class NoVisionError(RequestRejectedError):
+    """The prompt has an image, and the model cannot see."""
+
+    def __init__(self, message: str = "the model cannot see images") -> None:
+        super().__init__(message)
+
+
 class StoreError(LooplError):
     """The store cannot be opened, read or written."""
 

@@ -139,7 +139,7 @@ class LoopWarning(Event, frozen=True):
 
 
 class StateChanged(Event, frozen=True):
-    """For subscribers that ask. In `RunningHooks`, `detail` names the hook event."""
+    """For subscribers that ask. `detail` names the hook event, or the model that a prompt chose."""
 
     state: str
     detail: str = ""

@@ -10,6 +10,8 @@ from loopl_actors.protocol.content import Message, ToolSpec
 from loopl_actors.protocol.stream import ModelEvent
 
 MAX_REPLY_CHARS = 4_000_000
+# The name of the model that an agent is started with, beside its named `models`.
+DEFAULT_MODEL = "default"
 
 Priority = Literal["interactive", "background"]
 """Interactive work goes first. Background work is slowed for it, but never stopped."""
@@ -21,7 +23,8 @@ class ModelRequest(msgspec.Struct, frozen=True):
     With `output_schema`, a reply that calls no tool must be JSON of that schema. `store` is the
     absolute path of the conversation's store file; without one, a model must keep nothing of the
     conversation on disk. A reply is cut at `max_reply_chars`, so a model that holds part of one
-    back need not read past that.
+    back need not read past that. With `needs_vision`, the prompt is about an image, so no note can
+    stand in for it.
     """
 
     conversation: str
@@ -32,12 +35,17 @@ class ModelRequest(msgspec.Struct, frozen=True):
     store: str | None = None
     max_reply_chars: int = MAX_REPLY_CHARS
     priority: Priority = "interactive"
+    needs_vision: bool = False
 
 
 class Model(ABC):
-    """Turns a request into stream events. Only `stream` has to be written."""
+    """Turns a request into stream events. Only `stream` has to be written.
+
+    Its requests hold images only if it has `vision`.
+    """
 
     context_length: int = 8192
+    vision: bool = False
 
     @abstractmethod
     def stream(self, request: ModelRequest) -> Iterator[ModelEvent] | AsyncIterator[ModelEvent]:

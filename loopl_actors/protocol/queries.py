@@ -12,6 +12,7 @@ from loopl_actors.protocol.answers import ConversationInfo, RunInfo
 from loopl_actors.protocol.commands import GetRuns, RunState
 from loopl_actors.protocol.content import Message, StoredMessage
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.records import Batch, Snapshot, StoredSchedule, Wait
 from loopl_actors.protocol.result import AgentResult
 
@@ -65,6 +66,12 @@ class ReadToolState(SlowQuery[dict[str, Any]], frozen=True):
     """What a conversation's tools keep in `ToolContext.state`."""
 
     conversation: str
+
+
+class ReadImages(SlowQuery[tuple[Image, ...]], frozen=True):
+    """The images with these ids, with their bytes. One that has been erased is left out."""
+
+    ids: tuple[str, ...]
 
 
 class FindRuns(SlowQuery[tuple[RunInfo, ...]], frozen=True):

@@ -13,6 +13,8 @@ from loopl_actors.protocol.commands import IfBusy
 from loopl_actors.protocol.config import RunOptions
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse, new_id
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
+from loopl_actors.protocol.image import Image
+from loopl_actors.protocol.model import DEFAULT_MODEL
 from loopl_actors.protocol.result import AgentResult, Metrics
 from loopl_actors.protocol.stream import Usage
 from loopl_actors.protocol.timing import Missed, Timing
@@ -33,6 +35,10 @@ class RunSpec(RunOptions, frozen=True, omit_defaults=True):
     text: str | None = None
     output_schema: dict[str, Any] | None = None
     lineage: Lineage | None = None
+
+    @property
+    def model_name(self) -> str:
+        return DEFAULT_MODEL if self.model is None else self.model
 
     @property
     def parent(self) -> RunRef | None:
@@ -172,12 +178,16 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     changes: tuple[StateChange, ...] = ()
 
 
-class TokenEstimate(msgspec.Struct, frozen=True):
-    """The last request's `tokens` and `size` in bytes, and the tokens that one more byte costs."""
+class TokenEstimate(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The last request's `tokens` and `size` in bytes, and the tokens that one more byte costs.
+
+    `image_tokens` is what its images were taken to cost, which `tokens` leaves out.
+    """
 
     tokens: int = 0
     size: int = 0
     rate: float = 0.3
+    image_tokens: int = 0
 
 
 class Snapshot(msgspec.Struct, frozen=True):
@@ -192,6 +202,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     added: tuple[Message, ...] = ()
     tool_state: dict[str, Any] = {}
     parked: str | None = None
+    named_estimates: dict[str, TokenEstimate] = {}
 
 
 class AddRun(msgspec.Struct, frozen=True):
@@ -223,6 +234,13 @@ class KeepMessages(msgspec.Struct, frozen=True):
     """Append to the history those of these messages that it does not hold."""
 
     messages: tuple[Message, ...]
+
+
+class KeepImages(msgspec.Struct, frozen=True):
+    """Store images that messages will name. With a `run_id`, they replace those of that prompt."""
+
+    images: tuple[Image, ...]
+    run_id: str = ""
 
 
 class SetWindow(msgspec.Struct, frozen=True):
@@ -291,9 +309,12 @@ class StoredSchedule(msgspec.Struct, frozen=True, omit_defaults=True):
     last_run_id: str | None = None
 
 
-class SaveWindowState(msgspec.Struct, frozen=True):
+class SaveWindowState(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`estimate` is for the default model, and `named_estimates` are for the others."""
+
     pinned: tuple[int, ...] = msgspec.field(name="task")
     estimate: TokenEstimate = msgspec.field(name="gauge")
+    named_estimates: dict[str, TokenEstimate] = {}
 
 
 Write = (
@@ -303,6 +324,7 @@ Write = (
     | EndRun
     | AddMessage
     | KeepMessages
+    | KeepImages
     | SetWindow
     | SaveCall
     | SaveResult

@@ -72,6 +72,7 @@ class SubAgent:
     system_prompt: str
     tools: Sequence[Tool]
     budget: Budget
+    model: str | None = None
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,6 +4,7 @@ import contextlib
 
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.search import history_of
+from loopl_actors.storage import images
 from loopl_actors.storage.interface import Connection
 from loopl_actors.storage.search.updates import erase_some
 
@@ -40,6 +41,8 @@ def delete_some(db: Connection, left: list[str]) -> list[str]:
                 while room > 0 and (row := rows.fetchone()):
                     last, room = row[0], room - row[1] - ROW_BYTES
             db.execute(f"DELETE {its_rows} AND {key} <= ?", (name, last))
+        while room > 0 and (freed := images.release_one(db, name)) is not None:
+            room -= freed + ROW_BYTES
         if room > 0:
             db.execute("DELETE FROM conversations WHERE id = ?", (left.pop(),))
             room -= CONVERSATION_BYTES

@@ -18,9 +18,11 @@ from loopl_actors.protocol.answers import ConversationInfo, RunInfo
 from loopl_actors.protocol.commands import RunState
 from loopl_actors.protocol.content import Message, StoredMessage
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.records import Call, Progress, RunSpec, Snapshot, Stage
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.times import Cursor
+from loopl_actors.storage import images
 from loopl_actors.storage.interface import Connection
 
 ALL = 2**62
@@ -81,6 +83,11 @@ def tool_state(query: queries.ReadToolState, db: Connection) -> dict[str, Any]:
 
 
 @answer.register
+def stored_images(query: queries.ReadImages, db: Connection) -> tuple[Image, ...]:
+    return images.read(db, query.ids)
+
+
+@answer.register
 def load(query: queries.Load, db: Connection) -> tuple[Snapshot | None, AgentResult | None]:
     snapshot = _snapshot(db, query.conversation) if query.with_snapshot else None
     return snapshot, None if query.run_id is None else _result(db, query.conversation, query.run_id)
@@ -104,9 +111,10 @@ def _snapshot(db: Connection, name: str) -> Snapshot:
             added = history(queries.ReadHistory(name, first, run_id=run.spec.run_id), db)
     messages, calls = window(queries.ReadWindow(name), db), _calls(db, name)
     kept = decode(found[2]) if found[2] else {}
-    return Snapshot(
+    snapshot = Snapshot(
         revision, messages, state.pinned, state.estimate, tuple(queue), calls, added, kept, found[3]
     )
+    return replace(snapshot, named_estimates=state.named_estimates)
 
 
 def _calls(db: Connection, name: str) -> dict[int, Call]:

@@ -10,9 +10,11 @@ from msgspec.json import decode, encode
 from msgspec.structs import replace
 
 from loopl_actors.protocol import records
-from loopl_actors.protocol.content import Message, ToolResult, ToolUse
+from loopl_actors.protocol.content import Block, Message, ToolResult, ToolUse
 from loopl_actors.protocol.errors import StoreError
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.output import json_in
+from loopl_actors.storage import images
 from loopl_actors.storage.interface import CommitResult, Connection
 from loopl_actors.storage.reads import lineage
 from loopl_actors.storage.search.updates import save_result
@@ -90,6 +92,8 @@ def _write(db: Connection, name: str, write: records.Write) -> None:
         case records.KeepMessages(messages):
             for message in [each for each in messages if not _in_history(db, name, each)]:
                 _append(db, name, None, message)
+        case records.KeepImages():
+            images.keep(db, name, write)
         case records.SetWindow(messages):
             sql = """INSERT INTO heads (conversation, head) VALUES (?, ?)
                 ON CONFLICT (conversation) DO UPDATE SET head = excluded.head"""
@@ -158,13 +162,15 @@ def _in_history(db: Connection, name: str, message: Message) -> bool:
 
 def digest(message: Message) -> int:
     """A number to find a message by. It is stored, so it must never change."""
-    parts = [
-        (block.id, block.input)
-        if isinstance(block, ToolUse)
-        else (block.content if isinstance(block, ToolResult) else block.text)
-        for block in message.content
-    ]
-    return zlib.crc32(encode(parts))
+    return zlib.crc32(encode(list(map(_gist, message.content))))
+
+
+def _gist(block: Block) -> object:
+    if isinstance(block, ToolUse):
+        return block.id, block.input
+    if isinstance(block, Image):
+        return block.id
+    return block.content if isinstance(block, ToolResult) else block.text
 
 
 def _json(value: object) -> str:

@@ -23,6 +23,7 @@ class ScriptedModel(Model):
     """
 
     unique_call_ids = True
+    vision = True
 
     def __init__(
         self, script: Iterable[Any] | Callable[[ModelRequest], Any], context_length: int = 8192

@@ -5,6 +5,7 @@ The types of pandas, NumPy and their like are recognised by their methods, so no
 
 import dataclasses
 import datetime
+import itertools
 import json
 import os
 from collections import deque
@@ -13,7 +14,23 @@ from typing import Any
 
 import msgspec
 
+from loopl_actors.protocol.image import Image
+
 BYTES = (bytes, bytearray, memoryview)
+
+
+def to_content(value: Any) -> tuple[str, tuple[Image, ...]]:
+    """A result's text and images. Where several images stand among text, each leaves its number."""
+    parts = value if isinstance(value, list | tuple) else [value]
+    if not (images := tuple(part for part in parts if isinstance(part, Image))):
+        return to_text(value), ()
+    numbered, numbers = 1 < len(images) < len(parts), itertools.count(1)
+    lines = [
+        f"[image {next(numbers)}]" if isinstance(part, Image) else to_text(part)
+        for part in parts
+        if numbered or not isinstance(part, Image)
+    ]
+    return "\n".join(lines), images
 
 
 def to_text(value: Any) -> str:
@@ -65,6 +82,8 @@ def _plain(value: Any) -> Any:
         return value
     if isinstance(value, BYTES):
         return _bytes(bytes(value))
+    if isinstance(value, Image):
+        return "[an image, which is shown only if a tool returns it alone or in a list]"
     if isinstance(value, Mapping):
         return _labelled(value.items())
     if hasattr(type(value), "_asdict"):

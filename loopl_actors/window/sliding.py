@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from loopl_actors.protocol import vision
 from loopl_actors.protocol.config import Window
 from loopl_actors.protocol.content import (
     Block,
@@ -71,7 +72,9 @@ class SlidingWindowConversationManager:
         if newest and tokens(kept) > window.limit:
             share = (window.limit * CLIPPED - tokens(whole)) / tokens(newest)
             span = slice(newest[0], newest[-1] + 1)
-            messages[span] = _clipped(messages[span], share)
+            messages[span] = _fewer_images(
+                _clipped(messages[span], share), share, window.overflowed
+            )
         used = tokens(kept)
         goal = min(max(window.limit * TARGET, used + window.limit * OLDER), window.limit)
         older = [turn for turn in reversed(turns) if turn[0] not in kept]
@@ -106,11 +109,12 @@ def _fitting(
 
 
 def _masked(message: Message) -> Message:
-    """The message with only the ends of its results."""
+    """The message with only the ends of its results, and none of their images."""
 
     def mask(block: Block) -> Block:
         if isinstance(block, ToolResult):
-            return replace(block, content=clip(block.content, MASKED_CHARS))
+            block = replace(block, content=clip(block.content, MASKED_CHARS))
+            return vision.map_result(block, lambda image: vision.NOT_SHOWN)
         return block
 
     return Message(message.role, [*map(mask, message.content)]) if message.tool_results else message
@@ -131,6 +135,12 @@ def _clipped(turn: list[Message], share: float) -> list[Message]:
         room -= lengths.pop()
     cap = max(int(room / max(len(lengths), 1)), MIN_CLIPPED_CHARS)
     return _rewrite(turn, lambda text: clip(text, cap))
+
+
+def _fewer_images(turn: list[Message], share: float, overflowed: bool) -> list[Message]:
+    """Keep this share of a turn's images. Their cost is a guess, so the first one gets a try."""
+    kept, numbers = max(int(len(vision.images_in(turn)) * share), not overflowed), itertools.count()
+    return [*vision.map_images(turn, lambda one: one if next(numbers) < kept else vision.NOT_SHOWN)]
 
 
 def _rewrite(turn: list[Message], change: Callable[[str], str]) -> list[Message]:

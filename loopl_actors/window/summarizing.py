@@ -22,6 +22,7 @@ from loopl_actors.protocol.content import (
     clip,
 )
 from loopl_actors.protocol.errors import ContextWindowOverflowError
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.stream import ContentBlockDelta, MessageStop, StreamEvent
 from loopl_actors.window.reading import read_whole
@@ -177,7 +178,10 @@ def _lines(messages: Sequence[Message]) -> Iterator[str]:
                     yield f"{message.role.title()}: {_quoted(text)}"
                 case ToolUse(name, arguments):
                     yield f"Assistant called {_quoted(name)} with {_quoted(arguments)}"
-                case ToolResult(_, content, status):
+                case Image():
+                    yield f"User: {block}"
+                case ToolResult(_, content, status, images):
+                    content = " ".join([content, *map(str, images)])
                     yield f"{'Result' if status == 'success' else 'Error'}: {_quoted(content)}"
 
 

@@ -34,16 +34,20 @@ from loopl_actors import (
     sub_agent,
 )
 from loopl_actors.cycle import effects, inputs, parking
-from loopl_actors.cycle.agent_spec import AgentSpec
+from loopl_actors.cycle.agent_spec import AgentSpec, ModelSpec
 from loopl_actors.cycle.run_table import PHASES
 from loopl_actors.cycle.state import State, restore
 from loopl_actors.cycle.step import step
 from loopl_actors.protocol import queries
 from loopl_actors.protocol.content import history_fault
 from loopl_actors.protocol.records import Batch, RunSpec, StateChange
+from loopl_actors.protocol.vision import UNSEEN, images_in, map_images
 from loopl_actors.storage import open_store
 from loopl_actors.testing.scripted_model import play
+from tests.support.pictures import picture
 
+MODELS = {"default": ModelSpec(700), "seeing": ModelSpec(2000, vision=True)}
+PICTURE = picture()
 TOOLS = {
     "plain": Tool("plain", "", {}, print),
     "gated": Tool("gated", "", {}, print, needs_approval=True),
@@ -79,7 +83,7 @@ class AnyOrder(RuleBasedStateMachine):
         )
         groups = itertools.compress(HOOK_GROUPS, hooked)
         registered = {event: (print,) for group in groups for event in group}
-        self.setup = AgentSpec(config, tools=TOOLS, hooks=registered, context_length=700)
+        self.setup = AgentSpec(config, tools=TOOLS, hooks=registered, models=MODELS)
         self.store, self.ids, self.now = open_store(None), itertools.count(), 0.0
         self.texts, self.ended, self.answered = {}, set(), []
         self.may_start, self.approvals, self.allowed = Counter(), {}, set()
@@ -106,6 +110,8 @@ class AnyOrder(RuleBasedStateMachine):
         assert history_fault(history) is None
         stored = {r.tool_use_id: r for message in history for r in message.tool_results}
         assert stored == self.finished, "a result differs from the one announced"
+        if images_in(history):
+            assert self.store.read(queries.ReadImages((PICTURE.id,))), "an image was not stored"
         self.store.close()
 
     def send(self, message):
@@ -113,6 +119,7 @@ class AnyOrder(RuleBasedStateMachine):
         untouched = shallow(before)
         self.state, todo = step(before, message, self.now)
         assert shallow(before) == untouched, "step changed its argument"
+        assert not any(image.data for image in images_in(self.state.window)), "bytes are held"
         if run := self.state.run:
             assert self.state.state in (PHASES[run.phase].state, State.CANCELLING)
         for effect in todo:
@@ -186,7 +193,10 @@ class AnyOrder(RuleBasedStateMachine):
                 self.count_hook(event)
             case effects.CallModel(spec=task, request=request):
                 assert history_fault(request.messages) is None, "the window splits a pair"
-                assert request.messages == self.store.read(queries.ReadWindow("c"))
+                window = self.store.read(queries.ReadWindow("c"))
+                if task.model is None:
+                    window = map_images(window, lambda image: UNSEEN)
+                assert request.messages == window
                 self.offered = {spec.name for spec in request.tools}
                 seen = [message.text for message in request.messages]
                 if task.text:
@@ -211,7 +221,7 @@ class AnyOrder(RuleBasedStateMachine):
         budget=st.sampled_from(
             [None] * 3 + [Budget(2), Budget(max_tool_calls=2), Budget(max_wall_time=99)]
         ),
-        kind=st.sampled_from(["text"] * 4 + ["continue", "typed"]),
+        kind=st.sampled_from(["text"] * 4 + ["continue", "typed", "pictured"]),
         sender=st.sampled_from(["alice", "alice", "bob"]),
     )
     def prompt(self, if_busy, budget, kind, sender):
@@ -219,6 +229,8 @@ class AnyOrder(RuleBasedStateMachine):
         text = self.texts[run_id] = None if kind == "continue" else f"task {run_id}"
         self.senders[run_id], schema = sender, {} if kind == "typed" else None
         spec = RunSpec(run_id, text, schema, budget=budget, context=sender)
+        if kind == "pictured":
+            spec = msgspec.structs.replace(spec, model="seeing", images=[PICTURE])
         self.send(inputs.Submit(spec, if_busy))
 
     @precondition(lambda self: self.texts)
@@ -282,6 +294,7 @@ class AnyOrder(RuleBasedStateMachine):
                 self.send(inputs.Streamed(job.job, [events.ToolProgress(use, "on")]))
                 content, changes = "result " * 3 ** len(names), (StateChange(use.id, True),)
                 reply = inputs.ToolDone(job.job, content, bool(error), error, changes=changes)
+                reply = msgspec.structs.replace(reply, images=(PICTURE,) * (len(names) == 2))
         self.send(reply)
         self.answered.append(reply)
 

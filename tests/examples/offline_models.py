@@ -23,6 +23,7 @@ def reply(request):
 
 class LocalModel(loopl_actors.LocalModel):
     open, close, prepare, forget = Model.open, Model.close, Model.prepare, Model.forget
+    vision = True
 
     def __init__(self, source=None, **settings):
         super().__init__(os.environ["TINY_GGUF"], **settings)

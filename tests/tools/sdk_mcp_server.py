@@ -7,7 +7,7 @@ import socket
 import sys
 
 import uvicorn
-from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.mcpserver import Context, Image, MCPServer
 from starlette.responses import Response
 
 server = MCPServer("mock", log_level="CRITICAL")
@@ -38,6 +38,11 @@ async def count(ctx: Context) -> str:
     await ctx.report_progress(1, 4, "one")
     await ctx.report_progress(2)
     return "counted"
+
+
+@server.tool()
+def show(path: str) -> list:
+    return ["Here it is.", Image(path)]
 
 
 @server.tool()

@@ -107,12 +107,13 @@ def test_every_page_is_listed_and_every_kind_of_result_becomes_text(journal):
         assert use(tools, "refuse")[1].endswith("answered with an error: no such thing")
         assert use(tools, "data") == ("success", '{"n":1}')
         assert use(tools, "media")[1].splitlines() == [
-            "[image/png, 4 bytes: only text can be shown]",
             "[audio/wav, 3 bytes: only text can be shown]",
             "[notes: file:///notes.txt]",
             "[file:///a.txt]",
             "inside",
             "[file:///a.bin, binary, 2 bytes: only text can be shown]",
+            "[image/png cannot be shown: this is not an image in one of the formats PNG, JPEG, "
+            "WEBP, GIF, BMP, TIFF, AVIF; convert it first]",
         ]
         assert len(journal.pids()) == 1
     assert not journal.survivors()

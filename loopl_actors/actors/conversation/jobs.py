@@ -13,6 +13,7 @@ from loopl_actors.actors.conversation.live_runs import LiveRun
 from loopl_actors.actors.hook_bus import HookBus, TimedHooks
 from loopl_actors.actors.messages import ParseOutput, StartOrAttach, SuspendChild
 from loopl_actors.actors.model.actor import ModelActor
+from loopl_actors.actors.model.images import send_with_images
 from loopl_actors.actors.tool_pool import ToolPool
 from loopl_actors.cycle import effects, results
 from loopl_actors.cycle.inputs import BackoffOver, Reply, ToolDone
@@ -85,7 +86,7 @@ class RunJobs:
             case effects.CallModel():
                 run.call_scopes.clear()
                 run.hook_times.timeouts.clear()
-                children.send(ModelActor, job)
+                send_with_images(children, job)
             case effects.ReduceContext():
                 children.send(ModelActor, job)
             case effects.RunTool() | effects.FindMatches():
@@ -107,7 +108,7 @@ class RunJobs:
 
     def prepare(self, hint: effects.Prepare) -> None:
         """Pass a hint to the model. Nothing waits for it, and it may fail."""
-        self._children.request(ModelActor, hint, lambda reply: None)
+        send_with_images(self._children, self._children.new_job(hint, lambda reply: None))
 
     def _start_timer(self, timer: effects.StartTimer, job: Job[object]) -> None:
         """A deadline follows the system's time. A backoff must not grow when that is set back."""

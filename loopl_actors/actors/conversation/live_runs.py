@@ -8,6 +8,7 @@ from loopl_actors.actors.conversation.parked import Parked, same_variables
 from loopl_actors.actors.hook_bus import HookTimes
 from loopl_actors.actors.messages import StartOrAttach
 from loopl_actors.cycle import effects
+from loopl_actors.cycle.images import without_bytes
 from loopl_actors.cycle.state import Conversation, State
 from loopl_actors.protocol import events
 from loopl_actors.protocol.commands import Recipient
@@ -126,7 +127,8 @@ class LiveRuns:
         self._ended: dict[str, LiveRun] = {}
 
     def add(self, command: StartOrAttach) -> None:
-        run = self.by_id[command.spec.run_id] = LiveRun(command.spec, starter=command.listener)
+        spec = without_bytes(command.spec)
+        run = self.by_id[spec.run_id] = LiveRun(spec, starter=command.listener)
         run.attach(command)
 
     def revive(self, spec: RunSpec) -> None:

@@ -1,21 +1,24 @@
 """The actor that owns the models, and starts their calls and the window's reductions."""
 
+import contextlib
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from typing import Any, cast
 
 from msgspec.structs import replace
 
 from loopl_actors.actors.messages import ForgetInModel, ModelMessage
 from loopl_actors.actors.model.reduction import Reduction
+from loopl_actors.cycle.agent_spec import ModelSpec
 from loopl_actors.cycle.effects import CallModel, Prepare, ReduceContext
 from loopl_actors.cycle.inputs import ModelEnded
 from loopl_actors.log import log
 from loopl_actors.models.adapter import ModelAdapter, attributed, read
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import checked, clean, new_call_id
-from loopl_actors.protocol.model import Model, ModelRequest
+from loopl_actors.protocol.model import DEFAULT_MODEL, Model, ModelRequest
 from loopl_actors.protocol.stream import ContentBlockDelta, ContentBlockStart, ModelEvent
+from loopl_actors.protocol.tool import SubAgent, Tool
 from loopl_actors.runtime.children import CLOSE_TIMEOUT_S, Child, ChildDied
 from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.executor import Invocation, UserCodeExecutor
@@ -24,45 +27,84 @@ from loopl_actors.runtime.threads import LoopThread
 
 
 class ModelRegistry:
-    """What the ModelActor owns: the model, and the threads and the event loop that it runs on.
+    """What the ModelActor owns: the models by name, and the threads and the loop that they run on.
 
     The loop is not the tools', so that a tool that blocks its loop stalls no stream. Background
     calls have threads of their own, so that an interactive call never waits for one.
     """
 
     def __init__(
-        self, model: Model, config: AgentConfig, clock: Clock, hook_executor: UserCodeExecutor
+        self,
+        model: Model,
+        named: Mapping[str, Model] | None,
+        config: AgentConfig,
+        clock: Clock,
+        hook_executor: UserCodeExecutor,
     ) -> None:
-        self.default, self.config, self.hook_executor = ModelAdapter(model), config, hook_executor
+        if not isinstance(named := {} if named is None else named, Mapping):
+            raise TypeError('models must be a mapping, such as {"strong": model}')
+        for name in named:
+            if not (isinstance(name, str) and name.strip()) or name == DEFAULT_MODEL:
+                raise ValueError(f"{name!r} cannot name a model; use text other than 'default'")
+        self.by_name = {n: ModelAdapter(m) for n, m in {DEFAULT_MODEL: model, **named}.items()}
+        self.config, self.hook_executor = config, hook_executor
         limits, loop = config.limits, LoopThread("loopl-model-loop", config.limits.threads)
         self.executor = UserCodeExecutor("loopl-model", limits, clock, loop, config.tool_timeout)
         self.background = UserCodeExecutor("loopl-model", limits, clock, loop, config.tool_timeout)
         self.background.abandoned = self.executor.abandoned
-        self._opened = False
+        self._opened: list[ModelAdapter] = []
+
+    def specs(self) -> dict[str, ModelSpec]:
+        """What is known of each model now."""
+        models = self.by_name.items()
+        return {name: ModelSpec(m.context_length, m.vision, m.takes_hints) for name, m in models}
+
+    def check_sub_agents(self, tools: Iterable[Tool]) -> None:
+        """Raise `ValueError` if a sub-agent, however deep, names a model that is not here."""
+        for tool in tools:
+            if isinstance(agent := tool.handler, SubAgent):
+                if agent.model is not None and agent.model not in self.by_name:
+                    raise ValueError(
+                        f"the sub-agent {tool.name} names the model {agent.model!r}, but there "
+                        f"are {list(self.by_name)}; add it to models"
+                    )
+                self.check_sub_agents(agent.tools)
 
     def open(self) -> None:
-        self.default.call("open")
-        self._opened = True
+        for model in self.by_name.values():
+            model.call("open")
+            self._opened.append(model)
+
+    def forget(self, conversations: Iterable[str], store: str | None) -> None:
+        """Reaches every model, even if one raises."""
+        with contextlib.ExitStack() as calls:
+            for model in self.by_name.values():
+                calls.callback(_forget, model, conversations, store)
 
     def close(self) -> None:
-        """The model's `close` is user code that may hang, so it gets a thread and a time limit."""
+        """A model's `close` is user code that may hang, so it gets a thread and a time limit."""
         self.executor.loop.close()
         self.executor.threads.close()
         self.background.threads.close()
-        closer = threading.Thread(target=self._close_model, name="loopl-model", daemon=True)
+        closer = threading.Thread(target=self._close_models, name="loopl-model", daemon=True)
         try:
             closer.start()
         except RuntimeError:
-            self._close_model()
+            self._close_models()
         else:
             closer.join(CLOSE_TIMEOUT_S)
 
-    def _close_model(self) -> None:
-        try:
-            if self._opened:
-                self.default.call("close")
-        except BaseException as error:
-            log.error("model_close_failed", error=type(error).__name__)
+    def _close_models(self) -> None:
+        for model in self._opened:
+            try:
+                model.call("close")
+            except BaseException as error:
+                log.error("model_close_failed", error=type(error).__name__)
+
+
+def _forget(model: ModelAdapter, conversations: Iterable[str], store: str | None) -> None:
+    for name in conversations:
+        model.call("forget", name, store)
 
 
 class ModelActor(Child[ModelMessage]):
@@ -73,9 +115,10 @@ class ModelActor(Child[ModelMessage]):
         self._models = models
 
     def perform(self, job: Job[ModelMessage]) -> None:
-        models, model = self._models, self._models.default
+        models = self._models
         match job.message:
-            case CallModel(job=job_id, request=request):
+            case CallModel(job_id, spec, request):
+                model = models.by_name[spec.model_name]
 
                 def ended(_: None, error: BaseException | None) -> None:
                     job.finish(ModelEnded(job_id, error))
@@ -84,14 +127,14 @@ class ModelActor(Child[ModelMessage]):
                 background = request.priority == "background"
                 executor = models.background if background else models.executor
                 executor.submit(Invocation(job, stream, ended, is_async=model.is_async))
-            case ReduceContext():
-                reducing = cast(Job[ReduceContext], job)
+            case ReduceContext(_, spec):
+                reducing, model = cast(Job[ReduceContext], job), models.by_name[spec.model_name]
                 reduction = Reduction(reducing, models.hook_executor, model.model, models.config)
                 reduction.start(models.executor)
-            case Prepare(request):
-                self._call(job, lambda: model.call("prepare", request))
+            case Prepare(request, _, name):
+                self._call(job, lambda: models.by_name[name].call("prepare", request))
             case ForgetInModel(names, store):
-                self._call(job, lambda: [model.call("forget", name, store) for name in names])
+                self._call(job, lambda: models.forget(names, store))
 
     def _call(self, job: Job[ModelMessage], function: Callable[[], object]) -> None:
         def done(_: object, error: BaseException | None) -> None:

@@ -12,7 +12,7 @@ from loopl_actors.cycle import assembler, results
 from loopl_actors.cycle.effects import ReduceContext
 from loopl_actors.cycle.inputs import HooksDone, Reduced
 from loopl_actors.models.adapter import ModelAdapter
-from loopl_actors.protocol import stream
+from loopl_actors.protocol import stream, vision
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import Message, checked
 from loopl_actors.protocol.copies import detached
@@ -99,7 +99,12 @@ class Reduction:
         return after.stop_response
 
     async def _call(self, model: Model, request: ModelRequest) -> ModelStopResponse:
-        limits = self._config.limits
+        limits, sees = self._config.limits, ModelAdapter(model).vision
+        # The window names its images, and a manager's request does not get their bytes.
+        messages = vision.map_images(
+            request.messages, lambda image: image if sees and image.data else vision.NOT_SHOWN
+        )
+        request = replace(request, messages=messages)
         priority = self._effect.spec.priority
         request = replace(request, max_reply_chars=limits.max_reply_chars, priority=priority)
         reply = await read_whole(model, request)

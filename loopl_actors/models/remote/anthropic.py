@@ -20,6 +20,7 @@ from loopl_actors.protocol.content import (
     ToolUse,
 )
 from loopl_actors.protocol.errors import ModelThrottledError
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import ModelRequest
 
 STOP_REASONS: dict[str, stream.StopReason] = {
@@ -100,8 +101,13 @@ def _block(block: Block) -> dict[str, Any] | None:
         case ToolUse(name, _, call):
             named = {"id": safe_name(call), "name": safe_name(name)}
             return {"type": "tool_use", **named, "input": block.arguments}
-        case ToolResult(call, content, status):
-            outcome = {"content": content or "(no output)", "is_error": status == "error"}
+        case Image():
+            source = {"type": "base64", "media_type": block.media_type, "data": block.base64}
+            return {"type": "image", "source": source}
+        case ToolResult(call, content, status, images):
+            blocks: list[Block] = [TextBlock(content), *images] if images else []
+            parts = [sent for each in blocks if (sent := _block(each))]
+            outcome = {"content": parts or content or "(no output)", "is_error": status == "error"}
             return {"type": "tool_result", "tool_use_id": safe_name(call), **outcome}
     return None
 

@@ -33,6 +33,7 @@ from loopl_actors.protocol.stream import (
     Metadata,
     StreamEvent,
 )
+from loopl_actors.protocol.vision import text_only
 
 CONNECT_TIMEOUT_S = 10
 LIMITS_TIMEOUT_S = 5
@@ -74,6 +75,7 @@ class RemoteModel(Model):
 
     Without `base_url`, that is the vendor's API. A key from the environment is used there alone.
     `timeout` is the longest silence in seconds, and `params` is added to each request's body.
+    Unless `vision` is given, the model is taken to see until its server says that it does not.
     """
 
     # The SDK's module, which in capitals also starts the names of its environment variables.
@@ -99,6 +101,7 @@ class RemoteModel(Model):
         temperature: float | None = None,
         timeout: float = 600,
         params: Mapping[str, Any] | None = None,
+        vision: bool | None = None,
     ) -> None:
         if not (isinstance(name, str) and name.strip()):
             raise ValueError(f"{type(self).__name__} needs the name that the server knows it by")
@@ -114,6 +117,8 @@ class RemoteModel(Model):
         self._at_vendor = _origin(self.base_url) == _origin(self.vendor_url)
         self._key = self._find_key(api_key)
         self._given_context_length, self._limits = context_length, ServerLimits()
+        self._given_vision = checked(vision, bool | None, "vision")
+        self.vision = vision is not False
         self._must_ask = True
         self._truncation = TruncationDetector()
         self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
@@ -159,7 +164,7 @@ class RemoteModel(Model):
         yield MessageStart()
         await self._learn_limits()
         try:
-            async with contextlib.aclosing(self._reply(self._prepared(request, stamp))) as events:
+            async with contextlib.aclosing(self._seen(self._prepared(request, stamp))) as events:
                 async for event in events:
                     if isinstance(event, ContentBlockStart):
                         is_call = event.kind == "tool_use"
@@ -183,6 +188,21 @@ class RemoteModel(Model):
         messages = history.prepared(request.messages, stamp, self.ids_span_turns)
         tools = tuple(replace(t, input_schema=portable(t.input_schema)) for t in request.tools)
         return _completed(replace(request, messages=messages, tools=tools))
+
+    async def _seen(self, request: ModelRequest) -> AsyncGenerator[StreamEvent, None]:
+        """A server that refuses images is asked again with notes, and is sent none from then on."""
+        for sees in (True, False) if self.vision else (False,):
+            try:
+                reply = self._reply(request if sees else text_only(request))
+                async with contextlib.aclosing(reply) as events:
+                    async for event in events:
+                        yield event
+                return
+            except StatusError as error:
+                shown = sees and any(message.images for message in request.messages)
+                if self._given_vision or not (shown and error.refuses_images):
+                    raise
+            self.vision = False
 
     async def _reply(self, request: ModelRequest) -> AsyncGenerator[StreamEvent, None]:
         """Signed reasoning may be refused once the window is cut, or under another key.
@@ -256,6 +276,8 @@ class RemoteModel(Model):
     def _adopt(self, limits: ServerLimits) -> None:
         if limits not in (self._limits, ServerLimits()):
             self._limits = limits
+            if self._given_vision is None and limits.vision is not None:
+                self.vision = limits.vision
             self.context_length = self._full_context_length()
 
     async def _check_whole(self, request: ModelRequest, tokens: int, reader: Reader) -> None:

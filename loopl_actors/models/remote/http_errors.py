@@ -22,7 +22,14 @@ from loopl_actors.protocol.errors import (
 # Servers agree on no code for these, so their wording is matched as well.
 OVERFLOW = re.compile(
     r"context[ _](length|size|window|limit)|(prompt|input) is too long|model token limit"
-    r"|maximum (model|prompt) length|input token count.*exceeds|reduce the length of the messages",
+    r"|maximum (model|prompt) length|input token count.*exceeds|reduce the length of the messages"
+    r"|at most [1-9]\d* image|too (many images|much media)|maximum number of images",
+    re.I,
+)
+NO_VISION = re.compile(
+    r"image[ _](input|url)s? (is|are) (not|only) supported|not a multimodal model|at most 0 image"
+    r"|(not|no endpoints found that) support (images?|multimodal|vision)\b(?! (format|type))"
+    r"|required for image input|unknown variant `image|content.? must be a string",
     re.I,
 )
 # llama-server tells every request this when the cache that they share is full.
@@ -58,6 +65,11 @@ class StatusError(Exception):
     def is_passing(self) -> bool:
         """Whether the same request may succeed later."""
         return self.status in (408, 409, 429) or (self.status >= 500 and self.status != 501)
+
+    @property
+    def refuses_images(self) -> bool:
+        """Whether the model takes no image at all. llama-server says so with a 500."""
+        return not self.in_stream and bool(NO_VISION.search(self.words))
 
     def rejects(self, words: re.Pattern[str] | None) -> bool:
         """Whether the request was turned down in these words, before any reply had begun."""

@@ -13,10 +13,11 @@ CONTEXT_FIELDS = (
 
 
 class ServerLimits(NamedTuple):
-    """In tokens. `None` stands for what the server does not say."""
+    """Sizes are in tokens. `None` stands for what the server does not say."""
 
     context_length: int | None = None
     max_tokens: int | None = None
+    vision: bool | None = None
 
 
 def listed_limits(listing: Any, name: str) -> ServerLimits:

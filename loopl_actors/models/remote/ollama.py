@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import AsyncGenerator, Iterator, Mapping
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -15,6 +15,7 @@ from loopl_actors.models.remote.limits import ServerLimits, first_count
 from loopl_actors.models.remote.schemas import enforced_schema, function_of
 from loopl_actors.protocol import stream
 from loopl_actors.protocol.content import Message, ReasoningBlock
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import Model, ModelRequest
 
 # The field that holds reasoning, and the signature of a block that came in it.
@@ -74,7 +75,8 @@ class OllamaModel(RemoteModel):
         trained = first_count(info.get(f"{info.get('general.architecture')}.context_length"))
         own = re.search(r"^num_ctx +([1-9]\d*)$", shown.parameters or "", re.M)
         wanted = self._given_context_length or (int(own[1]) if own else Model.context_length)
-        return ServerLimits(min(wanted, trained or wanted))
+        vision = "vision" in shown.capabilities if shown.capabilities else None
+        return ServerLimits(min(wanted, trained or wanted), vision=vision)
 
     @contextlib.contextmanager
     def _plain_errors(self) -> Iterator[None]:
@@ -119,8 +121,9 @@ def _turns(message: Message, names: dict[str, str]) -> Iterator[dict[str, Any]]:
     """`names` collects the name of each call by its id, since a result has to repeat it."""
     for result in message.tool_results:
         call = {"tool_call_id": result.tool_use_id, "tool_name": names.get(result.tool_use_id, "")}
-        yield {"role": "tool", "content": result.marked, **call}
+        yield {"role": "tool", "content": result.marked, **call, **_images(result.images)}
     turn: dict[str, Any] = {"role": message.role, "content": message.text}
+    turn |= _images([block for block in message.content if isinstance(block, Image)])
     for use in message.tool_uses:
         names[use.id] = safe_name(use.name)
         function = {"name": names[use.id], "arguments": use.arguments}
@@ -128,8 +131,12 @@ def _turns(message: Message, names: dict[str, str]) -> Iterator[dict[str, Any]]:
     for block in message.content:
         if isinstance(block, ReasoningBlock) and block.signature == THINKING:
             turn[THINKING] = turn.get(THINKING, "") + block.text
-    if message.text or not message.tool_results:
+    if message.text or "images" in turn or not message.tool_results:
         yield turn
+
+
+def _images(images: Sequence[Image]) -> dict[str, list[str]]:
+    return {"images": [image.base64 for image in images]} if images else {}
 
 
 class _Reader:

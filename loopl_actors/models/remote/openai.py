@@ -43,6 +43,7 @@ class OpenAIModel(SDKModel):
         temperature: float | None = None,
         timeout: float = 600,
         params: Mapping[str, Any] | None = None,
+        vision: bool | None = None,
     ) -> None:
         if api not in (None, *PATHS):
             raise ValueError(f'api is "responses" or "chat", not {api!r}')
@@ -55,6 +56,7 @@ class OpenAIModel(SDKModel):
             temperature=temperature,
             timeout=timeout,
             params=params,
+            vision=vision,
         )
         self.api = api or ("responses" if self._at_vendor else "chat")
         self.path = PATHS[self.api]

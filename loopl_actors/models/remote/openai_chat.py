@@ -10,7 +10,8 @@ from loopl_actors.models.remote.history import safe_name
 from loopl_actors.models.remote.http_errors import StatusError
 from loopl_actors.models.remote.openai_chat_stream import OPAQUE, REASONING_FIELDS, THINKING_PART
 from loopl_actors.models.remote.schemas import enforced_schema, function_of
-from loopl_actors.protocol.content import Message, ReasoningBlock, ToolUse
+from loopl_actors.protocol.content import Message, ReasoningBlock, ToolResult, ToolUse
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import ModelRequest
 
 # The fields that Gemini and DeepSeek want with every call, by the words in which they say so.
@@ -50,9 +51,13 @@ def _messages(request: ModelRequest) -> list[dict[str, Any]]:
     for turn in (turn for message in request.messages for turn in _turns(message)):
         # Some templates insist that the roles alternate.
         if turns and turns[-1]["role"] == turn["role"] != "tool":
-            turn["content"] = f"{turns.pop()['content']}\n\n{turn['content']}"
+            earlier = turns.pop()
+            turn["content"] = f"{earlier['content']}\n\n{turn['content']}"
+            turn["images"] = earlier["images"] + turn["images"]
         turns.append(turn)
     for turn in turns:
+        if images := turn.pop("images", None):
+            turn["content"] = [*images, *_parts(turn["content"])]
         if thought := turn.pop(THINKING_PART, None):
             thinking = {"type": "thinking", "thinking": _parts(thought)}
             turn["content"] = [thinking, *_parts(turn["content"])]
@@ -67,6 +72,7 @@ def _turns(message: Message) -> Iterator[dict[str, Any]]:
     for result in message.tool_results:
         yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": result.marked}
     turn: dict[str, Any] = {"role": message.role, "content": message.text}
+    turn["images"] = list(_images(message))
     if message.tool_uses:
         turn["tool_calls"] = [_call(use) for use in message.tool_uses]
     for block in message.content:
@@ -74,8 +80,18 @@ def _turns(message: Message) -> Iterator[dict[str, Any]]:
             turn |= _opaque(block.signature)
             if block.signature in (*REASONING_FIELDS, THINKING_PART):
                 turn[block.signature] = turn.get(block.signature, "") + block.text
-    if message.text or not message.tool_results:
+    if message.text or turn["images"] or not message.tool_results:
         yield turn
+
+
+def _images(message: Message) -> Iterator[dict[str, Any]]:
+    """A result can hold only text here, so its images follow it in the user's turn."""
+    for block in message.content:
+        images = [block] if isinstance(block, Image) else []
+        if isinstance(block, ToolResult) and (images := list(block.images)):
+            yield from _parts(f"The result of the call {block.tool_use_id} includes this:")
+        for image in images:
+            yield {"type": "image_url", "image_url": {"url": image.data_url}}
 
 
 def _call(use: ToolUse) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from loopl_actors.protocol.content import (
     ToolResult,
     ToolUse,
 )
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import ModelRequest
 
 Item = dict[str, Any]
@@ -79,9 +80,17 @@ def _item(block: Block, role: str) -> Item | None:
             arguments = msgspec.json.encode(block.arguments).decode()
             fields = {"call_id": call, "name": safe_name(name), "arguments": arguments}
             return _kept(signature) | {"type": "function_call", **fields}
-        case ToolResult(call):
-            return {"type": "function_call_output", "call_id": call, "output": block.marked}
+        case Image():
+            return {"type": "message", "role": role, "content": [_image(block)]}
+        case ToolResult(call, _, _, images):
+            words = [{"type": "input_text", "text": block.marked}] if block.marked else []
+            output = [*words, *map(_image, images)] if images else block.marked
+            return {"type": "function_call_output", "call_id": call, "output": output}
     return None
+
+
+def _image(image: Image) -> Item:
+    return {"type": "input_image", "image_url": image.data_url, "detail": "auto"}
 
 
 def _kept(signature: str) -> Item:

@@ -12,7 +12,15 @@ from typing import NamedTuple
 
 import msgspec
 
-from loopl_actors.protocol.content import Block, Message, ReasoningBlock, ToolResult, ToolUse
+from loopl_actors.protocol import vision
+from loopl_actors.protocol.content import (
+    Block,
+    Message,
+    ReasoningBlock,
+    TextBlock,
+    ToolResult,
+    ToolUse,
+)
 from loopl_actors.protocol.model import ModelRequest
 
 # A tokenizer spends a token or more on each word, and on each dozen letters of a long one.
@@ -74,7 +82,8 @@ def usual_tokens(request: ModelRequest) -> int:
 
 
 def _digest(request: ModelRequest, messages: Sequence[Message]) -> bytes:
-    data = msgspec.json.encode((request.system_prompt, request.tools, messages))
+    named = vision.map_images(messages, vision.reference)
+    data = msgspec.json.encode((request.system_prompt, request.tools, named))
     return hashlib.sha256(data).digest()
 
 
@@ -89,7 +98,7 @@ def _text(block: Block) -> str:
         return msgspec.json.encode(list(block.arguments.values())).decode()
     if isinstance(block, ToolResult):
         return block.content
-    return "" if isinstance(block, ReasoningBlock) else block.text.rpartition(END_OF_THOUGHT)[2]
+    return block.text.rpartition(END_OF_THOUGHT)[2] if isinstance(block, TextBlock) else ""
 
 
 def _may_shed_reasoning(messages: Sequence[Message], last_reply: int) -> bool:

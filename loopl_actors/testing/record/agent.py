@@ -15,7 +15,6 @@ from loopl_actors.actors.messages import StartOrAttach
 from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.agent import Agent
 from loopl_actors.cycle.effects import StartTimer
-from loopl_actors.models.adapter import ModelAdapter
 from loopl_actors.protocol.commands import Command
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.model import Model
@@ -23,7 +22,7 @@ from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.children import Child
 from loopl_actors.runtime.clock import Clock, SystemClock
 from loopl_actors.runtime.job import Job
-from loopl_actors.testing.record.scripts import Data
+from loopl_actors.testing.record.scripts import Data, describe_model
 from loopl_actors.testing.record.tap import Recorder
 from loopl_actors.testing.scenario.file import VERSION, parse
 from loopl_actors.testing.scenario.report import brief, show
@@ -71,7 +70,8 @@ class _RecordedSupervisor(Supervisor):
 class RecordingAgent(Agent):
     """An `Agent` that, once it is shut down, writes all that it did to a scenario file.
 
-    The file holds the text of every prompt, reply and result. If nothing was sent, there is none.
+    The file holds the text of every prompt, reply and result, and the size of each image. If
+    nothing was sent, there is none.
     Raises `OSError` at once if `path` cannot be written.
     """
 
@@ -101,6 +101,7 @@ class RecordingAgent(Agent):
         except BaseException:
             inner.close()
             raise
+        self._named: dict[str, Model] = dict(options.get("models") or {})
         self.subscribe(self._recorder, states=True)
 
     def shutdown(self, drain: float = 0) -> None:
@@ -112,8 +113,8 @@ class RecordingAgent(Agent):
 
     def _save(self, recorder: Recorder) -> None:
         recorder.finish()
-        length = ModelAdapter(self._model).context_length
-        script = {"loopl": VERSION, **self._head, "context_length": length}
+        script = {"loopl": VERSION, **self._head, **describe_model(self._model)}
+        script["models"] = {name: describe_model(model) for name, model in self._named.items()}
         script |= {"tools": recorder.tools, "hooks": recorder.hooks}
         script |= {"model": recorder.turns, "steps": recorder.steps, "watch": WATCHED}
         text = "".join(f"{line}\n" for line in _block(script, ""))
@@ -177,9 +178,13 @@ def _block(data: Data, indent: str) -> Iterator[str]:
                 yield from _block(tool, indent + "    ")
         elif key == "agent":
             yield from [f"{indent}{key}:", *_block(value, indent + "  ")]
-        elif key in ("calls", "hooks", "model", "steps") and value:
+        elif key in ("calls", "hooks", "model", "steps") and value and isinstance(value, list):
             yield f"{indent}{key}:"
             items = (flow(item)[1:-1] if key == "steps" else flow(item) for item in value)
             yield from (f"{indent}  - {item}" for item in items)
-        elif value or key == "budget" or (key, value) in (("needs_approval", []), ("state", {})):
+        elif (
+            value
+            or key in ("budget", "vision")
+            or (key, value) in (("needs_approval", []), ("state", {}))
+        ):
             yield f"{indent}{key}: {flow(value)}"

@@ -7,9 +7,11 @@ import msgspec
 
 from loopl_actors.cycle import assembler, effects
 from loopl_actors.hooks import register
+from loopl_actors.models.adapter import ModelAdapter
 from loopl_actors.protocol.content import Message, ReasoningBlock, clip
 from loopl_actors.protocol.errors import describe
 from loopl_actors.protocol.hooks import BeforeToolCallEvent
+from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.tool import SubAgent, Tool
 from loopl_actors.testing.scenario.real_checks import hook_name
 from loopl_actors.testing.scenario.script import ERRORS, script_of, specs_of
@@ -29,6 +31,14 @@ def describe_reply(reply: Message, partial: assembler.PartialMessage) -> Data:
     }
 
 
+def describe_model(model: Model) -> Data:
+    """The keys of a `ModelScript`."""
+    adapter = ModelAdapter(model)
+    return {"context_length": adapter.context_length} | (
+        {} if adapter.vision else {"vision": False}
+    )
+
+
 def describe_tools(tools: Iterable[Tool]) -> Data:
     described = {}
     for tool in tools:
@@ -41,6 +51,7 @@ def describe_tools(tools: Iterable[Tool]) -> Data:
         if isinstance(agent := tool.handler, SubAgent):
             budget = without_none(msgspec.to_builtins(agent.budget))
             fields["agent"] = {"system_prompt": agent.system_prompt, "budget": budget}
+            fields["agent"] |= without_none({"model": agent.model})
             fields["agent"]["tools"] = describe_tools(agent.tools)
         else:
             fields |= {"schema": tool.spec.input_schema, "async": tool.is_async or None}

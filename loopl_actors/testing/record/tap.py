@@ -15,6 +15,7 @@ from loopl_actors.protocol import commands, events
 from loopl_actors.protocol.config import AgentConfig, RunOptions
 from loopl_actors.protocol.content import Message, clip
 from loopl_actors.protocol.hooks import BeforeModelCallEvent
+from loopl_actors.protocol.model import DEFAULT_MODEL
 from loopl_actors.protocol.stream import Fallback
 from loopl_actors.protocol.times import iso
 from loopl_actors.protocol.tool import Tool
@@ -22,6 +23,7 @@ from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.job import Job, PartialReply
 from loopl_actors.testing.record import scripts
 from loopl_actors.testing.record.scripts import Data, without_none
+from loopl_actors.testing.scenario.images import sizes_of
 from loopl_actors.testing.scenario.real_checks import hook_name
 from loopl_actors.testing.scenario.script import script_of
 from loopl_actors.testing.scenario.trace import Trace
@@ -180,7 +182,9 @@ class Recorder:
         if isinstance(effect, effects.CallModel):
             self._note_history(name, effect.request.messages)
             request = self.trace.of_request(effect.request)
-            self.trace.add("ModelCalled", 0, name, effect.spec.run_id, changes=request["changes"])
+            chosen = None if effect.spec.model_name == DEFAULT_MODEL else effect.spec.model
+            asked = {"changes": request["changes"], "model": chosen}
+            self.trace.add("ModelCalled", 0, name, effect.spec.run_id, **asked)
             hear = partial(self._hear_model, name, self._open.pop((name, ""), {}), began)
         elif isinstance(effect, effects.RunTool):
             outcome = self._open.pop((name, effect.use.id), {})
@@ -229,6 +233,7 @@ class Recorder:
         if isinstance(reply, inputs.ToolDone):
             content = clip(reply.content, self._limits.max_result_chars)
             outcome["error" if reply.failed else "returns"] = content
+            outcome |= without_none({"images": sizes_of(reply.images)})
             for change in reply.changes:
                 if change.value is msgspec.UNSET:
                     outcome.setdefault("unset", []).append(change.key)
@@ -276,5 +281,6 @@ def _keywords(options: RunOptions, if_busy: str, output: Any) -> Data:
         **options.options(),
         "budget": options.budget and without_none(msgspec.to_builtins(options.budget)),
         "priority": None if options.priority == usual else options.priority,
+        "images": sizes_of(options.images),
         "output": output,
     }

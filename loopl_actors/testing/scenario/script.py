@@ -11,7 +11,9 @@ from loopl_actors.protocol import errors
 from loopl_actors.protocol.config import Budget
 from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolSpec, ToolUse
 from loopl_actors.protocol.hooks import HookEvent
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.stream import StopReason, Usage
+from loopl_actors.testing.scenario.images import sizes_of
 from loopl_actors.testing.scenario.yaml_reader import AsTyped, Part, Reader
 
 ANY_ARGUMENTS = {"type": "object"}
@@ -96,6 +98,7 @@ class Outcome(Part, frozen=True):
     unset: list[str] = []
     takes: float = 0
     returns: AsTyped = ""
+    images: list[Image] = []
     error: str | None = None
     raises: Raise | None = msgspec.field(default=None, name="raise")
 
@@ -104,7 +107,19 @@ class Outcome(Part, frozen=True):
             raise ValueError("a call has one outcome: give one of returns, error and raise")
 
 
+class ModelScript(Part, frozen=True):
+    """A named model. It plays the same turns as the default one."""
+
+    context_length: int = 8192
+    vision: bool = True
+
+    def __post_init__(self) -> None:
+        if not self.context_length:
+            raise ValueError("context_length must be above 0")
+
+
 class AgentScript(Part, frozen=True):
+    model: str | None = None
     system_prompt: str = ""
     tools: dict[str, "ToolScript"] = {}
     budget: Budget | None = None
@@ -145,15 +160,19 @@ class ToolScript(Outcome, frozen=True):
 
 
 class MessageScript(Part, frozen=True):
-    """One message. `results` answer the calls of the message before it."""
+    """One message. `results` answer the calls of the message before it.
+
+    `images` go with the last result, or else with the text.
+    """
 
     user: str | None = None
     assistant: str | None = None
     call: list[Call] = []
     results: list[str] = []
+    images: list[Image] = []
 
     def __post_init__(self) -> None:
-        is_user = self.user is not None or bool(self.results)
+        is_user = self.user is not None or bool(self.results or self.images)
         if is_user == (self.assistant is not None or bool(self.call)):
             raise ValueError("a message has `user` or `results`, or else `assistant` or `call`")
 
@@ -163,6 +182,9 @@ def messages_of(script: list[MessageScript]) -> list[Message]:
     for index, said in enumerate(script):
         text = said.user if said.assistant is None else said.assistant
         blocks: list[Any] = [ToolResult(f"m{index - 1}-{n}", r) for n, r in enumerate(said.results)]
+        if blocks:
+            blocks[-1] = msgspec.structs.replace(blocks[-1], images=said.images)
+        blocks = blocks or [*said.images]
         blocks += [] if text is None else [TextBlock(text)]
         blocks += [ToolUse(c.name, c.input, f"m{index}-{n}") for n, c in enumerate(said.call)]
         is_reply = said.assistant is not None or said.call
@@ -176,6 +198,7 @@ def script_of(message: Message) -> dict[str, Any]:
         message.role: message.text,
         "call": [{use.name: use.input} for use in message.tool_uses],
         "results": [result.content for result in message.tool_results],
+        "images": sizes_of(message.images),
     }
     return {key: value for key, value in fields.items() if value} or {message.role: ""}
 

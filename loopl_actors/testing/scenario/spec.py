@@ -3,7 +3,8 @@
 from typing import Literal
 
 from loopl_actors.protocol.config import AgentConfig
-from loopl_actors.testing.scenario.script import HookScript, ToolScript, Turn
+from loopl_actors.protocol.model import DEFAULT_MODEL
+from loopl_actors.testing.scenario.script import HookScript, ModelScript, ToolScript, Turn
 from loopl_actors.testing.scenario.steps import Step
 from loopl_actors.testing.scenario.trace import ANSWERS, KINDS, Entry, Pattern
 from loopl_actors.testing.scenario.yaml_reader import Part
@@ -18,6 +19,8 @@ class ScenarioSpec(Part, frozen=True):
     config: Literal["guarded"] | AgentConfig = AgentConfig()
     system_prompt: str = ""
     context_length: int = 8192
+    vision: bool = True
+    models: dict[str, ModelScript] = {}
     tools: dict[str, ToolScript] = {}
     hooks: list[HookScript] = []
     model: list[Turn] = []
@@ -31,6 +34,8 @@ class ScenarioSpec(Part, frozen=True):
             raise ValueError("nothing happens here; add `steps: [prompt: Hello]`")
         if not self.context_length:
             raise ValueError("context_length must be above 0")
+        if DEFAULT_MODEL in self.models:
+            raise ValueError("the default model's keys go at the top level, and not in models")
 
     def watched(self, entries: list[Entry]) -> list[Entry]:
         """The entries to compare: endings, and the kinds that `expect` or `watch` name."""

@@ -83,6 +83,7 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
         self._client = Client(self._trace, self._scheduler.elapsed)
         self._setup: dict[str, Any] = {"tools": list(named.values()), "hooks": self._hooks.hooks}
         self._setup |= {"system_prompt": system_prompt, "config": config}
+        self._setup["models"] = {name: self._model.named(name) for name in spec.models}
         self._steps = spec.steps[::-1]
         # For the next step: the first entry that `on` may match, and when `after` starts from.
         self._cursor, self._since, self._triggered = 0, 0.0, False

@@ -12,9 +12,11 @@ from ruamel.yaml.nodes import MappingNode, Node
 
 from loopl_actors.protocol import answers, events
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.result import Metrics
 from loopl_actors.protocol.times import iso
+from loopl_actors.testing.scenario.images import sizes_of
 from loopl_actors.testing.scenario.request_diff import changes
 from loopl_actors.testing.scenario.script import script_of
 from loopl_actors.testing.scenario.yaml_reader import AsTyped, Exact, Part, Reader, is_null, line_of
@@ -29,6 +31,7 @@ ANSWERS = {
     "Decided": "status |",
     "Messages": "messages |",
     "ToolState": "state |",
+    "Image": "size |",
     "Runs": "runs |",
     "Approvals": "tools |",
     "Schedules": "schedules |",
@@ -37,22 +40,22 @@ ANSWERS = {
 }
 KINDS = {
     "Accepted": "run |",
-    "State": "state hook |",
+    "State": "state hook model |",
     "CycleStarted": "cycle |",
     "ModelLoading": "| stage",
     "ModelFallback": "name | cause",
-    "ModelCalled": "| messages system_prompt tools output_schema changes",
+    "ModelCalled": "| messages system_prompt tools output_schema changes model",
     "Text": "delta |",
     "Reasoning": "delta |",
     "ToolUseStream": "delta | name call",
     "Discarded": "|",
     "ModelResponded": "stop_reason | duration_s",
-    "MessageAdded": "user assistant call results |",
+    "MessageAdded": "user assistant call results images |",
     "ApprovalNeeded": "name input | call deadline",
     "ToolStarted": "name input | call",
     "ToolRan": "name | input call context state",
     "ToolProgress": "name message fraction | input call",
-    "ToolFinished": "name status result | input call",
+    "ToolFinished": "name status result images | input call",
     "HookRan": "event name | tool cancel_message",
     "Throttle": "delay | cause",
     "ContextPressure": "| tokens context_length",
@@ -66,7 +69,7 @@ KINDS = {
 COMMON = ("conversation", "run", "parent", "at")
 FIELDS = {kind: (*own.replace("|", " ").split(), *COMMON) for kind, own in KINDS.items()}
 BRIEF = {kind: own.split("|")[0].split() for kind, own in KINDS.items()}
-BRIEF["ModelCalled"] = ["changes"]
+BRIEF["ModelCalled"] = ["changes", "model"]
 TEXTS = ("delta", "text", "result", "user", "assistant", "system_prompt", "run", "conversation")
 RANDOM_ID = re.compile(r"[0-9a-f]{17,}$")
 
@@ -207,7 +210,10 @@ class Trace:
     def _fields(self, message: Any) -> dict[str, Any]:
         match message:
             case events.StateChanged(state, detail):
-                return {"state": state, "hook": detail or None}
+                return {
+                    "state": state,
+                    "model" if state == "CallingModel" else "hook": detail or None,
+                }
             case events.MessageAdded(added):
                 return _summary(added)
             case events.ToolUseStream(delta, name, call):
@@ -220,8 +226,12 @@ class Trace:
                 return {"conversation": conversation, "state": state}
             case events.ApprovalNeeded(_, use, deadline):
                 return of_call(use) | {"deadline": round(deadline, 6)}
-            case events.ToolFinished(use, ToolResult(_, content, status)):
-                return of_call(use) | {"status": status, "result": content}
+            case events.ToolFinished(use, ToolResult(_, content, status, images)):
+                return of_call(use) | {
+                    "status": status,
+                    "result": content,
+                    "images": sizes_of(images),
+                }
             case events.Terminal():
                 return self._ending(message)
             case answers.Done(command):
@@ -232,6 +242,8 @@ class Trace:
                 return {"command": type(command).__name__, "error": words}
             case answers.Messages(conversation, messages):
                 return {"conversation": conversation, "messages": [_summary(m) for m in messages]}
+            case Image(width=width, height=height):
+                return {"size": f"{width}x{height}"}
             case answers.Runs(runs):
                 states = {
                     self.name(r.run_id): r.result.outcome if r.result else r.state for r in runs

@@ -10,6 +10,7 @@ import re
 import types
 import typing
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Literal, NoReturn, TypeAlias
 
 import msgspec
@@ -19,6 +20,8 @@ from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
 from loopl_actors.protocol.errors import LooplError
+from loopl_actors.protocol.image import Image
+from loopl_actors.testing.scenario.images import image_of
 
 # Aliases can make a small file stand for an enormous one.
 MAX_ALIASED_VALUES = 100_000
@@ -46,7 +49,7 @@ class Part(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 class Reader:
     """One file. A type with a `read(reader, node)` class method reads itself."""
 
-    def __init__(self, path: object, text: str) -> None:
+    def __init__(self, path: Path, text: str) -> None:
         self.path = path
         self._in_pattern = False
         self._yaml = YAML(typ="safe", pure=True)
@@ -121,6 +124,8 @@ class Reader:
             return {k.value: self.read(v, arguments[1], k.value) for k, v in self.pairs(node, name)}
         if kind is Any or kind is types.NoneType:
             return self._data(node, name)
+        if kind is Image:
+            return self._image(node)
         if hasattr(kind, "read"):
             return kind.read(self, node)
         if issubclass(kind, msgspec.Struct):
@@ -143,6 +148,13 @@ class Reader:
             return kind(**values, line=line_of(node)) if issubclass(kind, Part) else kind(**values)
         except (ValueError, TypeError) as error:
             self.fail(node, str(error))
+
+    def _image(self, node: Node) -> Image:
+        word = self.read(node, str, "an image")
+        try:
+            return image_of(word, self.path.parent)
+        except (OSError, ValueError) as error:
+            self.fail(node, f"an image is a size, such as 640x480, or a file ({error})")
 
     def _scalar(self, node: Node, kind: type, name: str) -> Any:
         if kind is str:

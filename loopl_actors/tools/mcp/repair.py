@@ -1,6 +1,7 @@
 """Repairs an MCP server's messages, since the SDK refuses a whole one for a single bad part."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import AsyncIterator
 from typing import Any
@@ -38,8 +39,17 @@ def _repair(result: dict[str, Any]) -> None:
     if isinstance(result.get("tools"), list):
         result["tools"] = [tool for given in result["tools"] if (tool := _tool(given))]
     elif "content" in result or "structuredContent" in result:
-        text = _text(result.get("content") or [], result.pop("structuredContent", None))
-        result["content"] = [{"type": "text", "text": text}]
+        content = result.get("content") or []
+        blocks = content if isinstance(content, list) else [content]
+        images = [image for block in blocks if (image := _image(block))]
+        numbers, numbered = itertools.count(1), 1 < len(images) < len(blocks)
+        parts = [
+            f"[image {next(numbers)}]" if _image(block) else _block(block)
+            for block in blocks
+            if numbered or not _image(block)
+        ]
+        text = _text(parts, result.pop("structuredContent", None))
+        result["content"] = [{"type": "text", "text": text}, *images]
 
 
 def _tool(given: Any) -> dict[str, Any] | None:
@@ -60,8 +70,17 @@ def _tool(given: Any) -> dict[str, Any] | None:
     return {"name": given["name"], "description": description, "inputSchema": schema}
 
 
-def _text(content: Any, data: Any) -> str:
-    parts = [_block(block) for block in (content if isinstance(content, list) else [content])]
+def _image(block: Any) -> dict[str, str] | None:
+    """An image, or a resource that is one, as the SDK takes it."""
+    match block:
+        case {"data": str(data), "mimeType": str(kind)} | {
+            "resource": {"blob": str(data), "mimeType": str(kind)}
+        } if kind.lower().startswith("image/"):
+            return {"type": "image", "data": data, "mimeType": kind}
+    return None
+
+
+def _text(parts: list[str], data: Any) -> str:
     if data is not None and not _holds(parts, data):
         parts.append(to_json(data))
     return "\n".join(parts)

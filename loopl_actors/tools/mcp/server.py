@@ -1,6 +1,7 @@
 """One MCP server, reconnected when it has died or hangs. All of this runs on one event loop."""
 
 import asyncio
+import base64
 import logging
 import math
 import os
@@ -10,7 +11,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, Literal, TextIO
 
 import anyio
 from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client, types
@@ -18,6 +19,7 @@ from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_cl
 from loopl_actors.log import log
 from loopl_actors.protocol.content import ToolResult
 from loopl_actors.protocol.errors import describe
+from loopl_actors.protocol.image import Image
 from loopl_actors.tools.mcp import transport
 from loopl_actors.tools.mcp.config import ServerConfig
 from loopl_actors.tools.mcp.repair import lenient
@@ -88,8 +90,9 @@ class Server:
         except (RuntimeError, ValueError) as error:
             why = f"The call may have run, but its result cannot be used ({describe(error)})."
         else:
-            text = "".join(b.text for b in result.content if isinstance(b, types.TextContent))
-            return ToolResult("", text, "error" if result.is_error else "success")
+            # Scaling an image down would hold up every other call on this loop.
+            has_images = len(result.content) > 1
+            return await asyncio.to_thread(_converted, result) if has_images else _converted(result)
         return ToolResult("", masked(why), "error")
 
     def _explain(self, error: ConnectionError | MCPError) -> str:
@@ -234,6 +237,19 @@ class _Connection:
     def _close_if_unused(self) -> None:
         if self.retired and not self._calls:
             self._unused.set()
+
+
+def _converted(result: types.CallToolResult) -> ToolResult:
+    """An image that cannot be used becomes a note, so that the rest of the result is not lost."""
+    texts = [block.text for block in result.content if isinstance(block, types.TextContent)]
+    images = []
+    for block in (block for block in result.content if isinstance(block, types.ImageContent)):
+        try:
+            images.append(Image(base64.b64decode(block.data)))
+        except ValueError as error:
+            texts.append(f"[{block.mime_type} cannot be shown: {error}]")
+    status: Literal["success", "error"] = "error" if result.is_error else "success"
+    return ToolResult("", "\n".join(filter(None, texts)), status, images)
 
 
 def _stdio(config: ServerConfig, stderr: TextIO) -> Any:

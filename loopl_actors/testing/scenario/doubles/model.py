@@ -1,8 +1,9 @@
 """The model of a scenario."""
 
+import copy
 import itertools
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Any, Self
 
 from msgspec.structs import replace
 
@@ -22,14 +23,26 @@ class ModelDouble(Model):
 
     def __init__(self, playback: Playback) -> None:
         self._playback, self._spec = playback, playback.scenario.spec
-        self.context_length = self._spec.context_length
+        self.context_length, self.vision = self._spec.context_length, self._spec.vision
+        self._chosen: str | None = None
         self.unplayed = [turn for turn in reversed(self._spec.model) if turn.times]
         self._call_ids = (f"c{number}" for number in itertools.count(1))
+
+    def named(self, name: str) -> Self:
+        """The model of this name in the file's `models`, which shares the turns."""
+        other, script = copy.copy(self), self._spec.models[name]
+        other._chosen, other.context_length, other.vision = (
+            name,
+            script.context_length,
+            script.vision,
+        )
+        return other
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[Any]:
         pause = self._playback.scheduler.pause_async
         await pause()
-        self._playback.note("ModelCalled", **self._playback.trace.of_request(request))
+        asked = self._playback.trace.of_request(request)
+        self._playback.note("ModelCalled", model=self._chosen, **asked)
         turn = self._next_turn(self._playback.trace.name(request.conversation))
         parts = self._parts(turn)
         for name in turn.fallback:

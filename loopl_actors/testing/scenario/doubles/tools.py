@@ -17,6 +17,7 @@ from loopl_actors.testing.scenario.yaml_reader import ScenarioError
 from loopl_actors.tools import sub_agent
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 from loopl_actors.tools.decorator import by_name
+from loopl_actors.tools.results import to_text
 
 # A hook that always asks for a retry would never let the scenario end.
 MAX_RERUNS = 100
@@ -62,7 +63,7 @@ class ToolDoubles:
         if agent_script := script.agent:
             options["tools"] = self._merged(agent_script.tools, {}).values()
             options |= {"system_prompt": agent_script.system_prompt, "budget": agent_script.budget}
-            return sub_agent(name, script.description, **options)
+            return sub_agent(name, script.description, model=agent_script.model, **options)
         bind = functools.partial(_bind, script, TypeAdapter(script.schema))
         options |= {"exclusive": script.exclusive, "bind": bind, "idempotent": script.idempotent}
         if any(o.progress or o.unset or o.state is not None for o in (script, *script.calls)):
@@ -119,7 +120,9 @@ def _use_context(outcome: Outcome, context: ToolContext) -> None:
 def _result(outcome: Outcome) -> Any:
     if outcome.raises:
         raise outcome.raises.build()
-    return outcome.returns if outcome.error is None else ToolResult("", outcome.error, "error")
+    if outcome.error is not None:
+        return ToolResult("", outcome.error, "error", outcome.images)
+    return ToolResult("", to_text(outcome.returns), images=outcome.images)
 
 
 def _bind(script: ToolScript, adapter: TypeAdapter, arguments: dict[str, Any]) -> Any:
