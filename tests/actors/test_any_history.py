@@ -35,6 +35,10 @@ class AnyHistory(RuleBasedStateMachine):
         if wait:
             self.daemon.wait_for_calls()
 
+    @rule(sender=senders, conversation=conversations)
+    def schedule(self, sender, conversation):
+        self.daemon.schedule(sender, conversation)
+
     @rule(age=st.integers(0, 3))
     def resend(self, age):
         self.daemon.resend(age)

@@ -35,8 +35,8 @@ class Inbox:
         self.seen.append(message)
         self._unread.put(message)
 
-    def take(self, kind=object):
-        while not isinstance(message := self._unread.get(timeout=PATIENCE_S), kind):
+    def take(self, kind=object, timeout=PATIENCE_S):
+        while not isinstance(message := self._unread.get(timeout=timeout), kind):
             pass
         return message
 

@@ -28,6 +28,7 @@ USERS, CONVERSATIONS = ("alice", "bob", "carol"), ("north", "south", "west")
 IF_BUSY = ("queue", "queue", "steer", "reject", "replace")
 DELETIONS = (("",), ("-wal",), ("-shm",), ("-lock",), ("-wal", "-shm", "-lock", ""))
 JOB = re.compile(rf"(?:{'|'.join(USERS)})-\d+\.")
+TICK = "@1970-01-01T00:00:00Z"
 user = contextvars.ContextVar("user", default="daemon")
 
 
@@ -45,7 +46,7 @@ class Daemon:
         self.store, self.log = folder / "store" / "agent.db", folder / "effects"
         self.sent, self.forgotten, self.mistakes = [], set(), []
         self.model_is_down, self._numbers = False, itertools.count()
-        self.heard = Inbox()
+        self.heard, self.ticks = Inbox(), {}
         self._start()
 
     def _start(self):
@@ -73,6 +74,13 @@ class Daemon:
         names = {"text": job, "run_id": job, "conversation": conversation}
         self._send(names | {"context": sender, "if_busy": if_busy})
 
+    def schedule(self, sender, conversation):
+        """For a moment that is past, so its tick races with whatever comes next."""
+        job = f"{sender}-{next(self._numbers)}."
+        keywords = {"conversation": conversation, "schedule_id": job, "context": sender, "at": 0}
+        as_user(sender, lambda: self.agent.schedule(job, **keywords))
+        self.ticks[job] = conversation
+
     def resend(self, age):
         if kept := [prompt for prompt, _ in self.sent if prompt["run_id"] not in self.forgotten]:
             self._send(kept[-1 - age % len(kept)])
@@ -92,7 +100,8 @@ class Daemon:
         with contextlib.suppress(BusyError):
             self.agent.forget(conversation)
             jobs = {p["run_id"] for p, _ in self.sent if p["conversation"] == conversation}
-            self.forgotten |= jobs
+            jobs |= {job for job, name in self.ticks.items() if name == conversation}
+            self.forgotten |= jobs | {job + TICK for job in jobs}
             for path in self.store.parent.glob("agent.db*"):
                 assert not jobs & set(JOB.findall(path.read_bytes().decode("latin-1"))), path
 
@@ -135,7 +144,7 @@ class Daemon:
     def _settle(self):
         self.resume()
         self.decide(True)
-        return not any(run.state != "finished" for run in self.agent.runs())
+        return not (self.agent.schedules() or any(not run.result for run in self.agent.runs()))
 
     def finish(self):
         self.model_is_down = False
@@ -154,6 +163,7 @@ class Daemon:
         runs = {run.run_id: run for run in agent.runs()}
         assert not self.forgotten & {run.text for run in runs.values()}
         accepted = {event.run_id for event in self.heard.all(events.Accepted) if not event.parent}
+        accepted |= {job + TICK for job in self.ticks}
         assert accepted - self.forgotten <= runs.keys(), "an accepted prompt is lost"
         for event in self.heard.all(events.Terminal):
             assert event.result.reason not in ("internal_error", "hook_error"), event
@@ -174,6 +184,7 @@ def check(folder, actions=5_000):
     pick = chance.choice
     choices = {
         lambda: daemon.prompt(pick(USERS), pick(CONVERSATIONS), pick(IF_BUSY)): 8,
+        lambda: daemon.schedule(pick(USERS), pick(CONVERSATIONS)): 1,
         lambda: daemon.resend(chance.randrange(5)): 2,
         lambda: daemon.decide(chance.random() < 0.8): 8,
         lambda: daemon.stop(pick(USERS), pick(CONVERSATIONS)): 2,
