@@ -5,7 +5,6 @@ When a runner cannot go on, because a commit or our own code failed, it ends its
 its state. The store then has what a crash would have left, and the next command loads that.
 """
 
-import dataclasses
 import math
 import os
 from collections import deque
@@ -271,20 +270,17 @@ class ConversationRunner:
         state = self.state
         assert state is not None
         if change.run_id:
-            specs = [each.spec for each in (state.run, *state.queue) if each]
-            earlier = [
-                spec for spec in specs if spec.run_id in (change.new.last_run_id, change.run_id)
-            ]
-            tick = StartOrAttach(self.name, change.prompt.spec, None, self._runs.scope)
-            for spec in earlier:  # If it is suspended, it goes on in this tick's place.
-                self._start_or_attach(dataclasses.replace(tick, spec=spec))
+            unfinished = {each.spec.run_id for each in (state.run, *state.queue) if each}
+            earlier = unfinished & {change.new.last_run_id, change.run_id}
+            if earlier and state.dormant:
+                self._step(inputs.Wake())  # The suspended tick goes on in this one's place.
             full = len(state.queue) >= state.agent.config.limits.max_queued_prompts
             if has_run or earlier:
                 change = replace(change, run_id=None, skipped=change.run_id)
             elif full and change.new.if_busy in ("queue", "steer"):
                 raise _RequestFailedError(RefusedError("the conversation's queue is full"))
             else:
-                self._runs.add(tick)
+                self._runs.add(StartOrAttach(self.name, change.prompt.spec, None, self._runs.scope))
                 change = replace(change, new=replace(change.new, last_run_id=change.run_id))
         self._step(replace(change, command=command))
 
