@@ -70,7 +70,7 @@ class Chat:
         self._agent, self._if_suspended = agent, options.suspended
         self._model, self._screen = model, screen
         window = agent.messages(conversation)
-        asked = [printable(m.text) for m in window if m.role == "user" and m.text]
+        asked = [printable(m.text) for m in window if m.is_prompt]
         self._session = PromptSession[str](
             [("bold ansigreen", "> ")], history=InMemoryHistory(asked), key_bindings=_keys
         )

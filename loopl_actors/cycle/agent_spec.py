@@ -72,6 +72,8 @@ def config_for(agent: AgentSpec, spec: RunSpec) -> RunConfig:
         system_prompt = spec.system_prompt
     tools = {name: tool for name, tool in tools.items() if name not in denied}
     specs = tuple(tool.spec for tool in tools.values())
+    # Nobody could be asked to approve an offer.
+    offering = tuple(tool for tool in tools.values() if tool.offer and not tool.needs_approval)
     return RunConfig(
         system_prompt,
         tools,
@@ -82,5 +84,5 @@ def config_for(agent: AgentSpec, spec: RunSpec) -> RunConfig:
         detector,
         len(msgspec.json.encode((system_prompt, specs, spec.output_schema))),
         agent,
-        tuple(tool for tool in tools.values() if tool.offer and agent.config.offer_matches),
+        offering if agent.config.offer_matches else (),
     )

@@ -151,7 +151,9 @@ def replace_messages(ctx: StepContext, command: ReplaceMessages) -> None:
     shown = set(map(encode, conversation.window))
     new = tuple(message for message in messages if encode(message) not in shown)
     ctx.writes.append(records.KeepMessages(new))
-    asks = [i for i, m in enumerate(messages) if m.role == "user" and not m.tool_results]
+    asks = [
+        i for i, m in enumerate(messages) if m.role == "user" and not (m.tool_results or m.is_offer)
+    ]
     ctx.set_window(messages, tuple(asks[-1:]))
     ctx.effects.append(Answer(command, Done(command)))
 

@@ -59,7 +59,10 @@ def index_history(ctx: StepContext) -> None:
 def offer_due(ctx: StepContext) -> bool:
     """Whether the window ends with a prompt or a shortened result that has had no search yet."""
     run, window = ctx.run, ctx.conversation.window
-    if not (run.config.offering and ctx.conversation.pinned) or run.searched is run.added:
+    if not (run.config.offering and ctx.conversation.pinned and run.added):
+        return False
+    # An offer that a cut has dropped is not made again, even after a restart.
+    if run.searched is run.added or run.added.last.is_offer:
         return False
     return len(window) - 1 in ctx.conversation.pinned or _has_shortened(window[-1])
 

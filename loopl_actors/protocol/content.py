@@ -173,6 +173,11 @@ class Message(msgspec.Struct, frozen=True):
         return any(isinstance(block, TextBlock) and block.offered for block in self.content)
 
     @property
+    def is_prompt(self) -> bool:
+        """Whether it has a user's words."""
+        return self.role == "user" and bool(self.text) and not self.is_offer
+
+    @property
     def tool_uses(self) -> tuple[ToolUse, ...]:
         return tuple(block for block in self.content if isinstance(block, ToolUse))
 

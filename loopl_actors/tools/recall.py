@@ -81,7 +81,7 @@ def _recall(ctx: ToolContext, query: str = "", id: str = "", start: int = 0) -> 
 
     Args:
         query: The words to look for.
-        id: Instead of a query, the id of a text to read on in.
+        id: The id of a text to read on in.
         start: The character to read on from.
     """
     if not query.strip():
@@ -89,8 +89,8 @@ def _recall(ctx: ToolContext, query: str = "", id: str = "", start: int = 0) -> 
             raise ValueError("give a query, with the words to look for")
         return _read_on(id, min(max(start, 0), 2**31), ctx)
     window = reversed(ctx.ask_store(ReadWindow(ctx.conversation)))
-    said = (m.text for m in window if m.role == "user" and m.text and not m.is_offer)
-    matches = _search(query, next(said, ""), ctx)
+    matches = _search(query, next((m.text for m in window if m.is_prompt), ""), ctx)
+    matches.sort(key=lambda match: match.passage.source != id)
     return "\n".join(_lines(matches[:FOUND], with_ids=True)) or "Nothing matches. Try other words."
 
 

@@ -174,7 +174,7 @@ def _lines(messages: Sequence[Message]) -> Iterator[str]:
     for message in messages:
         for block in message.content:
             match block:
-                case TextBlock(text):
+                case TextBlock(text, offered=False):
                     yield f"{message.role.title()}: {_quoted(text)}"
                 case ToolUse(name, arguments):
                     yield f"Assistant called {_quoted(name)} with {_quoted(arguments)}"

@@ -136,6 +136,6 @@ class DecoderFactory:
 def _latest_prompt(messages: Sequence[Message]) -> tuple[str, Sequence[Message]]:
     """The user's last words, and the messages that came after them."""
     for index in reversed(range(len(messages))):
-        if messages[index].role == "user" and messages[index].text:
+        if messages[index].is_prompt:
             return messages[index].text, messages[index + 1 :]
     return "", messages

@@ -6,6 +6,7 @@ Commits go to a real store, so that a crash restores exactly what a restart woul
 import copy
 import itertools
 import random
+import re
 from collections import Counter
 
 import msgspec
@@ -52,6 +53,7 @@ TOOLS = {
     "plain": Tool("plain", "", {}, print),
     "gated": Tool("gated", "", {}, print, needs_approval=True),
     "again": Tool("again", "", {}, print, idempotent=True),
+    "recall": Tool("recall", "", {}, print, offer=print),
     "child": sub_agent("child", ""),
 }
 PAIRS = {
@@ -73,13 +75,15 @@ class AnyOrder(RuleBasedStateMachine):
         hooked=st.tuples(*[st.booleans()] * len(HOOK_GROUPS)),
         executor=st.sampled_from(["concurrent", "sequential"]),
         halt=st.booleans(),
+        offering=st.booleans(),
     )
-    def start(self, hooked, executor, halt):
+    def start(self, hooked, executor, halt, offering):
         config = AgentConfig(
             tool_executor=executor,
             loop_detector=LoopDetector(4, halt),
             retry=Retry(3),
-            limits=Limits(max_calls_per_reply=3, max_queued_prompts=3),
+            limits=Limits(max_calls_per_reply=3, max_queued_prompts=3, max_result_chars=500),
+            offer_matches=offering,
         )
         groups = itertools.compress(HOOK_GROUPS, hooked)
         registered = {event: (print,) for group in groups for event in group}
@@ -109,6 +113,10 @@ class AnyOrder(RuleBasedStateMachine):
         history = self.store.read(queries.ReadHistory("c"))
         assert history_fault(history) is None
         stored = {r.tool_use_id: r for message in history for r in message.tool_results}
+        hint = re.compile(r"search them with recall.*\)")
+        for call, result in stored.items():
+            stored[call] = replace(result, content=hint.sub("too long to show", result.content))
+        assert not any(a.is_offer and b.is_offer for a, b in itertools.pairwise(history))
         assert stored == self.finished, "a result differs from the one announced"
         if images_in(history):
             assert self.store.read(queries.ReadImages((PICTURE.id,))), "an image was not stored"
@@ -286,6 +294,8 @@ class AnyOrder(RuleBasedStateMachine):
                 assert all(window.messages[index] in messages for index in window.task)
                 # A careless manager must not get a broken window past the core either.
                 reply = inputs.Reduced(job.job, messages[1:] if mischief else messages, error)
+            case effects.FindMatches():
+                reply = inputs.MatchesFound(job.job, [f"match {job.job}"] * (len(names) - 1))
             case effects.CheckOutput():
                 reply = inputs.OutputChecked(job.job, None, error)
             case effects.StartTimer():

@@ -1,6 +1,7 @@
 """`recall`, large results, and the matches that are offered with a prompt."""
 
 import contextlib
+import dataclasses
 import re
 import shutil
 
@@ -131,8 +132,16 @@ def test_an_old_fact_is_offered_once_behind_all_that_the_model_has_read():
     assert asked[: len(before)] == before and again[: len(asked)] == asked
 
 
-def test_offers_can_be_turned_off():
-    with Agent(obedient(), tools=[recall], config=AgentConfig(offer_matches=False)) as agent:
+@pytest.mark.parametrize(
+    "setup",
+    [
+        {"tools": [recall], "config": AgentConfig(offer_matches=False)},
+        {"tools": [dataclasses.replace(recall, needs_approval=True)]},
+    ],
+    ids=["turned off", "needs approval"],
+)
+def test_nothing_is_offered_against_the_hosts_wish(setup):
+    with Agent(obedient(), **setup) as agent:
         hide(agent, "The code of the garage is 4821.")
         assert not offers(agent("What is the garage code?").messages)
 
