@@ -4,7 +4,7 @@ import asyncio
 from contextlib import asynccontextmanager
 
 from benchmarks.plan import MAX_CYCLES
-from loopl_actors import Agent, Budget, LocalModel, MaxTokensReachedError, Tool
+from loopl_actors import Agent, AgentConfig, Budget, LocalModel, MaxTokensReachedError, Tool
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse
 
 
@@ -44,5 +44,6 @@ async def open_side(plan, tools):
     settings = {"context_length": plan.context, "max_tokens": plan.max_tokens, "temperature": 0}
     model = LocalModel(plan.gguf, **{"threads": plan.threads, **settings, **plan.options})
     offered = [Tool(tool.name, tool.description, tool.schema, tool.function) for tool in tools]
-    async with Agent(model, tools=offered, store="agent.db") as agent:
+    config = AgentConfig(tool_search=False)  # The peers are shown every tool.
+    async with Agent(model, tools=offered, store="agent.db", config=config) as agent:
         yield Ours(agent, model)

@@ -21,8 +21,10 @@ from loopl_actors.protocol.events import ApprovalNeeded, Event, ForceStop, Termi
 from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.actor import join
 from loopl_actors.runtime.threads import on_loop_thread
+from loopl_actors.tools.decorator import by_name
 
 # No conversation at all, as when a list of old ones is empty.
 NOTHING: Any = object()
@@ -50,6 +52,22 @@ class Hooks:
         return hook
 
 
+class Tools:
+    """An agent's `tools`. A change counts from each run's next model call."""
+
+    def __init__(self, ask: Callable[..., Any]) -> None:
+        self._ask = ask
+
+    def add(self, tool: Callable[..., Any]) -> Tool:
+        """Add a tool or a plain function, and return it as a tool. Its name must be free."""
+        (made,) = by_name([tool]).values()
+        self._ask(commands.AddTool, made)
+        return made
+
+    def remove(self, name: str) -> None:
+        self._ask(commands.RemoveTool, name)
+
+
 class Agent:
     """Takes the arguments of `Supervisor.start`. Safe to use from any number of threads and tasks.
 
@@ -63,7 +81,7 @@ class Agent:
     def __init__(self, model: Model, **options: Any) -> None:
         self.supervisor: pykka.ActorRef[Supervisor] = self._start_supervisor(model, **options)
         self._inbox = cast(CommandInbox, self.supervisor.actor_inbox)
-        self.hooks = Hooks(self._send)
+        self.hooks, self.tools = Hooks(self._send), Tools(self._ask)
         self._loop: asyncio.AbstractEventLoop | None = options.get("loop")
 
     @_signature_of(Prompt)

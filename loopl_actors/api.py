@@ -27,6 +27,7 @@ from loopl_actors.protocol.answers import (
 )
 from loopl_actors.protocol.commands import (
     AddHook as AddHook,
+    AddTool as AddTool,
     Decide as Decide,
     Forget as Forget,
     ForgetNotes as ForgetNotes,
@@ -39,6 +40,7 @@ from loopl_actors.protocol.commands import (
     GetStatus as GetStatus,
     ListConversations as ListConversations,
     Prompt as Prompt,
+    RemoveTool as RemoveTool,
     ReplaceMessages as ReplaceMessages,
     Resume as Resume,
     Schedule as Schedule,

@@ -136,7 +136,7 @@ class ParseOutput(NamedTuple):
 
 
 ModelMessage = effects.CallModel | effects.ReduceContext | effects.Prepare | ForgetInModel
-ToolMessage = effects.RunTool | effects.FindMatches
+ToolMessage = effects.RunTool | effects.FindMatches | effects.ChooseTools
 
 
 class CommandInbox(Inbox):

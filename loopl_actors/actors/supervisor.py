@@ -33,6 +33,7 @@ from loopl_actors.actors.tool_pool import ToolPool, ToolRegistry
 from loopl_actors.cycle import effects, results
 from loopl_actors.cycle.agent_spec import AgentSpec
 from loopl_actors.cycle.state import State
+from loopl_actors.cycle.tool_search import first_specs
 from loopl_actors.log import log
 from loopl_actors.protocol import answers, commands, queries
 from loopl_actors.protocol.commands import Command
@@ -127,7 +128,7 @@ class Supervisor(Actor):
         """Open what each child owns, and start the child. `resources` closes them in reverse."""
         readers = DaemonThreadPool("loopl-reader", READERS)
         pools = self._hooks.executor.threads, self._tools.executor.threads
-        for resource in (self._models, *pools, self._loop):
+        for resource in (self._models, *pools, self._tools.searcher.threads, self._loop):
             resources.callback(resource.close)
         store = resources.enter_context(contextlib.closing(open_store(location)))
         resources.callback(readers.close)
@@ -151,7 +152,7 @@ class Supervisor(Actor):
         # A hook may redact the request, so the model gets nothing that has not passed it.
         takes_hints = self._models.by_name[DEFAULT_MODEL].takes_hints
         if takes_hints and BeforeModelCallEvent not in self._hooks.by_event:
-            specs = tuple(tool.spec for tool in self._tools.by_name.values())
+            specs = first_specs(_current_spec(self._spec, self._models, self._tools, self._hooks))
             hint = effects.Prepare(ModelRequest("", (), self._spec.system_prompt, specs))
             self._children.request(ModelActor, hint, lambda reply: None)
         # In a store of format 1, a parent could end before its sub-agent was stopped.
@@ -253,6 +254,12 @@ class Supervisor(Actor):
                 self._subscribers.unsubscribe(recipient)
             case commands.AddHook(hook):
                 self._hooks.add(hook)
+            case commands.AddTool(tool):
+                self._tools.add(tool)
+                answer(command, answers.Done(command))
+            case commands.RemoveTool(name):
+                self._tools.remove(name)
+                answer(command, answers.Done(command))
             case messages.UseLoop(loop):
                 self._loop.host_loop = loop
             case commands.Shutdown(drain):

@@ -1,9 +1,9 @@
-"""The actor that owns the tools and their locks, and starts their calls."""
+"""The actor that owns the tools and their locks, starts their calls and searches them."""
 
 import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -11,27 +11,33 @@ import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.actors.messages import ToolMessage, ask_store
-from loopl_actors.cycle.effects import FindMatches, RunTool
-from loopl_actors.cycle.inputs import MatchesFound, ToolDone
+from loopl_actors.cycle.effects import ChooseTools, FindMatches, RunTool
+from loopl_actors.cycle.inputs import MatchesFound, ToolDone, ToolsChosen
 from loopl_actors.cycle.tool_state import not_kept
 from loopl_actors.log import log
 from loopl_actors.protocol.config import AgentConfig
-from loopl_actors.protocol.content import ToolResult, checked, clean, clip
+from loopl_actors.protocol.content import ToolResult, ToolSpec, checked, clean, clip
 from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.errors import LooplError, describe
 from loopl_actors.protocol.image import Image
+from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.tool import Tool, ToolContext
 from loopl_actors.runtime.children import Child, ChildDied
 from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.executor import Invocation, TimedOutError, UserCodeExecutor
 from loopl_actors.runtime.job import Job, KeyedLock
 from loopl_actors.runtime.threads import LoopThread
+from loopl_actors.storage.sqlite.tool_index import ToolIndex
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
-from loopl_actors.tools.decorator import by_name
 from loopl_actors.tools.progress import ProgressReporter
 from loopl_actors.tools.redaction import masked
 from loopl_actors.tools.results import to_content
+from loopl_actors.tools.selection import Selection
 from loopl_actors.tools.state import CallState
+from loopl_actors.tools.tool_set import ToolSet
+
+# How many sets of tools keep their index. Prompts, hooks and sub-agents may each have their own.
+MAX_INDEXES = 16
 
 _adapters: WeakKeyDictionary[Tool, TypeAdapter] = WeakKeyDictionary()
 
@@ -53,10 +59,10 @@ def arguments_for(tool: Tool, given: Any) -> dict[str, Any]:
         ) from error
 
 
-class ToolRegistry:
+class ToolRegistry(ToolSet):
     """What the ToolPool owns: the tools, their locks, and the threads that they run on.
 
-    `by_name` is replaced and never changed, so a run keeps the tools that it started with.
+    Searches have threads of their own, so that slow tools hold up no other run's model call.
     """
 
     def __init__(
@@ -66,26 +72,47 @@ class ToolRegistry:
         clock: Clock,
         loop: LoopThread,
     ) -> None:
-        self.by_name, self.locks = by_name(tools), KeyedLock()
+        super().__init__(tools)
+        self.locks, self._index = KeyedLock(), lru_cache(MAX_INDEXES)(_index_of)
         limits, timeout = config.limits, config.tool_timeout
         self.executor = UserCodeExecutor("loopl-tool", limits, clock, loop, timeout)
+        self.searcher = UserCodeExecutor("loopl-tool-search", limits, clock, loop, None)
+
+    def narrowed(self, order: ChooseTools) -> ModelRequest:
+        index = self._index(msgspec.json.encode(order.request.tools))
+        return Selection(order, index.matches).request()
+
+
+def _index_of(specs: bytes) -> ToolIndex:
+    return ToolIndex(msgspec.json.decode(specs, type=list[ToolSpec]))
 
 
 class ToolPool(Child[ToolMessage]):
     """Replies to a `RunTool` with `ToolDone`, whether the tool returns, raises or times out.
 
-    It replies to `FindMatches` with `MatchesFound`, which is empty if a search fails.
+    It replies to `FindMatches` with `MatchesFound`, which is empty if a search fails, and to
+    `ChooseTools` with `ToolsChosen`.
     """
 
     def __init__(self, report: Callable[[ChildDied], None], tools: ToolRegistry) -> None:
         super().__init__(report)
-        self._executor, self._locks = tools.executor, tools.locks
+        self._tools, self._executor, self._locks = tools, tools.executor, tools.locks
 
     def perform(self, job: Job[Any]) -> None:
-        if isinstance(job.message, FindMatches):
-            self._find_matches(job)
-        else:
-            self._run_tool(job)
+        match job.message:
+            case ChooseTools():
+                self._choose_tools(job)
+            case FindMatches():
+                self._find_matches(job)
+            case _:
+                self._run_tool(job)
+
+    def _choose_tools(self, job: Job[ChooseTools]) -> None:
+        def chosen(request: ModelRequest | None, error: BaseException | None) -> None:
+            job.finish(ToolsChosen(job.message.job, request, error))
+
+        choose = partial(self._tools.narrowed, job.message)
+        self._tools.searcher.submit(Invocation(job, choose, chosen))
 
     def _find_matches(self, job: Job[FindMatches]) -> None:
         wanted, spec = job.message, job.message.spec

@@ -8,8 +8,12 @@ from loopl_actors.protocol.config import AgentConfig, Budget, LoopDetector, Wind
 from loopl_actors.protocol.content import Message, ToolSpec
 from loopl_actors.protocol.hooks import Hook, HookEvent
 from loopl_actors.protocol.model import DEFAULT_MODEL
-from loopl_actors.protocol.records import RunSpec
+from loopl_actors.protocol.records import RunSpec, TokenEstimate
 from loopl_actors.protocol.tool import SubAgent, Tool
+
+# Tools that take more than this share of the context are searched instead of shown, unless they
+# are so small that a search would save nothing. All that searches bring may take the larger share.
+TOOLS_SHARE, MAX_SHOWN_SHARE, MIN_SEARCHED_BYTES = 0.25, 0.4, 1500
 
 
 class ModelSpec(msgspec.Struct, frozen=True):
@@ -39,9 +43,15 @@ class AgentSpec(msgspec.Struct, frozen=True):
     )
     pure_manager: Callable[[Window], Sequence[Message]] | None = None
 
+    def model(self, name: str = DEFAULT_MODEL) -> ModelSpec:
+        return self.models.get(name) or self.models[DEFAULT_MODEL]
+
 
 class RunConfig(msgspec.Struct, frozen=True):
-    """What stays fixed for a whole run. `size` is the bytes of a request without its window."""
+    """What stays fixed for a run, until the agent's tools change.
+
+    `size` is the bytes of a request without its window, and `tools_size` those of all `specs`.
+    """
 
     system_prompt: str
     tools: Mapping[str, Tool]
@@ -51,9 +61,20 @@ class RunConfig(msgspec.Struct, frozen=True):
     budget: Budget
     detector: LoopDetector | None
     size: int
+    tools_size: int
     agent: AgentSpec
     # The tools that offer their best matches with a prompt.
     offering: tuple[Tool, ...] = ()
+
+
+def bytes_in(context_length: int, share: float) -> int:
+    """By the rate before any calibration, so that a choice of tools does not change with it."""
+    return int(context_length * share / TokenEstimate().rate)
+
+
+def too_many(agent: AgentSpec, model: ModelSpec, tools_size: int) -> bool:
+    most = max(bytes_in(model.context_length, TOOLS_SHARE), MIN_SEARCHED_BYTES)
+    return agent.config.tool_search and tools_size > most
 
 
 def config_for(agent: AgentSpec, spec: RunSpec) -> RunConfig:
@@ -74,6 +95,9 @@ def config_for(agent: AgentSpec, spec: RunSpec) -> RunConfig:
     specs = tuple(tool.spec for tool in tools.values())
     # Nobody could be asked to approve an offer.
     offering = tuple(tool for tool in tools.values() if tool.offer and not tool.needs_approval)
+    shown = tools_size = len(msgspec.json.encode(specs))
+    if too_many(agent, model := agent.model(spec.model_name), tools_size):
+        shown = min(tools_size, bytes_in(model.context_length, MAX_SHOWN_SHARE))
     return RunConfig(
         system_prompt,
         tools,
@@ -82,7 +106,8 @@ def config_for(agent: AgentSpec, spec: RunSpec) -> RunConfig:
         agent.hooks,
         spec.budget or agent.config.budget,
         detector,
-        len(msgspec.json.encode((system_prompt, specs, spec.output_schema))),
+        len(msgspec.json.encode((system_prompt, spec.output_schema))) + 1 + shown,
+        tools_size,
         agent,
         offering if agent.config.offer_matches else (),
     )

@@ -15,7 +15,7 @@ from loopl_actors.protocol import events, records
 from loopl_actors.protocol.answers import Decided, Done, Refused
 from loopl_actors.protocol.commands import Decide, ReplaceMessages, Stop
 from loopl_actors.protocol.config import RunOptions
-from loopl_actors.protocol.content import history_fault
+from loopl_actors.protocol.content import clip, history_fault
 from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.errors import NoVisionError, RefusedError
 from loopl_actors.protocol.records import QueuedRun, RunSpec, Stage
@@ -47,7 +47,7 @@ def _refusal(ctx: StepContext, message: Submit) -> AgentResult | None:
     if spec.text is not None and not spec.text.strip():
         return results.refused("empty", "its text is blank; write one, or pass None to continue")
     if unknown := [name for name in spec.tools or () if name not in conversation.agent.tools]:
-        known = list(conversation.agent.tools)
+        known = clip(str(list(conversation.agent.tools)), 1000)
         return results.refused("unknown_tool", f"it names {unknown}, but the tools are {known}")
     if (model := conversation.agent.models.get(spec.model_name)) is None:
         return results.unknown_model(spec.model_name, conversation.agent.models)

@@ -12,7 +12,7 @@ import msgspec
 from loopl_actors.cycle.inputs import Reply
 from loopl_actors.protocol.commands import Command
 from loopl_actors.protocol.config import Window
-from loopl_actors.protocol.content import Message, ToolUse
+from loopl_actors.protocol.content import Message, ToolSpec, ToolUse
 from loopl_actors.protocol.events import Event, RunRef
 from loopl_actors.protocol.hooks import Hook, HookEvent
 from loopl_actors.protocol.model import DEFAULT_MODEL, ModelRequest
@@ -37,6 +37,15 @@ class CallModel(Start, frozen=True):
 
     request: ModelRequest
     images: tuple[str, ...] = ()
+
+
+class ChooseTools(Start, frozen=True):
+    """Narrow a request's tools to those named in `always`, the `finder` and the best matches."""
+
+    request: ModelRequest
+    finder: ToolSpec
+    always: set[str]
+    context_length: int
 
 
 class ReduceContext(Start, frozen=True):

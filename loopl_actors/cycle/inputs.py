@@ -10,6 +10,7 @@ from loopl_actors.protocol.commands import Command, Decide, IfBusy, ReplaceMessa
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.hooks import HookEvent
 from loopl_actors.protocol.image import Image
+from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.records import RunSpec, StateChange, StoredSchedule
 from loopl_actors.protocol.result import AgentResult, Metrics
 
@@ -56,6 +57,11 @@ class Streamed(Reply, Generic[T], frozen=True):
     """What the model, or a tool that reports its progress, has sent since the last of these."""
 
     events: Sequence[T]
+
+
+class ToolsChosen(Reply, frozen=True):
+    request: ModelRequest | None
+    error: BaseException | None = None
 
 
 class ModelEnded(Reply, frozen=True):

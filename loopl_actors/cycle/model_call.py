@@ -2,7 +2,7 @@
 
 from msgspec.structs import astuple, replace
 
-from loopl_actors.cycle import assembler, results, tokens
+from loopl_actors.cycle import assembler, results, tokens, tool_search
 from loopl_actors.cycle.effects import CallModel, Start, StartTimer
 from loopl_actors.cycle.inputs import BackoffOver, HooksDone, Interrupt, ModelEnded, Streamed
 from loopl_actors.cycle.state import Outcome
@@ -26,6 +26,7 @@ def before(ctx: StepContext) -> Start:
 def on_before(ctx: StepContext, done: HooksDone[hooks.BeforeModelCallEvent]) -> Outcome:
     if hooks.BeforeModelCallEvent in ctx.run.config.hooks:
         ctx.run.request = done.event.applied_to(ctx.run.request)
+    ctx.run.allowed = ctx.run.request.tools
     return "ending" if ctx.hooks_refused(done, done.event.cancel) or ctx.ending else "done"
 
 
@@ -87,7 +88,7 @@ def _responded(ctx: StepContext, stop_reason: StopReason) -> None:
         progress.timed_tokens += usage.output_tokens
         progress.timed_s += duration
     if usage and usage.input_tokens:
-        size = run.config.size + conversation.size
+        size = run.fixed_size + conversation.size
         new = tokens.calibrate(conversation.estimate, size, usage.input_tokens, ctx.image_tokens())
         conversation.estimates = {**conversation.estimates, run.spec.model_name: new}
     ctx.emit(events.ModelResponded(stop_reason, usage, duration))
@@ -140,8 +141,9 @@ def _keep(ctx: StepContext, message: Message, stop_reason: StopReason) -> None:
     run.finished_cycles, run.tries, run.empty_replies = run.progress.cycles, 0, 0
     run.text, run.stop_reason = message.text, stop_reason
     uses = message.tool_uses
-    known = {*run.config.tools, *(use.name for use in uses)}
-    run.progress.withheld = tuple(sorted(known - {spec.name for spec in run.request.tools}))
+    denied = run.config.tools.keys() - {spec.name for spec in run.allowed}
+    unshown = {use.name for use in uses} - {spec.name for spec in run.request.tools}
+    run.progress.withheld = tuple(sorted(denied | unshown))
     if ctx.ending:
         run.progress.ending = replace(ctx.ending, text=run.text)
     if stop_reason == "max_tokens":
@@ -161,6 +163,10 @@ def _keep(ctx: StepContext, message: Message, stop_reason: StopReason) -> None:
 def _on_error(ctx: StepContext, error: BaseException) -> Outcome:
     most, rejected = ctx.config.retry.max_attempts, isinstance(error, errors.RequestRejectedError)
     if isinstance(error, errors.ContextWindowOverflowError):
+        # A server's context length may be known only once it has refused a request.
+        if ctx.run.request.found is None and tool_search.is_due(ctx, ctx.run.request.tools):
+            ctx.renew_tools()
+            return "ask again"
         return "too large"
     if isinstance(error, errors.NoVisionError):
         ctx.withdraw(results.no_vision(error), error)

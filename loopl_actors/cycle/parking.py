@@ -20,7 +20,17 @@ from loopl_actors.protocol.tool import Tool
 
 # The fields of a `Run` that `unpack` rebuilds, and those that mean nothing while its calls wait.
 REBUILT = {"config", "added", "selected"}
-UNUSED = {"reduced", "searched", "request", "partial", "response", "error", "output", "cause"}
+UNUSED = {
+    "reduced",
+    "searched",
+    "request",
+    "allowed",
+    "partial",
+    "response",
+    "error",
+    "output",
+    "cause",
+}
 _RUN_FIELDS = {f.name: f.type for f in fields(Run) if f.name not in REBUILT | UNUSED}
 _PackedRun: Any = msgspec.defstruct("_PackedRun", list(_RUN_FIELDS.items()))
 

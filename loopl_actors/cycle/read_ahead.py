@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from loopl_actors.cycle import reduction
+from loopl_actors.cycle import reduction, tool_search
 from loopl_actors.cycle.linked_list import unroll
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.cycle.tokens import size_of
@@ -24,4 +24,5 @@ def after_run(ctx: StepContext) -> None:
     manager = conversation.agent.pure_manager if ctx.model.context_length == longest else None
     if manager and ctx.window_tokens() + expected > limit:
         reduction.take_if_smaller(ctx, tuple(manager(reduction.window_of(ctx, limit))))
-    ctx.hint(replace(ctx.request(), output_schema=None, needs_vision=False))
+    if request := tool_search.next_request(ctx):
+        ctx.hint(replace(request, output_schema=None, needs_vision=False))

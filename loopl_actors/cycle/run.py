@@ -158,6 +158,8 @@ def prepare(ctx: StepContext) -> Outcome:
         ctx.withdraw(results.no_vision(NoVisionError()))
         return "ending"
     run.error = None
+    if run.config.agent.tools is not ctx.conversation.agent.tools and not run.spec.lineage:
+        ctx.renew_tools()
     uncut = ctx.conversation.window is not run.reduced
     if uncut and ctx.window_tokens() > ctx.window_limit():
         return "too large"

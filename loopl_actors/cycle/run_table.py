@@ -11,7 +11,16 @@ the run's ending in any phase. A phase with no handler for it lets its hooks fin
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from loopl_actors.cycle import inputs, model_call, output, recall, reduction, run, tool_batch
+from loopl_actors.cycle import (
+    inputs,
+    model_call,
+    output,
+    recall,
+    reduction,
+    run,
+    tool_batch,
+    tool_search,
+)
 from loopl_actors.cycle.effects import Start
 from loopl_actors.cycle.inputs import HooksDone, Interrupt
 from loopl_actors.cycle.state import Outcome, Phase, State
@@ -66,7 +75,17 @@ PHASES = {
     Phase.BEFORE_MODEL: Row(
         model_call.before,
         on={HooksDone: model_call.on_before},
-        then={"done": Phase.CALLING_MODEL, "ending": Phase.AFTER_MODEL},
+        then={"done": Phase.CHOOSING_TOOLS, "ending": Phase.AFTER_MODEL},
+    ),
+    Phase.CHOOSING_TOOLS: Row(
+        tool_search.choose,
+        on={inputs.ToolsChosen: tool_search.on_chosen, Interrupt: run.cancel_job},
+        then={
+            "done": Phase.CALLING_MODEL,
+            "ending": Phase.AFTER_MODEL,
+            "interrupted": Phase.AFTER_MODEL,
+        },
+        state=State.CHOOSING_TOOLS,
     ),
     Phase.CALLING_MODEL: Row(
         model_call.call,

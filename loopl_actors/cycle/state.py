@@ -11,7 +11,7 @@ from loopl_actors.cycle.assembler import PartialMessage
 from loopl_actors.cycle.linked_list import Link
 from loopl_actors.cycle.loop_detector import Streaks
 from loopl_actors.cycle.tokens import image_tokens, size_of
-from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.content import Message, ToolSpec
 from loopl_actors.protocol.hooks import ModelStopResponse
 from loopl_actors.protocol.model import DEFAULT_MODEL, ModelRequest
 from loopl_actors.protocol.records import (
@@ -32,6 +32,7 @@ class State(enum.StrEnum):
     IDLE = "Idle"
     SUSPENDED = "Suspended"
     RUNNING_HOOKS = "RunningHooks"
+    CHOOSING_TOOLS = "ChoosingTools"
     CALLING_MODEL = "CallingModel"
     BACKING_OFF = "BackingOff"
     REDUCING_CONTEXT = "ReducingContext"
@@ -51,6 +52,7 @@ class Phase(enum.StrEnum):
     REDUCING = enum.auto()
     OFFERING = enum.auto()
     BEFORE_MODEL = enum.auto()
+    CHOOSING_TOOLS = enum.auto()
     CALLING_MODEL = enum.auto()
     AFTER_MODEL = enum.auto()
     BACKING_OFF = enum.auto()
@@ -104,6 +106,10 @@ class Run(msgspec.Struct):
 
     # The latest model call: what was asked, what has come, and how it ended.
     request: ModelRequest = ModelRequest("", ())
+    # The tools that hooks left in the request, before any were chosen from them.
+    allowed: tuple[ToolSpec, ...] = ()
+    # The bytes of the latest request without its window, if its tools were chosen from many.
+    chosen_size: int | None = None
     partial: PartialMessage = PartialMessage()
     response: ModelStopResponse | None = None
     error: BaseException | None = None
@@ -122,6 +128,11 @@ class Run(msgspec.Struct):
     output: Any = None
     cause: BaseException | None = None
     corrections: int = 0
+
+    @property
+    def fixed_size(self) -> int:
+        """The bytes of a request without its window."""
+        return self.chosen_size or self.config.size
 
 
 class Conversation(msgspec.Struct):

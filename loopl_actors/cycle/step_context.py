@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import force_setattr, replace
 
 from loopl_actors.cycle import images, results, tokens
-from loopl_actors.cycle.agent_spec import ModelSpec
+from loopl_actors.cycle.agent_spec import ModelSpec, config_for
 from loopl_actors.cycle.effects import Cancel, Commit, Effect, Prepare, RunHooks, Start
 from loopl_actors.cycle.inputs import HooksDone, Input
 from loopl_actors.cycle.linked_list import Link
@@ -179,23 +179,27 @@ class StepContext:
     @property
     def model(self) -> ModelSpec:
         """The run's model. If the agent has none of that name, the run makes no model call."""
-        models = self.conversation.agent.models
-        return models.get(self.run.spec.model_name) or models[DEFAULT_MODEL]
+        return self.conversation.agent.model(self.run.spec.model_name)
 
     def image_tokens(self) -> int:
         cost = self.conversation.image_tokens
         return cost if cost and self.model.vision else 0
 
+    def renew_tools(self) -> None:
+        """Give the run the agent's tools as they are now. It keeps the hooks that it began with."""
+        agent = replace(self.conversation.agent, hooks=self.run.config.hooks)
+        self.run.config, self.run.chosen_size = config_for(agent, self.run.spec), None
+
     def window_tokens(self) -> float:
         return self.conversation.size * self.conversation.estimate.rate + self.image_tokens()
 
     def request_tokens(self) -> int:
-        size = self.run.config.size + self.conversation.size
+        size = self.run.fixed_size + self.conversation.size
         return tokens.tokens_in(self.conversation.estimate, size) + self.image_tokens()
 
     def window_limit(self) -> int:
         estimate, length = self.conversation.estimate, self.model.context_length
-        return tokens.window_limit(estimate, self.run.config.size, length)
+        return tokens.window_limit(estimate, self.run.fixed_size, length)
 
     @property
     def may_hint(self) -> bool:

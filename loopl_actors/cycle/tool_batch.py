@@ -1,6 +1,6 @@
 """The phases that deal with all the calls of one reply: which may start, and their results."""
 
-from loopl_actors.cycle import call_table, loop_detector, recall, results, tool_call
+from loopl_actors.cycle import call_table, loop_detector, recall, results, tool_call, tool_search
 from loopl_actors.cycle.effects import Start
 from loopl_actors.cycle.inputs import Begin, HooksDone, Interrupt, Refuse
 from loopl_actors.cycle.state import Outcome, State
@@ -38,8 +38,8 @@ def on_before(ctx: StepContext, done: HooksDone[hooks.BeforeToolsEvent]) -> Outc
     if len(ctx.conversation.calls) > most:
         send_all(ctx, Refuse(f"Not run: one reply may make at most {most} calls."), first=most)
     ctx.enter(State.RUNNING_TOOLS)
-    if ctx.may_hint:
-        ctx.hint(ctx.request())
+    if ctx.may_hint and (request := tool_search.next_request(ctx)):
+        ctx.hint(request)
     return "done"
 
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from loopl_actors.cycle import images, inputs, sub_agents, tool_state
+from loopl_actors.cycle import images, inputs, sub_agents, tool_search, tool_state
 from loopl_actors.cycle.effects import Cancel, RunTool, Start, StartTimer, StopChild
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, hooks
@@ -77,7 +77,7 @@ def on_refuse(call: CallContext, message: inputs.Refuse) -> Outcome:
 
 def before(call: CallContext) -> Start:
     ctx, use = call.ctx, call.record.use
-    return ctx.hooks(hooks.BeforeToolCallEvent(use, ctx.run.config.tools.get(use.name)))
+    return ctx.hooks(hooks.BeforeToolCallEvent(use, tool_search.tool_for(ctx, use.name)))
 
 
 def on_before(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEvent]) -> Outcome:
@@ -105,8 +105,7 @@ def _obstacle(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEven
     if done.event.cancel_tool:
         return denied(done.event.cancel_tool)
     if tool is None or (run.progress.withheld and _is_withheld(call, tool)):
-        offered = ", ".join(name for name in run.config.tools if name not in run.progress.withheld)
-        return f"There is no tool named {use.name!r}. The tools are: {offered or 'none'}."
+        return tool_search.no_such_tool(ctx, use.name)
     if call.record.attempts and not tool.idempotent:
         return INTERRUPTED
     if _out_of_calls(call):

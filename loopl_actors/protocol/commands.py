@@ -17,6 +17,7 @@ from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import Priority
 from loopl_actors.protocol.times import Cursor, seconds
 from loopl_actors.protocol.timing import Missed, Timing, check_interval, plain_cron, zone_name
+from loopl_actors.protocol.tool import Tool
 
 MAX_NAME_CHARS = 1000
 # A tick's `run_id` is a name too, and adds a time to its schedule's id.
@@ -233,6 +234,29 @@ class AddHook(Command, frozen=True):
     """Register a `@hook` for the runs that start from now on."""
 
     hook: Hook
+
+
+class AddTool(Command, frozen=True):
+    """Give the agent another tool, from each run's next model call on. Answer: `Done`."""
+
+    tool: Tool
+    reply_to: Recipient | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.tool, Tool):
+            raise TypeError(f"AddTool takes a Tool, not {self.tool!r:.60}; wrap it with tool(...)")
+
+
+class RemoveTool(Command, frozen=True):
+    """Take a tool away, from each run's next model call on. Answer: `Done`."""
+
+    name: str
+    reply_to: Recipient | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check(name=str)
 
 
 class GetMessages(Command, frozen=True):

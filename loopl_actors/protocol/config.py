@@ -147,6 +147,7 @@ class AgentConfig(Settings, frozen=True, kw_only=True):
     conversation_manager: ConversationManager | None = None
     offer_matches: bool = True
     tool_executor: Literal["concurrent", "sequential"] = "concurrent"
+    tool_search: bool = True
     tool_timeout: float | None = 300
     hook_timeout: float | None = 60
     approval_timeout: float = 3600
@@ -163,6 +164,7 @@ class AgentConfig(Settings, frozen=True, kw_only=True):
             "loop_detector": LoopDetector | None,
             "retry": Retry,
             "offer_matches": bool,
+            "tool_search": bool,
             "approval_timeout": int | float,
             "limits": Limits,
         }

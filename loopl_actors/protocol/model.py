@@ -25,6 +25,10 @@ class ModelRequest(msgspec.Struct, frozen=True):
     conversation on disk. A reply is cut at `max_reply_chars`, so a model that holds part of one
     back need not read past that. With `needs_vision`, the prompt is about an image, so no note can
     stand in for it.
+
+    `found` is set when the tools were chosen from many. It names, by the index of a message, those
+    of `tools` that came with that message. A model may ignore it, or show them there to keep its
+    cached prefix, as `found_tools.inlined` does.
     """
 
     conversation: str
@@ -36,6 +40,7 @@ class ModelRequest(msgspec.Struct, frozen=True):
     max_reply_chars: int = MAX_REPLY_CHARS
     priority: Priority = "interactive"
     needs_vision: bool = False
+    found: dict[int, tuple[str, ...]] | None = None
 
 
 class Model(ABC):

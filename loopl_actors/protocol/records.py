@@ -53,8 +53,8 @@ class Progress(msgspec.Struct, omit_defaults=True):
     """How far a run has come. `host` is the run that a steering prompt joined.
 
     `ending` is set once the end is decided, while hooks may still have to run. `withheld` names
-    the tools that the latest request did not offer, and `unannounced` counts the run's newest
-    messages whose `MessageAddedEvent` is still owed.
+    the tools that hooks took out of the latest request, and any others that its reply calls but it
+    did not offer. `unannounced` counts the newest messages whose `MessageAddedEvent` is still owed.
     """
 
     started: bool = False

@@ -7,7 +7,7 @@ import inspect
 import math
 import re
 import threading
-from collections.abc import Callable, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -75,12 +75,25 @@ class SubAgent:
     model: str | None = None
 
 
+@dataclass(eq=False)
+class ToolSource:
+    """Tools that may change, by name: those that users were `first` given, and those of now.
+
+    Any thread may replace `tools`, but none changes it in place.
+    """
+
+    first: Mapping[str, Tool] = field(default_factory=dict)
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, eq=False)
 class Tool:
     """A handler, sync or async, that gets arguments of `input_schema` as keywords.
 
     `timeout` overrides `AgentConfig.tool_timeout`. An `exclusive` tool never runs twice at once.
     An `idempotent` one is run again, under the same `tool_use_id`, if a crash cuts it short.
+    One that is `always_shown` is in every request, however many tools there are. `origin` is the
+    source that it came from, and its name there.
     `needs_approval` is a flag, or a test that gets the arguments and the prompt's `context`.
     `bind` turns the model's arguments into the keywords, and raises `ValueError` for bad ones;
     without it they are checked against the schema and passed as they are. The parameter for
@@ -96,6 +109,8 @@ class Tool:
     timeout: float | None = None
     exclusive: bool = False
     idempotent: bool = False
+    always_shown: bool = False
+    origin: tuple[ToolSource, str] | None = field(default=None, repr=False)
     needs_approval: bool | Callable[[dict[str, Any], Any], Any] = False
     bind: Callable[[dict[str, Any]], dict[str, Any]] | None = None
     context_parameter: str | None = None

@@ -32,6 +32,7 @@ class Options(TypedDict, total=False):
     timeout: float | None
     exclusive: bool
     idempotent: bool
+    always_shown: bool
     needs_approval: bool | Callable[[dict[str, Any], Any], Any]
 
 

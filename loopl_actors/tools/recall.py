@@ -100,4 +100,6 @@ def _offer(prompt: str, window: Sequence[Message], ctx: ToolContext) -> list[str
     return _lines(unseen[:OFFERED], with_ids=False)
 
 
-recall = dataclasses.replace(tool(_recall, name=search.RECALL, idempotent=True), offer=_offer)
+recall = dataclasses.replace(
+    tool(_recall, name=search.RECALL, idempotent=True, always_shown=True), offer=_offer
+)

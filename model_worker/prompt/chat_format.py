@@ -11,6 +11,7 @@ import msgspec
 
 from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolSpec
 from loopl_actors.protocol.errors import ModelUnavailableError
+from loopl_actors.protocol.found_tools import inlined
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.schema import Schema
 from model_worker import dialects
@@ -101,6 +102,7 @@ class ChatFormat:
 
     def _render(self, request: ModelRequest) -> tuple[str, ReplyStart]:
         """The prompt's text, and the state in which it leaves the reply."""
+        request = inlined(request)
         messages, unfinished = self._split(request)
         if request.output_schema is not None:
             messages = _ask_for(request.output_schema, messages)

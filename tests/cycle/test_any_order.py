@@ -45,6 +45,7 @@ from loopl_actors.protocol.records import Batch, RunSpec, StateChange
 from loopl_actors.protocol.vision import UNSEEN, images_in, map_images
 from loopl_actors.storage import open_store
 from loopl_actors.testing.scripted_model import play
+from loopl_actors.tools.selection import Selection
 from tests.support.pictures import picture
 
 MODELS = {"default": ModelSpec(700), "seeing": ModelSpec(2000, vision=True)}
@@ -76,8 +77,9 @@ class AnyOrder(RuleBasedStateMachine):
         executor=st.sampled_from(["concurrent", "sequential"]),
         halt=st.booleans(),
         offering=st.booleans(),
+        searched=st.booleans(),
     )
-    def start(self, hooked, executor, halt, offering):
+    def start(self, hooked, executor, halt, offering, searched):
         config = AgentConfig(
             tool_executor=executor,
             loop_detector=LoopDetector(4, halt),
@@ -87,7 +89,8 @@ class AnyOrder(RuleBasedStateMachine):
         )
         groups = itertools.compress(HOOK_GROUPS, hooked)
         registered = {event: (print,) for group in groups for event in group}
-        self.setup = AgentSpec(config, tools=TOOLS, hooks=registered, models=MODELS)
+        tools = TOOLS | ({"huge": Tool("huge", "long " * 400, {}, print)} if searched else {})
+        self.setup = AgentSpec(config, tools=tools, hooks=registered, models=MODELS)
         self.store, self.ids, self.now = open_store(None), itertools.count(), 0.0
         self.texts, self.ended, self.answered = {}, set(), []
         self.may_start, self.approvals, self.allowed = Counter(), {}, set()
@@ -296,6 +299,10 @@ class AnyOrder(RuleBasedStateMachine):
                 reply = inputs.Reduced(job.job, messages[1:] if mischief else messages, error)
             case effects.FindMatches():
                 reply = inputs.MatchesFound(job.job, [f"match {job.job}"] * (len(names) - 1))
+            case effects.ChooseTools():
+                matches = [spec.name for spec in job.request.tools[:2]]
+                chosen = Selection(job, lambda text: matches).request()
+                reply = inputs.ToolsChosen(job.job, None if error else chosen, error)
             case effects.CheckOutput():
                 reply = inputs.OutputChecked(job.job, None, error)
             case effects.StartTimer():

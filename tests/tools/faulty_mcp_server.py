@@ -53,6 +53,10 @@ def call(name, arguments):
             time.sleep(600)
         case "ignore":
             return None
+        case "change":
+            NAMES[:], SCHEMAS["page"] = arguments["names"], ECHO
+            for _ in range(100):
+                print(json.dumps({"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}))
         case "page":
             return {"result": text(json.dumps(arguments))}
         case "reply":

@@ -46,6 +46,12 @@ def show(path: str) -> list:
 
 
 @server.tool()
+async def grow(ctx: Context) -> None:
+    server.add_tool(lambda: "new", name="grown")
+    await ctx.notify_tools_changed()
+
+
+@server.tool()
 def die() -> None:
     note("tools/call")
     os._exit(1)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from loopl_actors import Agent, ToolUse, events
+from loopl_actors import Agent, Tool, ToolUse, events
 from loopl_actors.testing import ScriptedModel
 from loopl_actors.tools.mcp.tools import MCPServerError, MCPTools
 
@@ -365,6 +365,27 @@ def test_the_sdks_own_server_over_stdio(journal):
         stop_during(tools, "wait", journal)
         assert use(tools, "repeat", text="ab", times=2) == ("success", "abab")
         assert progress_of(tools, "count") == [("one", 0.25), ("2", None)]
+        with Agent(ScriptedModel(lambda request: request.tools[-1].name), tools=tools) as agent:
+            asyncio.run(next(tool for tool in tools if tool.name == "grow")())
+            until(lambda: agent("Which is the last?").text == "grown")
+
+
+@pytest.mark.parametrize("given", ["all", "some", "altered"])
+def test_an_agent_follows_a_list_that_changes(journal, given):
+    config = journal.config(env={"TOOLS": "change,page,echo"})
+    change = ToolUse("change", {"names": ["change", "page", "data", "secret", "own"]})
+    model, own = ScriptedModel([change, "done"]), Tool("own", "Ours.", {}, print)
+    with MCPTools(config, include=["*[aeon]"]) as tools:
+        altered = [dataclasses.replace(tool, timeout=50) for tool in tools]
+        with Agent(
+            model, tools=[own, *{"some": tools[:1], "altered": altered}.get(given, tools)]
+        ) as agent:
+            agent("go")
+    after = {tool.name: tool for tool in model.requests[1].tools}
+    expected = {"all": ["page", "data"], "some": [], "altered": ["page"]}[given]
+    assert list(after) == ["own", "change", *expected] and after["own"] == own.spec
+    assert given == "some" or after["page"].input_schema["required"] == ["text"]
+    assert journal.count("tools/list") < 30
 
 
 def progress_of(tools, name):

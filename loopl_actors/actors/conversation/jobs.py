@@ -89,7 +89,7 @@ class RunJobs:
                 send_with_images(children, job)
             case effects.ReduceContext():
                 children.send(ModelActor, job)
-            case effects.RunTool() | effects.FindMatches():
+            case effects.RunTool() | effects.FindMatches() | effects.ChooseTools():
                 children.send(ToolPool, job)
             case effects.RunHooks(event=BeforeToolCallEvent(tool_use=use)):
                 job.when_over(lambda: run.call_scopes.update({use.id: job.scope}))

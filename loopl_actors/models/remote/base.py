@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from loopl_actors.extras import require
 from loopl_actors.models.remote import history
+from loopl_actors.models.remote.dispatch import Dispatcher
 from loopl_actors.models.remote.http import bounding
 from loopl_actors.models.remote.http_errors import REMEDIES, StatusError, classify
 from loopl_actors.models.remote.limits import ServerLimits
@@ -160,7 +161,8 @@ class RemoteModel(Model):
     async def stream(self, request: ModelRequest) -> AsyncGenerator[StreamEvent, None]:
         names = {history.safe_name(tool.name): tool.name for tool in request.tools}
         stamp = history.stamp_of(self.base_url, self.path, self.name)
-        is_call = False
+        is_call, dispatcher = False, Dispatcher(request)
+        request = dispatcher.request
         yield MessageStart()
         await self._learn_limits()
         try:
@@ -171,7 +173,8 @@ class RemoteModel(Model):
                         event = replace(event, name=names.get(event.name, event.name))
                     elif isinstance(event, ContentBlockStop) and (is_call or event.signature):
                         event = ContentBlockStop(stamp + event.signature)
-                    yield event
+                    for each in dispatcher.unwrap(event):
+                        yield each
             return
         except (StatusError, OSError, ValueError) as error:
             fault = classify(error, self.base_url, self._key, self.timeout, self.remedies)

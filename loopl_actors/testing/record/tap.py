@@ -14,6 +14,7 @@ from loopl_actors.cycle import assembler, effects, inputs
 from loopl_actors.protocol import commands, events
 from loopl_actors.protocol.config import AgentConfig, RunOptions
 from loopl_actors.protocol.content import Message, clip
+from loopl_actors.protocol.found_tools import FIND_TOOLS, unused_name
 from loopl_actors.protocol.hooks import BeforeModelCallEvent
 from loopl_actors.protocol.model import DEFAULT_MODEL
 from loopl_actors.protocol.stream import Fallback
@@ -40,6 +41,8 @@ class Recorder:
     ) -> None:
         self._clock, self._limits = clock, config.limits
         self.trace, self.tools = Trace(), scripts.describe_tools(tools)
+        # The scripts of the tools that the agent has now.
+        self._current_tools = dict(self.tools)
         self.turns: list[Data] = []
         self.hooks = scripts.describe_hooks(hooks)
         self.steps: list[Data] = []
@@ -93,6 +96,14 @@ class Recorder:
                 step, fields = "unschedule", {"schedule_id": schedule_id}
             case commands.Shutdown(drain) if self._running or self._schedule_ids:
                 step, fields = "shutdown", {"drain": drain or None}
+            case commands.AddTool(tool):
+                step, script = "add_tool", scripts.describe_tools([tool])[tool.name]
+                fields = {"name": tool.name, "tool": script}
+                if tool.name not in self._current_tools:
+                    self._current_tools[tool.name] = script
+            case commands.RemoveTool(removed):
+                step, fields = "remove_tool", {"name": removed}
+                self._current_tools.pop(removed, None)
             case commands.AddHook(hook):
                 self._add_hook(hook)
                 return
@@ -173,7 +184,11 @@ class Recorder:
                 self._running.discard((name, event.run_id))
 
     def _tool(self, conversation: str, name: str) -> Data:
-        tool: Data = self._scopes.get(conversation, self.tools).setdefault(name, {})
+        scope = self._scopes.get(
+            conversation, self._current_tools if name in self._current_tools else self.tools
+        )
+        # The loop's own tool to find more needs no script.
+        tool: Data = {} if name == unused_name(FIND_TOOLS, scope) else scope.setdefault(name, {})
         return tool
 
     def track(self, job: Job[object]) -> None:

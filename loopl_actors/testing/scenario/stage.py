@@ -78,7 +78,8 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
             hooks = ()
         system_prompt = spec.system_prompt if system_prompt is None else system_prompt
         playback = self._playback = Playback(self._scenario, config, self._scheduler, self._trace)
-        self._model, named = ModelDouble(playback), ToolDoubles(playback, tools).tools
+        self._model, self._tools = ModelDouble(playback), ToolDoubles(playback, tools)
+        named = self._tools.tools
         self._hooks = HookDoubles(playback, hooks, named)
         self._client = Client(self._trace, self._scheduler.elapsed)
         self._setup: dict[str, Any] = {"tools": list(named.values()), "hooks": self._hooks.hooks}
@@ -222,6 +223,10 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
             case steps.AddHook(script):
                 for hook in self._hooks.hooks_for(script):
                     self.supervisor.tell(commands.AddHook(hook))
+            case steps.AddTool(name, script):
+                self.supervisor.tell(
+                    commands.AddTool(self._tools.added(name, script), self._client)
+                )
             case _:
                 self.supervisor.tell(step.command(self._client))
 

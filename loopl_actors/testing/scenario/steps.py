@@ -14,7 +14,7 @@ from ruamel.yaml.nodes import Node
 from loopl_actors.protocol import commands
 from loopl_actors.protocol.times import seconds
 from loopl_actors.testing.scenario.client import Client
-from loopl_actors.testing.scenario.script import HookScript, MessageScript, messages_of
+from loopl_actors.testing.scenario.script import HookScript, MessageScript, ToolScript, messages_of
 from loopl_actors.testing.scenario.trace import Pattern
 from loopl_actors.testing.scenario.yaml_reader import Part, Reader, line_of
 
@@ -112,6 +112,13 @@ class ReplaceMessages(Step, frozen=True):
 
 class AddHook(Step, frozen=True):
     hook: HookScript
+
+
+class AddTool(Step, frozen=True):
+    SHORT = "name"
+
+    name: str
+    tool: ToolScript = ToolScript()
 
 
 class Crash(Step, frozen=True):

@@ -102,7 +102,8 @@ class ScheduledSupervisor(Supervisor):
         self._managers: dict[Job[object], Invocation] = {}
         self._children.tell = partial(self._tell, self._children.tell)  # type: ignore[method-assign]
         for_models = self._models.executor, self._models.background
-        for executor in *for_models, self._tools.executor, self._hooks.executor:
+        for_tools = self._tools.executor, self._tools.searcher
+        for executor in *for_models, *for_tools, self._hooks.executor:
             executor.submit = partial(self._submit, executor.submit)  # type: ignore[method-assign]
 
     def new_inbox(self) -> CommandInbox:

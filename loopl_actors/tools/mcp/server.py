@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import contextlib
 import logging
 import math
 import os
@@ -15,6 +16,7 @@ from typing import Any, Literal, TextIO
 
 import anyio
 from mcp import Client, ClientSession, MCPError, StdioServerParameters, stdio_client, types
+from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 
 from loopl_actors.log import log
 from loopl_actors.protocol.content import ToolResult
@@ -30,7 +32,10 @@ WATCHDOG = Path(__file__).with_name("watchdog.py")
 IDLE_PROBE_S, CANCELLED_PROBE_S = 10, 2
 # How often an exclusive call looks whether it has been abandoned.
 POLL_S = 0.2
+# How long a call's result waits for a list that has changed, and the pause before listening again.
+RELIST_S = 2
 
+OnTools = Callable[[list[types.Tool]], None]
 OnProgress = Callable[[str, float | None], None]
 
 # With no handler, the SDK prints a traceback for each banner that a server writes to stdout.
@@ -38,9 +43,13 @@ logging.getLogger("mcp").addHandler(logging.NullHandler())
 
 
 class Server:
+    """`tools` is what it listed last. `on_change` is called when a later list differs."""
+
     def __init__(self, name: str, config: ServerConfig, timeout: float) -> None:
+        self.tools: list[types.Tool] = []
+        self.on_change: Callable[[], None] = lambda: None
         self._name, self._config, self._timeout = name, config, timeout
-        self._connection = _Connection(config, timeout)
+        self._connection = _Connection(config, timeout, self._listed)
         self._former: list[_Connection] = []
         self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._closed = False
@@ -49,10 +58,14 @@ class Server:
         self._closed = True
         await asyncio.gather(*(each.close() for each in (*self._former, self._connection)))
 
-    async def tools(self) -> list[types.Tool]:
+    async def start(self) -> None:
         """Raises `ConnectionError` with the cause if the server did not start."""
         await self._connection.session()
-        return self._connection.tools
+
+    def _listed(self, tools: list[types.Tool]) -> None:
+        if tools != self.tools:
+            self.tools = tools
+            self.on_change()
 
     async def call_exclusive(
         self,
@@ -82,7 +95,7 @@ class Server:
             self._former = [
                 each for each in (*self._former, self._connection) if not each.task.done()
             ]
-            self._connection = _Connection(self._config, self._timeout)
+            self._connection = _Connection(self._config, self._timeout, self._listed)
         try:
             result = await self._connection.call(name, arguments, on_progress, abandoned)
         except (ConnectionError, MCPError) as error:
@@ -90,6 +103,7 @@ class Server:
         except (RuntimeError, ValueError) as error:
             why = f"The call may have run, but its result cannot be used ({describe(error)})."
         else:
+            await self._connection.relisted()
             # Scaling an image down would hold up every other call on this loop.
             has_images = len(result.content) > 1
             return await asyncio.to_thread(_converted, result) if has_images else _converted(result)
@@ -119,9 +133,11 @@ class Server:
 class _Connection:
     """One connection. It has a task of its own, since the SDK must close it where it opened it."""
 
-    def __init__(self, config: ServerConfig, timeout: float) -> None:
-        self.tools: list[types.Tool] = []
-        self.retired = False
+    def __init__(self, config: ServerConfig, timeout: float, on_tools: OnTools) -> None:
+        self.retired, self._on_tools = False, on_tools
+        # The tools are `_stale` from a notice until they are asked for, and `_fresh` once known.
+        self._stale, self._fresh = asyncio.Event(), asyncio.Event()
+        self._fresh.set()
         self._session: ClientSession | None = None
         self._fault = "it was closed"
         self._error: BaseException | None = None
@@ -156,14 +172,57 @@ class _Connection:
     async def _connect(self, config: ServerConfig, timeout: float, stderr: TextIO) -> None:
         channel = transport.connect(config, timeout) if config.url else _stdio(config, stderr)
         with self._connecting:
-            async with Client(lenient(channel), cache=None) as client:
-                self.tools = await _list_tools(client)
+            async with Client(lenient(channel), cache=None, message_handler=self._hear) as client:
+                self._on_tools(await _list_tools(client))
                 self._connecting.deadline = math.inf
                 self._session = client.session
                 self._settled.set()
-                await self._unused.wait()
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(self._listen, client)
+                    tasks.start_soon(self._relist, client, timeout)
+                    await self._unused.wait()
+                    tasks.cancel_scope.cancel()
         if self._connecting.cancelled_caught:
             raise TimeoutError
+
+    async def _hear(self, message: object) -> None:
+        if isinstance(message, types.ToolListChangedNotification):
+            self._note_change()
+
+    def _note_change(self) -> None:
+        self._fresh.clear()
+        self._stale.set()
+
+    async def _listen(self, client: Client) -> None:
+        """In newer revisions of the protocol, a server sends notices only to those who ask."""
+        offers = client.server_capabilities.tools
+        with contextlib.suppress(ListenNotSupportedError, MCPError):
+            while offers and offers.list_changed:
+                with contextlib.suppress(SubscriptionLost):
+                    async with client.listen(tools_list_changed=True) as notices:
+                        self._note_change()  # What changed before now was not announced.
+                        async for _ in notices:
+                            self._note_change()
+                await asyncio.sleep(RELIST_S)
+
+    async def _relist(self, client: Client, timeout: float) -> None:
+        """List the tools after each notice, and once for all that come meanwhile."""
+        while await self._stale.wait():
+            self._stale.clear()
+            try:
+                listed = await asyncio.wait_for(_list_tools(client), timeout)
+                if not self.retired:
+                    self._on_tools(listed)
+            except Exception as error:
+                log.warning("mcp_list_failed", error=type(error).__name__)
+            if not self._stale.is_set():
+                self._fresh.set()
+            await asyncio.sleep(POLL_S)
+
+    async def relisted(self) -> None:
+        """Wait a little, so that the tools that a call has brought are in the next request."""
+        with anyio.move_on_after(RELIST_S):
+            await self._fresh.wait()
 
     async def session(self) -> ClientSession:
         await self._settled.wait()

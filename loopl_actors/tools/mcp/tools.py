@@ -15,7 +15,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from loopl_actors.extras import require
 from loopl_actors.protocol.config import Limits, require_positive
 from loopl_actors.protocol.errors import LooplError
-from loopl_actors.protocol.tool import MAX_PORTABLE_NAME_CHARS, Tool, ToolContext, portable_name
+from loopl_actors.protocol.tool import (
+    MAX_PORTABLE_NAME_CHARS,
+    Tool,
+    ToolContext,
+    ToolSource,
+    portable_name,
+)
 from loopl_actors.runtime.threads import LoopThread
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 from loopl_actors.tools.mcp.config import Config, load
@@ -37,6 +43,10 @@ class _ServerTool(NamedTuple):
     server: str
     tool: types.Tool
 
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.server, self.tool.name
+
     def matches(self, patterns: Iterable[str]) -> bool:
         names = (self.tool.name, f"{self.server}/{self.tool.name}")
         return any(fnmatchcase(name, pattern) for name in names for pattern in patterns)
@@ -48,7 +58,7 @@ class MCPTools:
     Use it with `with` or `async with`. The tools work from any thread and event loop until it is
     left. `include`, `exclude` and `needs_approval` take shell patterns for `tool` or `server/tool`;
     `needs_approval` may instead be a flag or a test for all of them. A name that two servers have,
-    or that is in `taken`, becomes `server_tool`.
+    or that is in `taken`, becomes `server_tool`. An agent follows changes to the servers' lists.
 
     A bad configuration raises `ValueError` or `OSError` at once. Entering raises `MCPServerError`
     if a server is not ready within `connect_timeout` seconds, and `ValueError` for a pattern that
@@ -115,20 +125,35 @@ class MCPTools:
 
         servers = {n: Server(n, c, self.connect_timeout) for n, c in self._configs.items()}
         loop.servers += servers.values()
-        offers: list[_ServerTool] = []
         for name, server in servers.items():
             try:
-                offers += [_ServerTool(name, tool) for tool in await server.tools()]
+                await server.start()
             except ConnectionError as error:
                 raise MCPServerError(
                     f'the MCP server {name!r} is not ready ({error}); fix it or mark it "disabled"'
                 ) from None
-        self._check_patterns(offers)
-        offers = [offer for offer in offers if self._wanted(offer)]
-        return [
-            self._tool(name, offer, _Caller(loop, servers[offer.server], offer.tool.name))
-            for name, offer in zip(_names(offers, self._taken), offers, strict=True)
-        ]
+        self._check_patterns(_offers(servers))
+        source = ToolSource()
+        # By server and tool: its name here, which it keeps for good, and its latest form.
+        names: dict[tuple[str, str], str] = {}
+        made: dict[str, tuple[_ServerTool, Tool]] = {}
+
+        def update() -> None:
+            offers = [offer for offer in _offers(servers) if self._wanted(offer)]
+            new = [offer for offer in offers if offer.key not in names]
+            chosen = _names(new, [*self._taken, *names.values()])
+            names.update(zip((offer.key for offer in new), chosen, strict=True))
+            for offer in offers:
+                if (name := names[offer.key]) not in made or made[name][0] != offer:
+                    caller = _Caller(loop, servers[offer.server], offer.tool.name)
+                    made[name] = offer, self._tool(name, offer, caller, source)
+            source.tools = {names[offer.key]: made[names[offer.key]][1] for offer in offers}
+
+        update()
+        source.first = source.tools
+        for server in servers.values():
+            server.on_change = update
+        return list(source.first.values())
 
     def _check_patterns(self, offers: list[_ServerTool]) -> None:
         gated = self._needs_approval if isinstance(self._needs_approval, Collection) else ()
@@ -143,7 +168,7 @@ class MCPTools:
         excluded = offer.matches([*self._exclude, *config.exclude_tools])
         return not excluded and all(map(offer.matches, includes))
 
-    def _tool(self, name: str, offer: _ServerTool, caller: _Caller) -> Tool:
+    def _tool(self, name: str, offer: _ServerTool, caller: _Caller, source: ToolSource) -> Tool:
         gate, schema = self._needs_approval, offer.tool.input_schema
         return _MCPTool(
             name,
@@ -154,7 +179,12 @@ class MCPTools:
             exclusive=self._exclusive,
             needs_approval=offer.matches(gate) if isinstance(gate, Collection) else gate,
             bind=_binder(schema),
+            origin=(source, name),
         )
+
+
+def _offers(servers: dict[str, Server]) -> list[_ServerTool]:
+    return [_ServerTool(name, tool) for name, server in servers.items() for tool in server.tools]
 
 
 def _require_matches(patterns: list[str], offers: list[_ServerTool]) -> None:

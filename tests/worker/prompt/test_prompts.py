@@ -288,3 +288,17 @@ def test_after_a_call_that_was_cut_off_the_model_gets_a_new_turn():
 )
 def test_smollm2_sees_where_a_result_ends(result, shown):
     assert family("smollm2").prompt(TASK, *exchange({}, result), tools=TOOLS).endswith(shown)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_found_tool_is_shown_where_it_was_found_and_held_to_its_schema(name):
+    model, history = family(name), (TASK, *exchange({"text": "Sought."}, "Searched."))
+    fields = {"tools": (*TOOLS, tool("late", n={"type": "integer"})), "found": {2: ("late",)}}
+    before = model.prompt(*history, tools=TOOLS).partition("Sought.")[0]
+    head, _, tail = model.prompt(*history, **fields).partition("Sought.")
+    assert head == before and "Does late." in tail.partition("Searched.")[2]
+    assert model.accepts(model.call(("late", {"n": 1})), messages=history, **fields)
+    wrong = model.call(("late", {"n": "one"}))
+    assert model.accepts(wrong, messages=history, **fields) == model.accepts(
+        wrong, tools=fields["tools"]
+    )

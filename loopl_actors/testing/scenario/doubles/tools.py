@@ -12,6 +12,7 @@ from loopl_actors.runtime.job import within
 from loopl_actors.testing.scenario.doubles.playback import Playback
 from loopl_actors.testing.scenario.real_checks import tool_faults
 from loopl_actors.testing.scenario.script import ANY_ARGUMENTS, Outcome, ToolScript
+from loopl_actors.testing.scenario.steps import AddTool
 from loopl_actors.testing.scenario.trace import fits, of_call
 from loopl_actors.testing.scenario.yaml_reader import ScenarioError
 from loopl_actors.tools import sub_agent
@@ -33,9 +34,16 @@ class ToolDoubles:
     ) -> None:
         self._playback, self._runs = playback, Counter[str]()
         scripts, named = playback.scenario.spec.tools, by_name(real or ())
+        later = {s.name: s.tool for s in playback.scenario.spec.steps if isinstance(s, AddTool)}
         if real is not None:
-            playback.real_faults += tool_faults(scripts, named)
-        self.tools = self._merged(scripts, named)
+            playback.real_faults += tool_faults(later | scripts, named)
+        self._real = named
+        at_once = {name: t for name, t in named.items() if name in scripts or name not in later}
+        self.tools = self._merged(scripts, at_once)
+
+    def added(self, name: str, script: ToolScript) -> Tool:
+        """The tool of an `add_tool` step."""
+        return self._tool(name, script, self._real.get(name))
 
     def _merged(self, scripts: Mapping[str, ToolScript], real: dict[str, Tool]) -> dict[str, Tool]:
         tools = {}
