@@ -84,9 +84,8 @@ def memory(scope: str | int | Callable[[Any], str | int | None]) -> list[Tool]:
         return [_line(m.passage) for m in near_best(matches) if m.passage not in shown][:OFFERED]
 
     # Each is safe to run again after a crash, so the model never has to guess whether it ran.
-    keep, find, drop = map(
-        tool(idempotent=True, always_shown=True), (keep_note, find_notes, drop_note)
-    )
+    functions = keep_note, find_notes, drop_note
+    keep, find, drop = (tool(each, idempotent=True, always_shown=True) for each in functions)
     return [keep, dataclasses.replace(find, offer=offer), drop]
 
 
