@@ -17,7 +17,7 @@ from loopl_actors.protocol import answers, commands
 from loopl_actors.protocol.commands import Command, Prompt, Recipient
 from loopl_actors.protocol.content import Message, StoredMessage
 from loopl_actors.protocol.errors import RefusedError
-from loopl_actors.protocol.events import ApprovalNeeded, Event, ForceStop, Terminal
+from loopl_actors.protocol.events import ApprovalNeeded, Event, ForceStop, ResultNeeded, Terminal
 from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.result import AgentResult
@@ -145,9 +145,32 @@ class Agent:
         """Cancel one run or, with no `run_id`, the current run and the queue. Does not wait."""
         self._send(commands.Stop(conversation, run_id))
 
-    def decide(self, approval_id: str, allow: bool, reason: str = "") -> str:
-        """Returns `"applied"`, `"expired"` or `"unknown"`."""
-        return str(self._ask(commands.Decide, approval_id, allow, reason).status)
+    def decide(
+        self,
+        approval_id: str,
+        allow: bool,
+        reason: str = "",
+        *,
+        by: str | None = None,
+        arguments: dict[str, Any] | None = None,
+    ) -> str:
+        """Returns `"applied"`, `"expired"` or `"unknown"`. Bad `arguments` are refused."""
+        more = {"by": by, "arguments": arguments}
+        return str(self._ask(commands.Decide, approval_id, allow, reason, **more).status)
+
+    def decisions(
+        self, conversation: str | None = None, approval_id: str | None = None
+    ) -> list[answers.Decision]:
+        return list(
+            self._ask(commands.GetDecisions, conversation, approval_id=approval_id).decisions
+        )
+
+    def deliver(self, tool_use_id: str, result: Any, error: bool = False) -> str:
+        """Returns `"applied"` once the result is in the store, or `"expired"` or `"unknown"`."""
+        return str(self._ask(commands.Deliver, tool_use_id, result, error).status)
+
+    def pending(self, conversation: str | None = None) -> list[ResultNeeded]:
+        return list(self._ask(commands.GetPending, conversation).calls)
 
     def approvals(self) -> list[ApprovalNeeded]:
         return list(self._ask(commands.GetApprovals).approvals)

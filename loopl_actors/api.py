@@ -15,8 +15,12 @@ from loopl_actors.protocol.answers import (
     ConversationInfo as ConversationInfo,
     Conversations as Conversations,
     Decided as Decided,
+    Decision as Decision,
+    Decisions as Decisions,
+    Delivered as Delivered,
     Done as Done,
     Messages as Messages,
+    Pending as Pending,
     Refused as Refused,
     RunInfo as RunInfo,
     Runs as Runs,
@@ -29,11 +33,14 @@ from loopl_actors.protocol.commands import (
     AddHook as AddHook,
     AddTool as AddTool,
     Decide as Decide,
+    Deliver as Deliver,
     Forget as Forget,
     ForgetNotes as ForgetNotes,
     GetApprovals as GetApprovals,
+    GetDecisions as GetDecisions,
     GetImage as GetImage,
     GetMessages as GetMessages,
+    GetPending as GetPending,
     GetRuns as GetRuns,
     GetSchedules as GetSchedules,
     GetState as GetState,
@@ -97,7 +104,11 @@ from loopl_actors.protocol.stream import (
     StreamEvent as StreamEvent,
     Usage as Usage,
 )
-from loopl_actors.protocol.tool import Tool as Tool, ToolContext as ToolContext
+from loopl_actors.protocol.tool import (
+    Deferred as Deferred,
+    Tool as Tool,
+    ToolContext as ToolContext,
+)
 from loopl_actors.tools import (
     calculator as calculator,
     current_time as current_time,
@@ -106,6 +117,7 @@ from loopl_actors.tools import (
     sub_agent as sub_agent,
     tool as tool,
 )
+from loopl_actors.tools.ask_user import ask_user as ask_user
 from loopl_actors.tools.mcp.tools import MCPServerError as MCPServerError, MCPTools as MCPTools
 from loopl_actors.tracing import trace as trace
 from loopl_actors.window.sliding import (

@@ -132,6 +132,8 @@ class _SpanRecorder:
                 self._end_chat(run, None)
             case events.ApprovalNeeded(_, use) if use.id in run.calls:
                 run.calls[use.id].add_event("approval_needed")
+            case events.ResultNeeded(use) if use.id in run.calls:
+                run.calls[use.id].add_event("result_needed")
             case events.ToolStarted(use) if use.id in run.calls:
                 run.calls[use.id].add_event("started")
             case events.ToolFinished(use, result) if call := run.calls.pop(use.id, None):

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from loopl_actors.actors.messages import ParseOutput
+from loopl_actors.actors.messages import CheckArguments, ParseOutput
 from loopl_actors.actors.tool_pool import BadArgumentsError, arguments_for
 from loopl_actors.cycle.effects import RunHooks
 from loopl_actors.cycle.inputs import HooksDone, OutputChecked
@@ -67,7 +67,7 @@ class TimedHooks(RunHooks, frozen=True):
     times: HookTimes
 
 
-HookMessage = TimedHooks | ParseOutput
+HookMessage = TimedHooks | ParseOutput | CheckArguments
 
 
 class HookRegistry:
@@ -99,6 +99,10 @@ class HookBus(Child[HookMessage]):
         if isinstance(message, TimedHooks):
             chain = HookChain(executor, job, message, job.finish)
             self._locks.acquire_until_over(job.owner.conversation, job, chain.start)
+            return
+        if isinstance(message, CheckArguments):
+            check = functools.partial(arguments_for, *message)
+            executor.submit(Invocation(job, check, lambda _, e: job.finish(e), executor.timeout))
             return
 
         # The output travels in a list, so that one that can be awaited is not.

@@ -19,6 +19,7 @@ from loopl_actors.cycle.inputs import ScheduleChange
 from loopl_actors.protocol.answers import Refused
 from loopl_actors.protocol.commands import (
     Command,
+    Deliver,
     IfBusy,
     Prompt,
     Recipient,
@@ -26,14 +27,18 @@ from loopl_actors.protocol.commands import (
     Schedule,
     Stop,
 )
+from loopl_actors.protocol.content import ToolResult, checked
 from loopl_actors.protocol.errors import RefusedError, describe
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.queries import Query
 from loopl_actors.protocol.records import RunSpec, StoredSchedule
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.actor import Inbox
 from loopl_actors.runtime.job import Owner, within
 from loopl_actors.runtime.subscribers import Waiter
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
+from loopl_actors.tools.results import to_content
 
 
 @dataclass
@@ -110,7 +115,7 @@ class ChangeSchedule(Command, frozen=True):
 
 @dataclass(eq=False)
 class Lookup:
-    """Keeps the place of a `Decide` or `Resume` while the store says which conversation it is for.
+    """Keeps the place of a command while the store says which conversation it is for.
 
     Lookups are numbered as they come. `then` is what the supervisor does once this one is `done`.
     """
@@ -135,6 +140,13 @@ class ParseOutput(NamedTuple):
     text: str
 
 
+class CheckArguments(NamedTuple):
+    """Check corrected arguments, which may run the tool's validators. The reply is the error."""
+
+    tool: Tool
+    arguments: dict[str, Any]
+
+
 ModelMessage = effects.CallModel | effects.ReduceContext | effects.Prepare | ForgetInModel
 ToolMessage = effects.RunTool | effects.FindMatches | effects.ChooseTools
 
@@ -156,6 +168,8 @@ class CommandInbox(Inbox):
                 message = _start_or_attach(message)
             elif isinstance(message, Schedule) and message.output is not None:
                 message = replace(message, output=TypeAdapter(message.output).schema)
+            elif isinstance(message, Deliver):
+                message = _with_result(message)
             elif isinstance(message, Resume):
                 message = Envelope(message, contextvars.copy_context())
         elif future and type(message).__module__ != "pykka.messages":
@@ -179,6 +193,18 @@ class CommandInbox(Inbox):
                 "prompt to it, which would wait for that same tool or hook; use another "
                 "conversation, or send it with supervisor.tell"
             )
+
+
+def _with_result(command: Deliver) -> Deliver:
+    """Make a `ToolResult` of its value, which may run that one's code. Raises `TypeError`."""
+    value, failed = command.result, command.error
+    if isinstance(value, ToolResult):
+        text, images = value.content, checked(value.images, tuple[Image, ...], "images")
+        failed = failed or value.status == "error"
+    else:
+        text, images = to_content(value)
+    status: Literal["success", "error"] = "error" if failed else "success"
+    return replace(command, result=ToolResult(command.tool_use_id, text, status, images))
 
 
 def _start_or_attach(prompt: Prompt) -> StartOrAttach:

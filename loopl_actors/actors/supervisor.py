@@ -113,7 +113,7 @@ class Supervisor(Actor):
         self._runners: dict[str, ConversationRunner] = {}
         self._parked = ParkedConversations()
         self._resumes: list[Resuming] = []
-        # The latest lookup under way for each approval, or for "" if it is a `Resume`'s.
+        # The latest lookup under way for each wait, or for "" if it is a `Resume`'s.
         self._lookups: dict[str, Lookup] = {}
         self._lookup_numbers = itertools.count()
         self._eraser = Eraser(self._children, self._spec.state_path)
@@ -218,9 +218,13 @@ class Supervisor(Actor):
     def _on_command(self, command: Command) -> None:
         now = self._clock.now()
         match command:
-            case commands.Decide(approval_id):
-                decide = partial(self._decide, command)
-                self._look_up(command, approval_id, queries.LocateWait(approval_id), decide)
+            case commands.Decide(wait_id) | commands.Deliver(wait_id):
+                found = partial(self._end_wait, command, wait_id)
+                self._look_up(command, wait_id, queries.LocateWait(wait_id), found)
+            case commands.GetPending(name):
+                self._query(command, queries.FindPending(now, name), answers.Pending)
+            case commands.GetDecisions(name, _, approval_id):
+                self._query(command, queries.FindDecisions(name, approval_id), answers.Decisions)
             case commands.Schedule() if refusal := self._refusal(command):
                 raise RefusedError(refusal.summary)
             case commands.Schedule() | commands.Unschedule() | commands.GetSchedules():
@@ -407,15 +411,16 @@ class Supervisor(Actor):
         self._children.query(StoreActor, query, replied)
 
     def _after_lookups(self, action: Callable[[], Any]) -> None:
-        """Act once every earlier `Decide` and `Resume` has reached its conversation."""
+        """Act once every earlier `Decide`, `Deliver` and `Resume` has reached its conversation."""
         if self._lookups:
             next(reversed(self._lookups.values())).then.append(action)
         else:
             action()
 
-    def _decide(self, command: commands.Decide, name: str | None, lookup: Lookup) -> None:
+    def _end_wait(self, command: Command, wait_id: str, name: str | None, lookup: Lookup) -> None:
         if name is None:
-            answer(command, answers.Decided(command.approval_id, "unknown"))
+            kind = answers.Decided if isinstance(command, commands.Decide) else answers.Delivered
+            answer(command, kind(wait_id, "unknown"))
         else:
             self._route(name, command, lookup)
 
@@ -455,7 +460,7 @@ class Supervisor(Actor):
         return not (self._shutdowns or self._children.closing)
 
     def _drained(self) -> bool:
-        """Whether waiting longer would finish nothing, as when runs wait only for approvals."""
+        """Whether waiting longer would finish nothing, as when runs wait only for commands."""
         if self._lookups or self._resumes or self._eraser.unanswered:
             return False
         busy = (runner.can_progress(self._drain_ends) for runner in self._runners.values())

@@ -21,7 +21,7 @@ from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.errors import LooplError, describe
 from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import ModelRequest
-from loopl_actors.protocol.tool import Tool, ToolContext
+from loopl_actors.protocol.tool import Deferred, Tool, ToolContext
 from loopl_actors.runtime.children import Child, ChildDied
 from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.executor import Invocation, TimedOutError, UserCodeExecutor
@@ -221,6 +221,8 @@ class _RunningCall:
 
 
 def _result(call: RunTool, value: Any) -> ToolDone:
+    if isinstance(value, Deferred):
+        return ToolDone(call.job, "", deferred_s=value.timeout)
     if isinstance(value, ToolResult):
         images = checked(value.images, tuple[Image, ...], "images") if value.images else ()
         return ToolDone(call.job, value.content, value.status == "error", images=images)

@@ -1,4 +1,4 @@
-"""Asking at the terminal whether a call may run."""
+"""Asking at the terminal whether a call may run, and the model's own questions."""
 
 import sys
 import termios
@@ -11,7 +11,7 @@ from prompt_toolkit.output import create_output
 
 from loopl_actors.cli import formatting
 from loopl_actors.cli.screen import Screen
-from loopl_actors.protocol.events import ApprovalNeeded
+from loopl_actors.protocol.events import ApprovalNeeded, ResultNeeded
 
 _keys = KeyBindings()
 
@@ -35,6 +35,24 @@ async def ask(screen: Screen, approval: ApprovalNeeded) -> tuple[bool, str] | No
         return None
     word = typed.lower()
     return word in ("y", "yes"), "" if word in ("y", "yes", "n", "no") else typed
+
+
+async def ask_for_model(screen: Screen, needed: ResultNeeded) -> tuple[str, bool] | None:
+    """The answer to an `ask_user` call, and whether there was none. `None` is as for `ask`."""
+    screen.stop_spinner()
+    arguments = needed.tool_use.input
+    assert isinstance(arguments, dict)
+    asker = f"The sub-agent {needed.sub_agent} asks:" if needed.sub_agent else "Question:"
+    screen.say(asker, "bold yellow")
+    for line in str(arguments["question"]).splitlines():
+        screen.say(f"  {line}", "bold", exact=True)
+    try:
+        typed = await question(screen, "Answer: ")
+    except EOFError:
+        typed = ""
+    except KeyboardInterrupt:
+        return None
+    return (typed, False) if typed else ("The user chose not to answer.", True)
 
 
 async def question(screen: Screen, words: str) -> str:

@@ -1,11 +1,12 @@
-"""Shows a run to its end, asks the user about its approvals, and stops it on Ctrl-C."""
+"""Shows a run to its end, puts its approvals and questions to the user, and stops it on Ctrl-C."""
 
 import asyncio
 import contextlib
 import functools
 import signal
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from typing import Any, TypeVar
 
 from loopl_actors import events
 from loopl_actors.agent import Agent
@@ -16,14 +17,18 @@ from loopl_actors.protocol.answers import Refused
 from loopl_actors.protocol.commands import Resume
 from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.tools.ask_user import ask_user
 
 NO_TERMINAL = "It needs approval, and there is no terminal to ask at."
+NO_USER = "Nobody is there to answer. Go on without asking, or say what you need to know."
+
+T = TypeVar("T")
 
 
 class Follower:
     def __init__(self, agent: Agent, conversation: str, view: View | JsonView) -> None:
         self._agent, self._conversation, self._view = agent, conversation, view
-        self._question: asyncio.Task[tuple[bool, str] | None] | None = None
+        self._question: asyncio.Task[Any] | None = None
         self.stopped = False
 
     async def follow(self, text: str | None, images: Sequence[Image] = ()) -> AgentResult:
@@ -57,6 +62,12 @@ class Follower:
                     return event.result
                 if isinstance(event, events.ApprovalNeeded) and not self.stopped:
                     await self._decide(event)
+                if (
+                    isinstance(event, events.ResultNeeded)
+                    and _is_question(event)
+                    and not self.stopped
+                ):
+                    await self._answer(event)
                 # Yield to the loop, or a backlog of events would hold up keys and signals.
                 await asyncio.sleep(0)
 
@@ -90,12 +101,33 @@ class Follower:
             return
         from loopl_actors.cli.approval import ask
 
-        self._question = asyncio.create_task(ask(screen, approval))
-        try:
-            decision = await asyncio.wait_for(self._question, approval.deadline - time.time())
-        except (TimeoutError, asyncio.CancelledError):
-            return
-        if decision is None:
-            self.stop()
-        elif self._agent.decide(approval.approval_id, *decision) != "applied":
+        decision = await self._until(approval.deadline, ask(screen, approval))
+        if decision and self._agent.decide(approval.approval_id, *decision) != "applied":
             screen.say("That call had stopped waiting, so it was not run.", "yellow")
+
+    async def _answer(self, needed: events.ResultNeeded) -> None:
+        screen = self._view.screen
+        if not can_ask(screen.stream):
+            self._agent.deliver(needed.tool_use_id, NO_USER, error=True)
+            return
+        from loopl_actors.cli.approval import ask_for_model
+
+        answer = await self._until(needed.deadline, ask_for_model(screen, needed))
+        if answer and self._agent.deliver(needed.tool_use_id, *answer) != "applied":
+            screen.say("That question had stopped waiting for an answer.", "yellow")
+
+    async def _until(self, deadline: float, asking: Coroutine[Any, Any, T | None]) -> T | None:
+        """What the user answers in time. If they cancel the question, the run is stopped."""
+        self._question = question = asyncio.create_task(asking)
+        try:
+            answer = await asyncio.wait_for(question, deadline - time.time())
+        except (TimeoutError, asyncio.CancelledError):
+            return None
+        if answer is None:
+            self.stop()
+        return answer
+
+
+def _is_question(needed: events.ResultNeeded) -> bool:
+    use = needed.tool_use
+    return use.name == ask_user.name and isinstance(use.input, dict) and "question" in use.input

@@ -47,6 +47,8 @@ class View(ABC):
                 self.screen.loading(event)
             case events.ToolStarted() | events.ToolFinished():
                 self._show_tool(event)
+            case events.ResultNeeded(use):
+                self.spin(f"Waiting for the result of {use.name}")
             case events.ToolProgress():
                 self._show_progress(event)
             case _ if notice := _notice(event):

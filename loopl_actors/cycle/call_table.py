@@ -8,13 +8,13 @@ Rows read as those of `run_table.py` do, and a stage ignores a message that it h
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from loopl_actors.cycle import inputs, tool_call
+from loopl_actors.cycle import inputs, late_results, tool_call
 from loopl_actors.cycle.effects import Start
 from loopl_actors.cycle.inputs import HooksDone, Interrupt, Restart, ToolDone
 from loopl_actors.cycle.state import State
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.cycle.tool_call import CallContext, Outcome
-from loopl_actors.protocol.commands import Decide
+from loopl_actors.protocol.commands import Decide, Deliver
 from loopl_actors.protocol.records import Stage
 
 
@@ -43,6 +43,7 @@ STAGES = {
             "needs approval": Stage.ASKING,
             "refused": Stage.REFUSED,
             "hooks skipped": Stage.WAITING,
+            "deferred": Stage.DEFERRED,
         },
     ),
     Stage.ASKING: Row(
@@ -71,10 +72,28 @@ STAGES = {
         },
         then={
             "returned": Stage.AFTER,
+            "deferred": Stage.DEFERRED,
             "refused": Stage.REFUSED,
             "interrupted": Stage.REFUSED,
             "restarted, so its result is unknown": Stage.DONE,
             "restarted, and safe to start again": Stage.WAITING,
+            "restarted, with its result delivered": Stage.WAITING,
+        },
+        stored=True,
+    ),
+    Stage.DEFERRED: Row(
+        late_results.wait,
+        on={
+            Deliver: late_results.on_delivered,
+            inputs.ResultOverdue: late_results.on_overdue,
+            Interrupt: late_results.stop_waiting,
+            Restart: lambda call, message: "restarted",
+        },
+        then={
+            "returned": Stage.AFTER,
+            "refused": Stage.REFUSED,
+            "interrupted": Stage.REFUSED,
+            "restarted": Stage.WAITING,
         },
         stored=True,
     ),

@@ -6,14 +6,22 @@ from typing import Any
 from msgspec.json import encode
 from msgspec.structs import replace
 
-from loopl_actors.cycle import call_table, images, queue, results, run_table
+from loopl_actors.cycle import (
+    call_table,
+    images,
+    late_results,
+    queue,
+    results,
+    run_table,
+    tool_state,
+)
 from loopl_actors.cycle.effects import Answer
 from loopl_actors.cycle.inputs import Interrupt, OutOfTime, ScheduleChange, Submit, Wake
 from loopl_actors.cycle.state import State
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, records
-from loopl_actors.protocol.answers import Decided, Done, Refused
-from loopl_actors.protocol.commands import Decide, ReplaceMessages, Stop
+from loopl_actors.protocol.answers import Decided, Decision, Delivered, Done, Refused
+from loopl_actors.protocol.commands import Decide, Deliver, ReplaceMessages, Stop
 from loopl_actors.protocol.config import RunOptions
 from loopl_actors.protocol.content import clip, history_fault
 from loopl_actors.protocol.copies import detached
@@ -128,13 +136,29 @@ def decide(ctx: StepContext, command: Decide) -> None:
             continue
         is_open = call.allowed is None and call.stage in (Stage.WAITING, Stage.BEFORE, Stage.ASKING)
         if is_open and ctx.now < approval.deadline:
-            calls[index] = replace(call, allowed=command.allow, denial=command.reason)
+            unchanged = tool_state.same(command.arguments, approval.tool_use.input)
+            corrected = None if unchanged else command.arguments
+            calls[index] = replace(
+                call, allowed=command.allow, denial=command.reason, corrected=corrected
+            )
+            about = approval.approval_id, approval.conversation, approval.run_id, approval.tool_use
+            verdict = command.allow, command.reason, command.by, corrected
+            ctx.writes.append(Decision(*about, *verdict, ctx.now))
             ctx.writes.append(records.SaveCall(index, replace(calls[index], stage=Stage.ASKING)))
             ctx.effects.append(Answer(command, Decided(command.approval_id, "applied")))
             if run:
                 call_table.send(ctx, index, command)
             return
     ctx.effects.append(Answer(command, Decided(command.approval_id, "expired")))
+
+
+def deliver(ctx: StepContext, command: Deliver) -> None:
+    """Store a result with its call. A suspended run takes it when it is resumed."""
+    index = late_results.keep(ctx, command)
+    answer = Delivered(command.tool_use_id, "expired" if index is None else "applied")
+    ctx.effects.append(Answer(command, answer))
+    if index is not None and ctx.conversation.run:
+        call_table.send(ctx, index, command)
 
 
 def replace_messages(ctx: StepContext, command: ReplaceMessages) -> None:
@@ -177,5 +201,6 @@ COMMANDS: dict[type, Callable[[StepContext, Any], None]] = {
     Stop: stop,
     OutOfTime: out_of_time,
     Decide: decide,
+    Deliver: deliver,
     ReplaceMessages: replace_messages,
 }

@@ -1,4 +1,4 @@
-"""The messages that `step` takes, besides the commands `Stop`, `Decide` and `ReplaceMessages`."""
+"""The messages that `step` takes, besides the commands that `Input` names."""
 
 from collections.abc import Sequence
 from typing import Any, Generic, TypeVar
@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from loopl_actors.protocol.commands import Command, Decide, IfBusy, ReplaceMessages, Stop
+from loopl_actors.protocol.commands import Command, Decide, Deliver, IfBusy, ReplaceMessages, Stop
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.hooks import HookEvent
 from loopl_actors.protocol.image import Image
@@ -80,6 +80,10 @@ class ApprovalExpired(Reply, frozen=True):
     pass
 
 
+class ResultOverdue(Reply, frozen=True):
+    pass
+
+
 class Reduced(Reply, frozen=True):
     """The conversation manager's window. `refusal` is the ending if a hook refused its request."""
 
@@ -108,7 +112,10 @@ class HooksDone(Reply, Generic[E], frozen=True):
 
 
 class ToolDone(Reply, frozen=True):
-    """The result of a tool or a sub-agent. `spent` is what a sub-agent used."""
+    """The result of a tool or a sub-agent. `spent` is what a sub-agent used.
+
+    If the tool deferred its result, `deferred_s` is how long that may take.
+    """
 
     content: str
     failed: bool = False
@@ -116,9 +123,10 @@ class ToolDone(Reply, frozen=True):
     spent: Metrics | None = None
     images: tuple[Image, ...] = ()
     changes: tuple[StateChange, ...] = ()
+    deferred_s: float | None = None
 
 
-Input = Submit | Wake | ScheduleChange | Stop | Decide | ReplaceMessages | Reply
+Input = Submit | Wake | ScheduleChange | Stop | Decide | Deliver | ReplaceMessages | Reply
 
 # The rest are sent within a step, to the run's phase or to its calls.
 

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, fields, replace
 
 from loopl_actors.cycle.agent_spec import AgentSpec, config_for
 from loopl_actors.cycle.effects import StartTimer
-from loopl_actors.cycle.inputs import ApprovalExpired, OutOfTime
+from loopl_actors.cycle.inputs import ApprovalExpired, OutOfTime, ResultOverdue
 from loopl_actors.cycle.linked_list import Link
 from loopl_actors.cycle.state import Conversation, Phase, Run, State
 from loopl_actors.protocol.records import Call, Stage, Wait
@@ -67,6 +67,12 @@ def timers(conversation: Conversation) -> list[tuple[Wait, StartTimer]]:
         if call.stage is Stage.ASKING and (asked := call.approval):
             wait = Wait(asked.approval_id, conversation.id, "approval", asked.deadline)
             add(wait, call.job, ApprovalExpired)
+        elif call.stage is Stage.DEFERRED and (needed := call.deferral):
+            add(
+                Wait(call.use.id, conversation.id, "result", needed.deadline),
+                call.job,
+                ResultOverdue,
+            )
     return found
 
 

@@ -65,9 +65,8 @@ def _needs_earlier_state(ctx: StepContext, index: int) -> bool:
     tool = ctx.run.config.tools.get(calls[index].use.name)
     if not (tool and tool.exclusive and tool.context_parameter):
         return False
-    return any(
-        call.use.name == tool.name and call.stage is not Stage.DONE for call in calls[:index]
-    )
+    earlier = (call for call in calls[:index] if call.use.name == tool.name)
+    return any(call.stage is not Stage.DONE and not call.deferral for call in earlier)
 
 
 def on_interrupt(ctx: StepContext, message: Interrupt) -> None:

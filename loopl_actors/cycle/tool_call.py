@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from msgspec.json import encode
 from msgspec.structs import replace
 
 from loopl_actors.cycle import images, inputs, sub_agents, tool_search, tool_state
@@ -10,13 +11,14 @@ from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, hooks
 from loopl_actors.protocol.commands import Decide
 from loopl_actors.protocol.content import ToolResult, clip, parse_arguments
-from loopl_actors.protocol.records import Call, SaveCall, SaveResult, SaveToolState, Stage
+from loopl_actors.protocol.records import Call, SaveCall, SaveResult, SaveToolState, Stage, Wait
 from loopl_actors.protocol.tool import SubAgent, Tool
 
 Outcome = (
     Literal["its turn", "hooks skipped", "needs approval", "allowed", "returned", "retry", "done"]
     | Literal["refused", "interrupted", "has a sub-agent", "owes hooks", "restarted"]
     | Literal["restarted, so its result is unknown", "restarted, and safe to start again"]
+    | Literal["deferred", "restarted, with its result delivered"]
 )
 INTERRUPTED = "The process ended during this call, so it may or may not have run."
 # How often an idempotent call is started, since it may be what ends the process each time.
@@ -55,8 +57,29 @@ class CallContext:
     def refuse(self, why: str) -> Outcome:
         """A call that a restart cut short may have run, whatever keeps it from running again."""
         restarted = self.record.attempts and self.record.stage is not Stage.RUNNING
-        self.update(denial=INTERRUPTED if restarted else why)
+        self.update(denial=INTERRUPTED if restarted and not self.has_run else why)
         return "refused"
+
+    def cancel_job(self) -> None:
+        assert self.record.job is not None
+        self.ctx.effects.append(Cancel(self.record.job))
+
+    @property
+    def has_run(self) -> bool:
+        """Whether all that is left is to take its late result, which nothing can deny."""
+        return bool(self.record.deferral or self.record.delivered)
+
+    @property
+    def needs_recheck(self) -> bool:
+        return self.record.corrected is not None and not self.record.rechecked
+
+    def take_delivered(self) -> Outcome:
+        self.update(result=self.record.delivered)
+        return "returned"
+
+    def expect_result(self) -> None:
+        """Let `Deliver` find this conversation by the call's id."""
+        self.ctx.writes.append(Wait(self.record.use.id, self.ctx.conversation.id, "result"))
 
 
 def _cause(ctx: StepContext) -> str:
@@ -67,16 +90,27 @@ def not_run(ctx: StepContext) -> str:
     return f"Not run: {_cause(ctx)}."
 
 
+def not_awaited(ctx: StepContext) -> str:
+    return f"No result, since {_cause(ctx)}. What the call started may still be going on."
+
+
 def denied(why: bool | str) -> str:
     return f"Not run: it was denied. {why if isinstance(why, str) else ''}".rstrip()
 
 
 def on_refuse(call: CallContext, message: inputs.Refuse) -> Outcome:
+    if call.has_run:
+        return call.refuse(not_awaited(call.ctx)) if call.ctx.ending else "its turn"
     return call.refuse(INTERRUPTED if call.record.child else message.why)
 
 
 def before(call: CallContext) -> Start:
+    """Corrected arguments pass the hooks as if the model had written them."""
     ctx, use = call.ctx, call.record.use
+    if call.record.corrected is not None:
+        written = ctx.conversation.window[-1].tool_uses[call.index]
+        use = replace(written, input=call.record.corrected)
+        call.update(rechecked=True)
     return ctx.hooks(hooks.BeforeToolCallEvent(use, tool_search.tool_for(ctx, use.name)))
 
 
@@ -85,8 +119,13 @@ def on_before(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEven
         return "hooks skipped"
     run, event, approval = call.ctx.run, done.event, call.record.approval
     run.selected = {**run.selected, call.index: (tool := event.selected_tool)}
-    # After a restart, the decision is still about the call that was put up for approval.
-    use = approval.tool_use if approval else replace(event.tool_use, id=call.record.use.id)
+    if call.has_run:
+        return "deferred"
+    use = replace(event.tool_use, id=call.record.use.id)
+    if approval and not call.record.rechecked:
+        use = approval.tool_use  # After a restart, the decision is still about that call.
+    elif approval and use.name != approval.tool_use.name:
+        return call.refuse(denied(f"It was approved as a call of {approval.tool_use.name}."))
     if not call.record.attempts:
         call.update(use=use)
     if why := _obstacle(call, done):
@@ -141,22 +180,25 @@ def _is_counted(call: CallContext) -> bool:
 
 def ask(call: CallContext) -> Outcome | Start:
     """Ask for approval and wait until its deadline, unless the decision is stored already."""
-    ctx, record = call.ctx, call.record
+    ctx, record, spec = call.ctx, call.record, call.ctx.run.spec
     if record.allowed is not None:
         return _obey(call)
     deadline = ctx.now + ctx.config.approval_timeout
     approval = record.approval or events.ApprovalNeeded(ctx.new_job(), record.use, deadline)
-    ctx.emit(approval := replace(approval, sub_agent=ctx.run.spec.sub_agent))
+    ctx.emit(approval := replace(approval, sub_agent=spec.sub_agent, context=spec.context))
     call.update(approval=approval)
     return StartTimer(ctx.new_job(), ctx.run.spec, approval.deadline, inputs.ApprovalExpired)
 
 
 def on_decided(call: CallContext, command: Decide) -> Outcome:
-    _cancel_job(call)
+    call.cancel_job()
     return _obey(call)
 
 
 def _obey(call: CallContext) -> Outcome:
+    """A corrected call is closed as refused, so its hooks stay in pairs, and then starts anew."""
+    if call.needs_recheck:
+        return call.refuse("Not run with these arguments, since they were corrected.")
     return "allowed" if call.record.allowed else call.refuse(denied(call.record.denial))
 
 
@@ -165,14 +207,9 @@ def on_expired(call: CallContext, message: inputs.ApprovalExpired) -> Outcome:
 
 
 def withdraw_question(call: CallContext, message: inputs.Interrupt) -> Outcome:
-    _cancel_job(call)
+    call.cancel_job()
     call.refuse(not_run(call.ctx))
     return "interrupted"
-
-
-def _cancel_job(call: CallContext) -> None:
-    assert call.record.job is not None
-    call.ctx.effects.append(Cancel(call.record.job))
 
 
 def run(call: CallContext) -> Outcome | Start:
@@ -191,6 +228,8 @@ def run(call: CallContext) -> Outcome | Start:
             return call.refuse(f"Not run: {why}.")
         call.update(child=child or events.RunRef(f"{tool.name}/{job}", job))
         effect = sub_agents.delegate(ctx, job, tool, call.record)
+    elif tool.may_defer:
+        call.expect_result()
     ctx.emit(events.ToolStarted(use))
     return effect
 
@@ -206,12 +245,37 @@ def on_done(call: CallContext, message: inputs.ToolDone) -> Outcome:
         use.id, message.content, "error" if message.failed else "success", message.images
     )
     call.update(child=None, spent=message.spent, result=result, changes=message.changes)
+    if delivered := call.record.delivered:
+        if message.failed or message.deferred_s:
+            return call.take_delivered()
+        both = f"{result.content}\n\nAlso delivered for this call: {delivered.marked}"
+        call.update(
+            result=replace(result, content=both, images=(*result.images, *delivered.images))
+        )
+    elif message.deferred_s and not message.failed:
+        return _defer(call, message.deferred_s)
     call.exception = message.error
     return "returned"
 
 
+def _defer(call: CallContext, seconds: float) -> Outcome:
+    """The call's changes to the state are committed with its wait, for other calls to see."""
+    ctx, spec, returned = call.ctx, call.ctx.run.spec, call.record.result
+    if call.record.changes:
+        _keep_changes(call)
+        call.update(changes=())
+    if call.record.result is not returned:
+        return "returned"
+    needed = events.ResultNeeded(call.record.use, ctx.now + seconds, spec.sub_agent, spec.context)
+    call.update(deferral=needed, result=None)
+    call.expect_result()
+    return "deferred"
+
+
 def cut_short(call: CallContext, message: inputs.Interrupt) -> Outcome:
-    _cancel_job(call)
+    call.cancel_job()
+    if call.record.delivered:
+        return call.take_delivered()
     tool, why = call.ctx.run.selected[call.index], _cause(call.ctx)
     if call.record.child or (tool and tool.is_async):
         call.refuse(f"Cancelled while it ran, since {why}. It may have done part of its work.")
@@ -222,6 +286,8 @@ def cut_short(call: CallContext, message: inputs.Interrupt) -> Outcome:
 
 def on_restart(call: CallContext, message: inputs.Restart) -> Outcome:
     """Only an idempotent tool is run again. A sub-agent has its own record to go on from."""
+    if call.record.delivered:
+        return "restarted, with its result delivered"
     if call.record.child or 0 < call.record.attempts < MAX_ATTEMPTS:
         return "restarted, and safe to start again"
     call.fail(INTERRUPTED)
@@ -257,6 +323,10 @@ def on_after(call: CallContext, done: inputs.HooksDone[hooks.AfterToolCallEvent]
     ctx, event, spent = call.ctx, done.event, call.record.spent
     if done.error is not None:
         call.fail(f"A hook failed ({type(done.error).__name__}), so the result is withheld.")
+    elif call.needs_recheck and not ctx.ending:
+        ctx.run.selected = {i: tool for i, tool in ctx.run.selected.items() if i != call.index}
+        call.update(result=None, denial="")
+        return "retry"
     elif event.retry and not (ctx.ending or event.cancel_message):
         ctx.run.selected = {i: tool for i, tool in ctx.run.selected.items() if i != call.index}
         call.set(Call(ctx.conversation.window[-1].tool_uses[call.index]))
@@ -285,6 +355,17 @@ def _keep_changes(call: CallContext) -> None:
         call.ctx.writes.append(SaveToolState(state))
 
 
+def _correction(record: Call) -> str:
+    """Tells the model what the approver changed, and nothing that a hook had put in."""
+    if not (record.approval and record.corrected is not None and record.rechecked):
+        return ""
+    old, new = record.approval.tool_use.input, record.corrected
+    assert isinstance(old, dict)
+    changed = {k: v for k, v in new.items() if k not in old or not tool_state.same(old[k], v)}
+    removed = "".join(f", and removed {name}" for name in old if name not in new)
+    return f"[The approver corrected the arguments: set {encode(changed).decode()}{removed}.]\n"
+
+
 def finish(call: CallContext) -> None:
     if call.record.changes:
         _keep_changes(call)
@@ -292,7 +373,7 @@ def finish(call: CallContext) -> None:
     assert record.result is not None
     if record.spent:
         ctx.run.progress.charge(record.spent)
-    whole, limits = record.result.content, ctx.config.limits
+    whole, limits = _correction(record) + record.result.content, ctx.config.limits
     content = clip(whole, limits.max_result_chars)
     if limits.max_result_chars < min(len(whole), limits.max_stored_result_chars):
         stored = clip(whole, limits.max_stored_result_chars)

@@ -5,9 +5,9 @@ from typing import Any, Literal
 import msgspec
 
 from loopl_actors.protocol.commands import Command, RunState
-from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.content import Message, ToolUse
 from loopl_actors.protocol.errors import LooplError
-from loopl_actors.protocol.events import ApprovalNeeded, RunRef
+from loopl_actors.protocol.events import ApprovalNeeded, ResultNeeded, RunRef
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.timing import Missed
 
@@ -26,6 +26,35 @@ class Decided(msgspec.Struct, frozen=True):
 
     approval_id: str
     status: Literal["applied", "expired", "unknown"]
+
+
+class Delivered(msgspec.Struct, frozen=True):
+    """The answer to `Deliver`. A call is `expired` once timed out, stopped or given a result."""
+
+    tool_use_id: str
+    status: Literal["applied", "expired", "unknown"]
+
+
+class Pending(msgspec.Struct, frozen=True):
+    calls: tuple[ResultNeeded, ...]
+
+
+class Decision(msgspec.Struct, frozen=True):
+    """A `Decide` that was applied at `time`. `tool_use` is the call as it was put up."""
+
+    approval_id: str
+    conversation: str
+    run_id: str
+    tool_use: ToolUse
+    allow: bool
+    reason: str
+    by: str | None
+    arguments: dict[str, Any] | None
+    time: float
+
+
+class Decisions(msgspec.Struct, frozen=True):
+    decisions: tuple[Decision, ...]
 
 
 class Messages(msgspec.Struct, frozen=True):

@@ -32,7 +32,7 @@ class Recipient(Protocol):
 
 class Command(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
-        for field in ("conversation", "run_id", "schedule_id", "approval_id"):
+        for field in ("conversation", "run_id", "schedule_id", "approval_id", "tool_use_id", "by"):
             name = getattr(self, field, None)
             if not _is_name(name) and (name is not None or field in _required(type(self))):
                 raise ValueError(
@@ -186,16 +186,36 @@ class Stop(Command, frozen=True):
 
 
 class Decide(Command, frozen=True):
-    """Allow a call, or deny it with a `reason` that the model reads. Answer: `Decided`."""
+    """Allow a call, or deny it with a `reason` that the model reads. Answer: `Decided`.
+
+    `by` says who decided. `arguments` replace all of the call's own, and are checked again.
+    """
 
     approval_id: str
     allow: bool
     reason: str = ""
     reply_to: Recipient | None = None
+    by: str | None = None
+    arguments: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check(approval_id=str, allow=bool, reason=str)
+        self._check(approval_id=str, allow=bool, reason=str, arguments=dict[str, Any] | None)
+        if self.arguments is not None and not self.allow:
+            raise ValueError("a denied call does not run, so it takes no arguments; give a reason")
+
+
+class Deliver(Command, frozen=True):
+    """Give a deferred call its `result`, which is what a tool may return. Answer: `Delivered`."""
+
+    tool_use_id: str
+    result: Any
+    error: bool = False
+    reply_to: Recipient | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check(error=bool)
 
 
 class Resume(Command, frozen=True):
@@ -332,6 +352,21 @@ class GetApprovals(Command, frozen=True):
     """The calls that wait for a decision, suspended ones too. Answer: `Approvals`."""
 
     reply_to: Recipient | None = None
+
+
+class GetPending(Command, frozen=True):
+    """The calls that wait for a `Deliver`, in one family or in all. Answer: `Pending`."""
+
+    conversation: str | None = None
+    reply_to: Recipient | None = None
+
+
+class GetDecisions(Command, frozen=True):
+    """The decisions in one family, on one approval, or all, oldest first. Answer: `Decisions`."""
+
+    conversation: str | None = None
+    reply_to: Recipient | None = None
+    approval_id: str | None = None
 
 
 class ListConversations(Command, frozen=True):

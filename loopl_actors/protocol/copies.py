@@ -38,6 +38,10 @@ def _about_a_call(event: Any) -> Any:
     return replace(event, tool_use=detached(event.tool_use))
 
 
+def _about_a_wait(event: Any) -> Any:
+    return replace(_about_a_call(event), context=detached(event.context))
+
+
 _COPIERS: dict[type, Any] = {
     dict: lambda data: {key: detached(each) for key, each in data.items()},
     list: lambda data: [detached(each) for each in data],
@@ -45,7 +49,8 @@ _COPIERS: dict[type, Any] = {
     Message: _message,
     AgentResult: _result,
     events.MessageAdded: lambda event: replace(event, message=_message(event.message)),
-    events.ApprovalNeeded: _about_a_call,
+    events.ApprovalNeeded: _about_a_wait,
+    events.ResultNeeded: _about_a_wait,
     events.ToolStarted: _about_a_call,
     events.ToolProgress: _about_a_call,
     events.ToolFinished: _about_a_call,

@@ -1,7 +1,7 @@
 """What a run tells its `reply_to` and the subscribers. A terminal event is the last."""
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -104,12 +104,29 @@ class ToolFinished(Event, frozen=True):
 
 
 class ApprovalNeeded(Event, frozen=True):
-    """The call waits for a `Decide` until `deadline`, in seconds since the epoch."""
+    """The call waits for a `Decide` until `deadline`, in seconds since the epoch.
+
+    `context` is that of the prompt, as for `ResultNeeded`.
+    """
 
     approval_id: str
     tool_use: ToolUse
     deadline: float
     sub_agent: str | None = None
+    context: Any = None
+
+
+class ResultNeeded(Event, frozen=True):
+    """The tool has returned `Deferred`, so the call waits for a `Deliver` until `deadline`."""
+
+    tool_use: ToolUse
+    deadline: float
+    sub_agent: str | None = None
+    context: Any = None
+
+    @property
+    def tool_use_id(self) -> str:
+        return self.tool_use.id
 
 
 class Throttle(Event, frozen=True):

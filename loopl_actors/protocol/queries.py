@@ -8,10 +8,10 @@ from typing import Any, Generic, Self, TypeVar
 
 import msgspec
 
-from loopl_actors.protocol.answers import ConversationInfo, RunInfo
+from loopl_actors.protocol.answers import ConversationInfo, Decision, RunInfo
 from loopl_actors.protocol.commands import GetRuns, RunState
 from loopl_actors.protocol.content import Message, StoredMessage
-from loopl_actors.protocol.events import ApprovalNeeded, RunRef
+from loopl_actors.protocol.events import ApprovalNeeded, ResultNeeded, RunRef
 from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.records import Batch, Snapshot, StoredSchedule, Wait
 from loopl_actors.protocol.result import AgentResult
@@ -124,8 +124,20 @@ class FindApprovals(SlowQuery[tuple[ApprovalNeeded, ...]], frozen=True):
     now: float
 
 
+class FindPending(SlowQuery[tuple[ResultNeeded, ...]], frozen=True):
+    """The calls that can still be given a result at `now`, the most urgent first."""
+
+    now: float
+    conversation: str | None = None
+
+
+class FindDecisions(SlowQuery[tuple[Decision, ...]], frozen=True):
+    conversation: str | None = None
+    approval_id: str | None = None
+
+
 class LocateWait(Query[str | None], frozen=True):
-    """The conversation of a wait, even of an approval that is over."""
+    """The conversation of a wait, even of an approval or a deferred call that is over."""
 
     id: str
 

@@ -9,10 +9,11 @@ from typing import Any, Literal
 
 import msgspec
 
+from loopl_actors.protocol.answers import Decision
 from loopl_actors.protocol.commands import IfBusy
 from loopl_actors.protocol.config import RunOptions
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse, new_id
-from loopl_actors.protocol.events import ApprovalNeeded, RunRef
+from loopl_actors.protocol.events import ApprovalNeeded, ResultNeeded, RunRef
 from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import DEFAULT_MODEL
 from loopl_actors.protocol.result import AgentResult, Metrics
@@ -139,6 +140,7 @@ class Stage(enum.StrEnum):
     BEFORE = enum.auto()
     ASKING = enum.auto()
     RUNNING = enum.auto()
+    DEFERRED = enum.auto()
     REFUSED = enum.auto()
     STOPPING = enum.auto()
     AFTER = enum.auto()
@@ -163,6 +165,8 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     `allowed` is the decision on its `approval`, and `denial` the reason why it may not run.
     `child` is its sub-agent's run, and `spent` what that has used, once it has ended.
     `attempts` counts its starts if its tool is idempotent. `changes` wait for its result's commit.
+    `corrected` are the arguments that came with the decision, and `rechecked` is whether its Before
+    hooks were given those. `deferral` is set once its tool has deferred the result.
     """
 
     use: ToolUse
@@ -174,6 +178,10 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     denial: str = ""
     child: RunRef | None = None
     spent: Metrics | None = None
+    corrected: dict[str, Any] | None = None
+    rechecked: bool = False
+    deferral: ResultNeeded | None = None
+    delivered: ToolResult | None = None
     attempts: int = 0
     changes: tuple[StateChange, ...] = ()
 
@@ -329,6 +337,7 @@ Write = (
     | SaveCall
     | SaveResult
     | SaveToolState
+    | Decision
     | Wait
     | SetParked
     | StoredSchedule

@@ -54,6 +54,16 @@ class ToolContext:
             self.on_progress(message, fraction)
 
 
+@dataclass(frozen=True)
+class Deferred:
+    """What a tool returns if its result comes later, by `Deliver`, within `timeout` seconds."""
+
+    timeout: float = 86_400
+
+    def __post_init__(self) -> None:
+        require_positive(self, "timeout", needed=True)
+
+
 def portable_name(name: str) -> str:
     """The nearest name that every model's API takes. Two names may give the same one."""
     return re.sub(r"[^A-Za-z0-9_-]", "_", name)[:MAX_PORTABLE_NAME_CHARS]
@@ -137,6 +147,12 @@ class Tool:
     def spec(self) -> ToolSpec:
         schema = checked(self.input_schema, dict[str, Any], f"the schema of {self.name}")
         return ToolSpec(self.name, clean(self.description), schema)
+
+    @cached_property
+    def may_defer(self) -> bool:
+        """Whether a result might be delivered for a call before the handler has returned."""
+        returns = getattr(self.handler, "__annotations__", {}).get("return")
+        return bool(self.context_parameter) or "Deferred" in str(returns)
 
     @cached_property
     def is_async(self) -> bool:

@@ -17,9 +17,9 @@ from loopl_actors.protocol import queries, records
 from loopl_actors.protocol.answers import ConversationInfo, RunInfo
 from loopl_actors.protocol.commands import RunState
 from loopl_actors.protocol.content import Message, StoredMessage
-from loopl_actors.protocol.events import ApprovalNeeded, RunRef
+from loopl_actors.protocol.events import RunRef
 from loopl_actors.protocol.image import Image
-from loopl_actors.protocol.records import Call, Progress, RunSpec, Snapshot, Stage
+from loopl_actors.protocol.records import Call, Progress, RunSpec, Snapshot
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.times import Cursor
 from loopl_actors.storage import images
@@ -223,17 +223,6 @@ def conversations(query: queries.FindConversations, db: Connection) -> tuple[Con
         SELECT id, messages, (SELECT count(*) FROM progress WHERE conversation = id), changed,
         parent FROM aged CROSS JOIN conversations WHERE id = name ORDER BY changed, id"""
     return tuple(ConversationInfo(*row) for row in db.execute(sql, (query.unchanged_since,)))
-
-
-@answer.register
-def approvals(query: queries.FindApprovals, db: Connection) -> tuple[ApprovalNeeded, ...]:
-    sql = """SELECT call FROM calls c
-        WHERE EXISTS (SELECT 1 FROM waits w WHERE w.conversation = c.conversation)"""
-    calls = (decode(call, type=Call) for (call,) in db.execute(sql))
-    asked = (
-        c.approval for c in calls if c.stage is Stage.ASKING and c.approval and c.allowed is None
-    )
-    return tuple(sorted((a for a in asked if a.deadline > query.now), key=lambda a: a.deadline))
 
 
 @answer.register

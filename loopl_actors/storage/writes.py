@@ -10,6 +10,7 @@ from msgspec.json import decode, encode
 from msgspec.structs import replace
 
 from loopl_actors.protocol import records
+from loopl_actors.protocol.answers import Decision
 from loopl_actors.protocol.content import Block, Message, ToolResult, ToolUse
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.image import Image
@@ -18,6 +19,7 @@ from loopl_actors.storage import images
 from loopl_actors.storage.interface import CommitResult, Connection
 from loopl_actors.storage.reads import lineage
 from loopl_actors.storage.search.updates import save_result
+from loopl_actors.storage.waiting import save_decision
 
 
 def apply(db: Connection, batch: records.Batch) -> CommitResult:
@@ -116,6 +118,8 @@ def _write(db: Connection, name: str, write: records.Write) -> None:
             db.execute(sql, (name, _json(state)))
         case records.SaveResult():
             save_result(db, name, write)
+        case Decision():
+            save_decision(db, write)
         case records.SetParked(run):
             its = "WHERE conversation = ? AND deadline IS NOT NULL AND kind IN"
             db.execute(f"DELETE FROM waits {its} ('sub-agent', 'time limit')", (name,))

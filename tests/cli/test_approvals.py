@@ -1,5 +1,7 @@
 from pathlib import Path
 
+import pytest
+
 from tests.cli.harness import HOSTILE, OBEYED, Terminal, call, loopl
 
 QUESTION = "Allow? [y/N, or a reason]"
@@ -67,3 +69,27 @@ def test_a_sub_agent_asks_at_the_same_terminal(server, tool_flags):
         "← clerk: The clerk's own words.",
         "Done.",
     ]
+
+
+@pytest.fixture
+def asking_flags(tmp_path):
+    (file := tmp_path / "asking.py").write_text("from loopl_actors import ask_user\n")
+    return "--tools", str(file)
+
+
+def test_the_models_questions_are_put_to_the_terminal(server, asking_flags):
+    server.replies = [*([call("ask_user", question=q)] for q in (HOSTILE, "Sure?")), ["Done."]]
+    with Terminal("run", "Go", *server.flags, *asking_flags) as terminal:
+        for number, keys in enumerate(["Oslo\r", "\r"], 1):
+            terminal.expect("Answer:", number)
+            terminal.type(keys)
+        assert terminal.status() == 0
+    assert "Sure?" in terminal.text and not any(code in terminal.raw for code in OBEYED)
+    assert server.results() == ["Oslo", "Error: The user chose not to answer."]
+
+
+def test_with_no_terminal_the_model_is_told_that_nobody_answers(server, asking_flags):
+    server.replies = [[call("ask_user", question="Which?")], ["I need a city."]]
+    done = loopl("run", "Go", *server.flags, *asking_flags, stdin="Oslo\n")
+    assert (done.returncode, done.stdout) == (0, "I need a city.\n")
+    assert "Nobody is there" in server.results()[0]

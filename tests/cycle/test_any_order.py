@@ -19,6 +19,7 @@ from loopl_actors import (
     Budget,
     ContextWindowOverflowError,
     Decide,
+    Deliver,
     Limits,
     LoopDetector,
     MessageStop,
@@ -29,6 +30,7 @@ from loopl_actors import (
     SlidingWindowConversationManager,
     Stop,
     Tool,
+    ToolResult,
     ToolUse,
     events,
     hooks,
@@ -55,6 +57,7 @@ TOOLS = {
     "gated": Tool("gated", "", {}, print, needs_approval=True),
     "again": Tool("again", "", {}, print, idempotent=True),
     "recall": Tool("recall", "", {}, print, offer=print),
+    "later": Tool("later", "", {}, print),
     "child": sub_agent("child", ""),
 }
 PAIRS = {
@@ -68,7 +71,7 @@ HOOK_GROUPS = [*PAIRS.items(), (hooks.MessageAddedEvent,)]
 MISCHIEF = [None] * 30 + ["raise", "cancel", "retry"]
 REPLIES = ["calls"] * 14 + ["text", "empty", "max_tokens", "content_filtered"]
 REPLIES += ["throttle", "outage", "overflow", "bug"]
-NAMES = ["plain"] * 3 + ["gated", "again", "child", "nope"]
+NAMES = ["plain"] * 3 + ["gated", "again", "later", "child", "nope"]
 
 
 class AnyOrder(RuleBasedStateMachine):
@@ -96,7 +99,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.may_start, self.approvals, self.allowed = Counter(), {}, set()
         self.task_texts, self.finished = [], {}
         self.senders, self.children, self.offered, self.banned = {}, {}, set(), set()
-        self.announced = Counter()
+        self.announced, self.started, self.delivered = Counter(), [], set()
         self.cut_short, self.jobs = set(), {}
         self.crash()
 
@@ -179,19 +182,26 @@ class AnyOrder(RuleBasedStateMachine):
                 assert (result.outcome == "answered") == (result.reason is None)
             case effects.Answer(Decide(approval_id, True), answer) if answer.status == "applied":
                 self.allowed.add(self.approvals[approval_id])
+            case effects.Answer(Deliver(call), answer) if answer.status == "applied":
+                assert call not in self.finished, "a finished call took a result"
+                self.delivered.add(call)
             case events.ApprovalNeeded(approval_id, use):
                 self.approvals[approval_id] = use.id
             case events.ToolFinished(use, result):
                 assert self.finished.setdefault(use.id, result) is result, "two results for a call"
-                returned = result.content.startswith("result")
+                returned = bool(re.match(r"(\[The approver.*\n)?result", result.content))
                 kept = use.id in self.store.read(queries.ReadToolState("c"))
-                assert kept == returned or "withheld" in result.content, "state without its result"
+                late = use.name == "later" or use.id in self.delivered
+                assert kept == returned or late or "withheld" in result.content, "state, no result"
+                words = ("delivered", "withheld", "No result, since")
+                assert use.id not in self.delivered or any(w in result.content for w in words)
             case events.MessageAdded(message) if message.text in self.texts.values():
                 run = self.state.run
                 if run and self.texts[effect.run_id] == message.text:
                     self.task_texts = []
                 self.task_texts.append(message.text)
             case effects.RunTool(use=use):
+                self.started.append(use.id)
                 assert use.id not in self.banned, "its request did not offer the tool"
                 self.may_start[use.id] -= use.name != "again" or use.id not in self.cut_short
                 self.cut_short.discard(use.id)
@@ -250,10 +260,18 @@ class AnyOrder(RuleBasedStateMachine):
         self.send(Stop("c", data.draw(st.sampled_from([None, *self.texts]))))
 
     @precondition(lambda self: self.approvals)
-    @rule(age=st.integers(0, 3), allow=st.booleans())
-    def decide(self, age, allow):
+    @rule(age=st.integers(0, 3), allow=st.booleans(), correct=st.booleans())
+    def decide(self, age, allow, correct):
         approval_id = list(self.approvals)[-1 - age % len(self.approvals)]
-        todo = self.send(Decide(approval_id, allow))
+        arguments = {"task": "other"} if allow and correct else None
+        todo = self.send(Decide(approval_id, allow, arguments=arguments))
+        assert sum(isinstance(effect, effects.Answer) for effect in todo) == 1
+
+    @precondition(lambda self: self.started)
+    @rule(age=st.integers(0, 3))
+    def deliver(self, age):
+        call = self.started[-1 - age % len(self.started)]
+        todo = self.send(Deliver(call, ToolResult(call, "delivered", images=(PICTURE,) * age)))
         assert sum(isinstance(effect, effects.Answer) for effect in todo) == 1
 
     @precondition(lambda self: self.jobs)
@@ -272,8 +290,10 @@ class AnyOrder(RuleBasedStateMachine):
                 elif chance < 0.08:
                     self.crash()
                     self.resume()
+                elif chance < 0.14 and self.started:
+                    self.deliver(0)
                 elif self.approvals:
-                    self.decide(0, chance < 0.25)
+                    self.decide(0, chance < 0.3, chance < 0.22)
 
     def reply(self, job, kind, names, mischief):
         del self.jobs[job.job]
@@ -312,6 +332,7 @@ class AnyOrder(RuleBasedStateMachine):
                 content, changes = "result " * 3 ** len(names), (StateChange(use.id, True),)
                 reply = inputs.ToolDone(job.job, content, bool(error), error, changes=changes)
                 reply = msgspec.structs.replace(reply, images=(PICTURE,) * (len(names) == 2))
+                reply = replace(reply, deferred_s=50) if use.name == "later" else reply
         self.send(reply)
         self.answered.append(reply)
 
@@ -335,6 +356,7 @@ class AnyOrder(RuleBasedStateMachine):
         changes = {name: "why" for name in names.get(mischief, ()) if name in event.WRITABLE}
         if "retry" in changes and isinstance(event, hooks.AfterToolCallEvent):
             self.may_start[event.tool_use.id] += 1
+            self.delivered.discard(event.tool_use.id)
         if mischief == "retry" and isinstance(event, hooks.BeforeModelCallEvent):
             changes["tools"] = event.tools[1:]
         return replace(event, **changes)

@@ -7,7 +7,18 @@ import tempfile
 import time
 from pathlib import Path
 
-CHECKS = ("crashes", "children", "worker", "stops", "scale", "inputs", "senders", "forgets", "year")
+CHECKS = (
+    "crashes",
+    "children",
+    "worker",
+    "stops",
+    "scale",
+    "inputs",
+    "senders",
+    "forgets",
+    "waiting",
+    "year",
+)
 # This one needs Ollama, and builds llama-server.
 ON_REQUEST = ("servers",)
 

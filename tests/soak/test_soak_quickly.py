@@ -1,6 +1,17 @@
 """The soak's checks at a small size. They assert the promises; only the soak judges speed."""
 
-from tests.soak import children, crashes, forgets, inputs, scale, senders, stops, worker, year
+from tests.soak import (
+    children,
+    crashes,
+    forgets,
+    inputs,
+    scale,
+    senders,
+    stops,
+    waiting,
+    worker,
+    year,
+)
 
 
 def test_a_killed_daemon_keeps_its_promises(tmp_path):
@@ -37,3 +48,7 @@ def test_runs_are_stopped_while_conversations_are_forgotten(tmp_path):
 
 def test_a_daily_schedule_keeps_its_hour_for_a_year(tmp_path):
     year.check(tmp_path)
+
+
+def test_waiting_runs_go_on_waiting_after_a_restart(tmp_path):
+    waiting.check(tmp_path, runs=250, rounds=1, idle_s=0)

@@ -65,6 +65,16 @@ def test_a_kept_store_opens_and_resumes(store, number):
     assert others == ["queued", "Not run: it was denied.", "sent"]
 
 
+@pytest.mark.parametrize("number", [1, 2])
+def test_an_old_approval_gets_the_context_of_its_prompt(store, number):
+    shutil.copy(sample(number), store)
+    with contextlib.closing(sqlite3.connect(store)) as db, db:
+        change = """json_set(task, '$.context', json('{"user": ["ana"]}'))"""
+        db.execute(f"UPDATE runs SET task = {change} WHERE conversation = 'approval'")
+    with office(store) as agent:
+        assert [each.context for each in agent.approvals()] == [{"user": ["ana"]}, None]
+
+
 def layout(path):
     """Tables by their columns and keys, since their text depends on how they came to be."""
     with contextlib.closing(sqlite3.connect(path)) as db:

@@ -27,7 +27,13 @@ from loopl_actors.runtime.job import Job, JobFailed, PartialReply
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 
 # What the parent's `reply_to` sees of a child. Its text or its end would pass for the parent's.
-FORWARDED = (events.ApprovalNeeded, events.ToolStarted, events.ToolProgress, events.ToolFinished)
+FORWARDED = (
+    events.ApprovalNeeded,
+    events.ResultNeeded,
+    events.ToolStarted,
+    events.ToolProgress,
+    events.ToolFinished,
+)
 
 SubAgentCommand = StartOrAttach | Stop | SuspendChild
 
@@ -177,7 +183,7 @@ class RunJobs:
         return all(isinstance(job.message, effects.StartTimer) for job in self.by_id.values())
 
     def can_progress(self, until: float) -> bool:
-        """Whether a reply could come by then without a decision, here or in a sub-agent."""
+        """Whether a reply could come by then without a command, here or in a sub-agent."""
 
         def waits(effect: object) -> bool:
             if isinstance(effect, effects.StartTimer):

@@ -31,8 +31,8 @@ class LiveRun:
     # The listener whose prompt started the run, and the ids of those that have left.
     starter: Recipient | None = None
     gone: set[int] = field(default_factory=set)
-    # The approvals that the run and its sub-agents wait for, by call.
-    asking: dict[str, events.ApprovalNeeded] = field(default_factory=dict)
+    # The approvals and late results that the run and its sub-agents wait for, by call.
+    asking: dict[str, events.ApprovalNeeded | events.ResultNeeded] = field(default_factory=dict)
     hook_times: HookTimes = field(default_factory=HookTimes)
     # For each call of the batch, the context variables as its Before hooks left them.
     call_scopes: dict[str, contextvars.Context] = field(default_factory=dict)
@@ -50,8 +50,8 @@ class LiveRun:
         if self.accepted:
             run_id = self.spec.run_id
             deliver(listener, events.Accepted(conversation=command.conversation, run_id=run_id))
-        for approval in self.asking.values() if is_new else ():
-            deliver(listener, approval)
+        for event in self.asking.values() if is_new else ():
+            deliver(listener, event)
 
     def leave(self, listener: Recipient | None) -> bool:
         """Whether it started the run and was the last to listen. It is still sent the events."""
@@ -62,7 +62,7 @@ class LiveRun:
         """Keep what a listener that comes later has to know."""
         if isinstance(event, events.Accepted):
             self.accepted = True
-        elif isinstance(event, events.ApprovalNeeded):
+        elif isinstance(event, events.ApprovalNeeded | events.ResultNeeded):
             self.asking[event.tool_use.id] = event
         elif self.asking and isinstance(event, events.ToolStarted | events.ToolFinished):
             self.asking.pop(event.tool_use.id, None)
@@ -156,8 +156,10 @@ class LiveRuns:
             run.spec = specs.get(run_id := run.spec.run_id, run.spec)
             (self.by_id if run is runs[0] or run_id in queued else self._ended)[run_id] = run
         for call in state.calls if state else ():
-            if call.stage is Stage.ASKING and call.approval:
-                runs[0].note(call.approval)
+            if event := {Stage.ASKING: call.approval, Stage.DEFERRED: call.deferral}.get(
+                call.stage
+            ):
+                runs[0].note(event)
 
     def scope_for(self, effect: effects.Start) -> contextvars.Context:
         """The context variables of the prompt that some work is for, and never another sender's."""

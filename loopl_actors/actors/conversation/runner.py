@@ -14,6 +14,7 @@ from typing import Any, TypeVar, overload
 
 from msgspec.structs import replace
 
+from loopl_actors.actors.conversation.deadlines import TOLERANCE_S
 from loopl_actors.actors.conversation.jobs import ChildSuspended, JobReply, RunJobs, SubAgentCommand
 from loopl_actors.actors.conversation.live_runs import LiveRuns
 from loopl_actors.actors.conversation.parked import Parked
@@ -21,6 +22,7 @@ from loopl_actors.actors.eraser import Erasure
 from loopl_actors.actors.hook_bus import HookBus
 from loopl_actors.actors.messages import (
     ChangeSchedule,
+    CheckArguments,
     Leave,
     Lookup,
     ParseOutput,
@@ -30,7 +32,7 @@ from loopl_actors.actors.messages import (
 )
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.cycle import effects, inputs, parking, results
-from loopl_actors.cycle.agent_spec import AgentSpec
+from loopl_actors.cycle.agent_spec import AgentSpec, config_for
 from loopl_actors.cycle.linked_list import unroll
 from loopl_actors.cycle.state import Conversation, State, restore
 from loopl_actors.cycle.step import step
@@ -39,6 +41,7 @@ from loopl_actors.protocol import answers, events, queries
 from loopl_actors.protocol.commands import (
     Command,
     Decide,
+    Deliver,
     GetMessages,
     GetRuns,
     GetState,
@@ -46,7 +49,7 @@ from loopl_actors.protocol.commands import (
     RunState,
     Stop,
 )
-from loopl_actors.protocol.errors import RefusedError, StoreError
+from loopl_actors.protocol.errors import RefusedError, StoreError, describe
 from loopl_actors.protocol.output import json_in
 from loopl_actors.protocol.records import Batch, SetParked, Wait, Write
 from loopl_actors.protocol.result import AgentResult
@@ -117,11 +120,11 @@ class ConversationRunner:
         """Whether anything could happen here by then without a decision."""
         return bool(self.pending) or self._committing or self._jobs.can_progress(until)
 
-    def may_be_meant(self, approval_ids: Container[str]) -> bool:
-        """Whether a `Resume`, or a decision on one of these approvals, could change anything."""
+    def may_be_meant(self, wait_ids: Container[str]) -> bool:
+        """Whether a `Resume`, or a command for one of these waits, could change anything."""
         if not self.state or self.state.dormant:
             return True
-        return any(c.approval and c.approval.approval_id in approval_ids for c in self.state.calls)
+        return any(each in wait_ids for each in _wait_ids(self.state))
 
     def live_states(self) -> dict[events.RunRef, RunState]:
         """The store takes every unfinished run for suspended, which a live one is not."""
@@ -186,8 +189,11 @@ class ConversationRunner:
                 run, state = self._runs.by_id.get(run_id or ""), self.state
                 if run and state and run.leave(listener) and not state.is_steered(run.spec.run_id):
                     self._step(Stop(name, run_id))
-            case Stop() | Decide() | ReplaceMessages():
+            case Stop() | Decide() | Deliver() | ReplaceMessages():
                 yield from self._load()
+                if isinstance(command, Decide) and command.arguments is not None:
+                    yield from self._check_arguments(command.approval_id, command.arguments)
+                    yield from self._load()
                 self._step(command)
             case ChangeSchedule():
                 yield from self._change_schedule(command)
@@ -213,6 +219,8 @@ class ConversationRunner:
     def _ask(self, child: type[StoreActor], message: queries.Query[Reply]) -> Waiting[Reply]: ...
     @overload
     def _ask(self, child: type[HookBus], message: ParseOutput) -> Waiting[inputs.OutputChecked]: ...
+    @overload
+    def _ask(self, child: type[HookBus], message: CheckArguments) -> Waiting[Exception | None]: ...
     def _ask(self, child: type[Child[Any]], message: object) -> Waiting[object]:
         """Send a child a message, and wait for its reply."""
         replies: list[object] = []
@@ -242,6 +250,21 @@ class ConversationRunner:
                     self._revision = snapshot.revision
                     self._runs.restored = {each.spec.run_id for each in snapshot.queue}
                     self._unpack(snapshot.parked)
+
+    def _check_arguments(self, approval_id: str, arguments: dict[str, Any]) -> Iterator[None]:
+        """Refuse a correction that does not fit its tool, so that the approval stays open."""
+        state = self.state
+        assert state is not None
+        for index, call in enumerate(state.calls):
+            if call.approval and call.approval.approval_id == approval_id and call.allowed is None:
+                run = state.run
+                config = run.config if run else config_for(self._agent_spec(), state.queue[0].spec)
+                tool = (run and run.selected.get(index)) or config.tools.get(call.use.name)
+                if tool and (
+                    error := (yield from self._ask(HookBus, CheckArguments(tool, arguments)))
+                ):
+                    why = f"the call still waits for a decision. {describe(error)}"
+                    raise _RequestFailedError(RefusedError(why))
 
     def _start_or_attach(self, command: StartOrAttach) -> None:
         assert self.state is not None
@@ -302,7 +325,7 @@ class ConversationRunner:
         """Cut the run short before the `Stop`'s turn, unless that changes an earlier answer."""
         state = self.state
         if self.pending and state and state.run and not state.dormant:
-            asked = {call.approval.approval_id for call in state.calls if call.approval}
+            asked = _wait_ids(state)
             if not any(_depends_on_run(command, asked) for command in self.pending):
                 self._step(stop)
 
@@ -411,7 +434,7 @@ class ConversationRunner:
         waits = [wait for wait, _ in parking.timers(state)] + jobs.sub_agent_waits()
         idle = len(waits) == len(jobs.by_id) and not any(job.over for job in jobs.by_id.values())
         now = self._children.clock.now()
-        return waits if idle and all(wait.deadline > now for wait in waits) else []
+        return waits if idle and all(wait.deadline > now + TOLERANCE_S for wait in waits) else []
 
     def park(self) -> Parked | None:
         """If the run only waits and the store has it packed, what to keep instead of the runner."""
@@ -519,11 +542,17 @@ class ConversationRunner:
             self._runs.publish(self._runs.terminal(run.spec, result, cause))
 
 
-def _depends_on_run(command: Pending, approval_ids: set[str]) -> bool:
+def _wait_ids(state: Conversation) -> set[str]:
+    """The ids by which a `Decide` or a `Deliver` could name one of the open calls."""
+    approvals = {call.approval.approval_id for call in state.calls if call.approval}
+    return approvals | {call.use.id for call in state.calls}
+
+
+def _depends_on_run(command: Pending, wait_ids: set[str]) -> bool:
     """Whether a command would be answered otherwise if the conversation's run had ended."""
     match command:
-        case Decide(approval_id):
-            return approval_id in approval_ids
+        case Decide(wait_id) | Deliver(wait_id):
+            return wait_id in wait_ids
         case Lookup(done=False) | StartOrAttach(if_busy="reject") | ReplaceMessages() | Erasure():
             return True
     return False

@@ -36,6 +36,7 @@ WATCHED = (
     "ModelCalled",
     "ModelFallback",
     "ApprovalNeeded",
+    "ResultNeeded",
     "ToolStarted",
     "ToolFinished",
     "Throttle",

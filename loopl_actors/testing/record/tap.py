@@ -56,6 +56,7 @@ class Recorder:
         self._called: set[str] = set()
         self._open: dict[tuple[str, str], Data] = {}
         self._approvals: dict[str, events.ApprovalNeeded] = {}
+        self._started: dict[str, str] = {}
         self._hook_counts: Counter[tuple[str, type]] = Counter()
         # By event: the step that gave it its first hook, from which a replay counts `nth`.
         self._first_added: dict[str, Data] = {}
@@ -83,6 +84,12 @@ class Recorder:
                 asked = self._approvals[approval_id]
                 step, conversation = "decide", asked.conversation
                 fields = {"allow": allow, "reason": reason or None, "call": asked.tool_use.id}
+                fields |= {"by": command.by, "arguments": command.arguments}
+            case commands.Deliver(call, result) if call in self._started:
+                step, conversation = "deliver", self._started[call]
+                text = clip(result.content, self._limits.max_result_chars)
+                fields = {"result": text, "error": result.status == "error" or None, "call": call}
+                fields["images"] = sizes_of(result.images)
             case commands.ReplaceMessages(_, messages):
                 step, fields = "replace_messages", {"messages": [*map(script_of, messages)]}
                 self._called.add(conversation)
@@ -109,7 +116,7 @@ class Recorder:
                 return
             case _:
                 return
-        if conversation not in ("", "default") and step != "decide":
+        if conversation not in ("", "default") and step not in ("decide", "deliver"):
             fields["conversation"] = name(conversation)
         fields["at"] = self.stamp(conversation) or None
         self.steps.append({step: without_none(fields)})
@@ -168,7 +175,7 @@ class Recorder:
             case events.ToolStarted(use) if "agent" not in (tool := self._tool(name, use.name)):
                 outcome = {"input": use.input, "takes": UNTIL_STOPPED}
                 tool.setdefault("calls", []).append(outcome)
-                self._open[name, use.id] = outcome
+                self._open[name, use.id], self._started[use.id] = outcome, name
             case events.ApprovalNeeded(approval_id, use):
                 self._approvals[approval_id] = event
                 cases = self._tool(name, use.name).get("needs_approval")
@@ -247,7 +254,10 @@ class Recorder:
         outcome["takes"] = round(self.stamp(name) - began, 3)
         if isinstance(reply, inputs.ToolDone):
             content = clip(reply.content, self._limits.max_result_chars)
-            outcome["error" if reply.failed else "returns"] = content
+            if reply.deferred_s:
+                outcome["defer"] = reply.deferred_s
+            else:
+                outcome["error" if reply.failed else "returns"] = content
             outcome |= without_none({"images": sizes_of(reply.images)})
             for change in reply.changes:
                 if change.value is msgspec.UNSET:
@@ -284,8 +294,9 @@ class Recorder:
             conversation = turn.pop("conversation")
             whose = {} if alone else {"conversation": conversation}
             self.turns[index] = without_none(whose | scripts.describe_reply(reply, streamed) | turn)
-        for decision in (step["decide"] for step in self.steps if "decide" in step):
-            decision["call"] = ids.get(decision["call"])
+        for step in self.steps:
+            if fields := step.get("decide") or step.get("deliver"):
+                fields["call"] = ids.get(fields["call"])
 
 
 def _keywords(options: RunOptions, if_busy: str, output: Any) -> Data:

@@ -16,6 +16,8 @@ class Client:
         self._subscribers: dict[str, _Subscriber] = {}
         self._approvals: dict[str, str] = {}
         self._decided: set[str] = set()
+        # The calls that have been deferred, and whether a step has delivered to each.
+        self._deferred: dict[str, bool] = {}
         self._last: object = None
 
     def tell(self, message: Any) -> None:
@@ -25,6 +27,8 @@ class Client:
         self._last = message
         if isinstance(message, events.ApprovalNeeded):
             self._approvals[message.tool_use.id] = message.approval_id
+        elif isinstance(message, events.ResultNeeded):
+            self._deferred.setdefault(message.tool_use_id, False)
         self.trace.add_message(message, self.now())
 
     def command(self, kind: type[commands.Command], fields: dict[str, Any]) -> commands.Command:
@@ -42,6 +46,14 @@ class Client:
             raise ValueError("no such call has asked for approval; add `on: ApprovalNeeded`")
         self._decided.add(self._approvals[call])
         return self._approvals[call]
+
+    def deferred_call(self, call: str | None) -> str:
+        """The call or, with `None`, the oldest deferred one that no step has delivered to."""
+        open_calls = (each for each, delivered in self._deferred.items() if not delivered)
+        if (call := call or next(open_calls, None)) is None:
+            raise ValueError("no call waits for a result; add `on: ResultNeeded`, or name a `call`")
+        self._deferred[call] = True
+        return call
 
     def subscriber(self, name: str) -> commands.Recipient:
         return self._subscribers.setdefault(name, _Subscriber(name, self))

@@ -13,6 +13,7 @@ from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolSp
 from loopl_actors.protocol.hooks import HookEvent
 from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.stream import StopReason, Usage
+from loopl_actors.protocol.tool import Deferred
 from loopl_actors.testing.scenario.images import sizes_of
 from loopl_actors.testing.scenario.yaml_reader import AsTyped, Part, Reader
 
@@ -99,12 +100,16 @@ class Outcome(Part, frozen=True):
     takes: float = 0
     returns: AsTyped = ""
     images: list[Image] = []
+    defer: float | None = None
     error: str | None = None
     raises: Raise | None = msgspec.field(default=None, name="raise")
 
     def __post_init__(self) -> None:
-        if (self.returns != "") + (self.error is not None) + (self.raises is not None) > 1:
-            raise ValueError("a call has one outcome: give one of returns, error and raise")
+        others = sum(each is not None for each in (self.error, self.raises, self.defer))
+        if (self.returns != "") + others > 1:
+            raise ValueError("a call has one outcome: give one of returns, error, raise and defer")
+        if self.defer is not None:
+            Deferred(self.defer)
 
 
 class ModelScript(Part, frozen=True):
@@ -154,7 +159,7 @@ class ToolScript(Outcome, frozen=True):
             "is_async",
             "exclusive",
         )
-        names += ("idempotent", "progress", "state", "unset")
+        names += ("idempotent", "progress", "state", "unset", "defer")
         if own and any(getattr(self, name) != getattr(own, name) for name in names):
             raise ValueError("an agent takes only description, timeout and needs_approval")
 

@@ -12,11 +12,14 @@ import msgspec
 from ruamel.yaml.nodes import Node
 
 from loopl_actors.protocol import commands
+from loopl_actors.protocol.content import ToolResult
+from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.times import seconds
 from loopl_actors.testing.scenario.client import Client
 from loopl_actors.testing.scenario.script import HookScript, MessageScript, ToolScript, messages_of
 from loopl_actors.testing.scenario.trace import Pattern
-from loopl_actors.testing.scenario.yaml_reader import Part, Reader, line_of
+from loopl_actors.testing.scenario.yaml_reader import AsTyped, Part, Reader, line_of
+from loopl_actors.tools.results import to_text
 
 
 class Step(Part, frozen=True, kw_only=True):
@@ -90,6 +93,22 @@ class Decide(Step, frozen=True):
 
     def converted(self, client: Client) -> dict[str, Any]:
         return {"approval_id": self.approval_id or client.approval_id(self.call)}
+
+
+class Deliver(Step, frozen=True):
+    """Without `call`, it is for the oldest deferred call that no step has delivered to."""
+
+    SHORT = "result"
+
+    result: AsTyped = ""
+    images: list[Image] = []
+    call: str | None = None
+    tool_use_id: str | None = None
+
+    def converted(self, client: Client) -> dict[str, Any]:
+        call = client.deferred_call(self.tool_use_id or self.call)
+        result = ToolResult(call, to_text(self.result), images=self.images)
+        return {"tool_use_id": call, "result": result}
 
 
 class Subscribe(Step, frozen=True):

@@ -29,6 +29,9 @@ ENDING = f"outcome reason text output | summary stop_reason messages joined caus
 ANSWERS = {
     "Refused": "command error |",
     "Decided": "status |",
+    "Delivered": "status |",
+    "Pending": "tools |",
+    "Decisions": "decisions |",
     "Messages": "messages |",
     "ToolState": "state |",
     "Image": "size |",
@@ -51,7 +54,8 @@ KINDS = {
     "Discarded": "|",
     "ModelResponded": "stop_reason | duration_s",
     "MessageAdded": "user assistant call results images |",
-    "ApprovalNeeded": "name input | call deadline",
+    "ApprovalNeeded": "name input | call deadline context",
+    "ResultNeeded": "name input | call deadline context",
     "ToolStarted": "name input | call",
     "ToolRan": "name | input call context state",
     "ToolProgress": "name message fraction | input call",
@@ -224,14 +228,14 @@ class Trace:
                 return of_call(use) | {"message": text, "fraction": fraction}
             case answers.ToolState(conversation, state):
                 return {"conversation": conversation, "state": state}
-            case events.ApprovalNeeded(_, use, deadline):
-                return of_call(use) | {"deadline": round(deadline, 6)}
             case events.ToolFinished(use, ToolResult(_, content, status, images)):
                 return of_call(use) | {
                     "status": status,
                     "result": content,
                     "images": sizes_of(images),
                 }
+            case events.ApprovalNeeded(_, use, deadline) | events.ResultNeeded(use, deadline):
+                return of_call(use) | {"deadline": round(deadline, 6), "context": message.context}
             case events.Terminal():
                 return self._ending(message)
             case answers.Done(command):
@@ -251,8 +255,14 @@ class Trace:
                 return {"runs": [{run: state} for run, state in states.items()]}
             case answers.Schedules(schedules):
                 return {"schedules": [{s.schedule_id: iso(s.next_tick)} for s in schedules]}
-            case answers.Approvals(approvals):
-                return {"tools": [approval.tool_use.name for approval in approvals]}
+            case answers.Approvals(calls) | answers.Pending(calls):
+                return {"tools": [each.tool_use.name for each in calls]}
+            case answers.Decisions(made):
+                return {
+                    "decisions": [
+                        {"name": d.tool_use.name, "allow": d.allow, "by": d.by} for d in made
+                    ]
+                }
             case answers.Conversations(found):
                 return {"names": sorted(self.name(each.conversation) for each in found)}
         own = FIELDS[type(message).__name__][: -len(COMMON)]

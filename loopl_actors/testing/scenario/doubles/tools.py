@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from loopl_actors.protocol.content import ToolResult
-from loopl_actors.protocol.tool import SubAgent, Tool, ToolContext
+from loopl_actors.protocol.tool import Deferred, SubAgent, Tool, ToolContext
 from loopl_actors.runtime.job import within
 from loopl_actors.testing.scenario.doubles.playback import Playback
 from loopl_actors.testing.scenario.real_checks import tool_faults
@@ -74,7 +74,9 @@ class ToolDoubles:
             return sub_agent(name, script.description, model=agent_script.model, **options)
         bind = functools.partial(_bind, script, TypeAdapter(script.schema))
         options |= {"exclusive": script.exclusive, "bind": bind, "idempotent": script.idempotent}
-        if any(o.progress or o.unset or o.state is not None for o in (script, *script.calls)):
+        if any(
+            o.progress or o.unset or o.defer or o.state is not None for o in (script, *script.calls)
+        ):
             options["context_parameter"] = CONTEXT
         return Tool(name, script.description, script.schema, self._handler(script, None), **options)
 
@@ -128,6 +130,8 @@ def _use_context(outcome: Outcome, context: ToolContext) -> None:
 def _result(outcome: Outcome) -> Any:
     if outcome.raises:
         raise outcome.raises.build()
+    if outcome.defer:
+        return Deferred(outcome.defer)
     if outcome.error is not None:
         return ToolResult("", outcome.error, "error", outcome.images)
     return ToolResult("", to_text(outcome.returns), images=outcome.images)
