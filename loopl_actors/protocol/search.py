@@ -29,12 +29,13 @@ class Passage(msgspec.Struct, frozen=True):
 
 
 class Match(msgspec.Struct, frozen=True):
-    """A passage that has words of a query, and the model's `reply` if it ends a user's message.
+    """A passage that has `words` of a query, and the model's `reply` if it ends a user's message.
 
     `chance` is how many passages would match as well if words fell at random.
     """
 
     passage: Passage
+    words: frozenset[str]
     score: float
     chance: float
     reply: Passage | None = None

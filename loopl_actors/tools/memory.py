@@ -10,7 +10,7 @@ from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.search import Passage
 from loopl_actors.protocol.tool import Tool, ToolContext
 from loopl_actors.tools.decorator import tool
-from loopl_actors.tools.recall import OFFERED, Shown, near_best, quoted
+from loopl_actors.tools.recall import OFFERED, Shown, quoted, worth_offering
 
 MAX_NOTE_CHARS = 1000
 FOUND = 10
@@ -81,7 +81,8 @@ def memory(scope: str | int | Callable[[Any], str | int | None]) -> list[Tool]:
         if (name := scope_of(ctx.context)) is None:
             return []
         matches, shown = ctx.ask_store(search.Search(search.notes_of(name), prompt)), Shown(window)
-        return [_line(m.passage) for m in near_best(matches) if m.passage not in shown][:OFFERED]
+        notes = (match.passage for match in worth_offering(matches))
+        return [_line(note) for note in notes if note not in shown][:OFFERED]
 
     # Each is safe to run again after a crash, so the model never has to guess whether it ran.
     functions = keep_note, find_notes, drop_note

@@ -14,8 +14,9 @@ from loopl_actors.tools.results import to_json
 
 # How many matches a search gives and an offer holds, and how many passages are read at a time.
 FOUND, OFFERED, READ = 5, 3, 8
-# A match is offered only if it scores this share of the best, and few would match it by chance.
-NEAR_BEST, FEW = 0.7, 4
+# A match is offered only if few would match as well by chance. One that adds no word of the query
+# to those of better ones must also score this share of the best.
+NEAR_BEST, FEW = 0.7, 10
 
 
 def quoted(text: str) -> str:
@@ -42,9 +43,19 @@ class Shown:
         return passage.text.strip() in self._text or quoted(passage.text) in self._text
 
 
-def near_best(matches: Sequence[Match]) -> list[Match]:
-    """The matches that are good enough to show to a model that has not asked for them."""
-    return [m for m in matches if m.score >= NEAR_BEST * matches[0].score and m.chance <= FEW]
+def worth_offering(matches: Sequence[Match]) -> list[Match]:
+    """The matches that are good enough to show to a model that has not asked for them.
+
+    Those with a word that no better one has come first, or similar questions would hide an answer.
+    """
+    new, similar, covered = [], [], set[str]()
+    for match in (each for each in matches if each.chance <= FEW):
+        if match.words - covered:
+            new.append(match)
+        elif match.score >= NEAR_BEST * matches[0].score:
+            similar.append(match)
+        covered |= match.words
+    return new + similar
 
 
 def _search(query: str, prompt: str, ctx: ToolContext) -> list[Match]:
@@ -90,13 +101,14 @@ def _recall(ctx: ToolContext, query: str = "", id: str = "", start: int = 0) -> 
         return _read_on(id, min(max(start, 0), 2**31), ctx)
     window = reversed(ctx.ask_store(ReadWindow(ctx.conversation)))
     matches = _search(query, next((m.text for m in window if m.is_prompt), ""), ctx)
+    matches = list(dict.fromkeys([*worth_offering(matches), *matches]))
     matches.sort(key=lambda match: match.passage.source != id)
     return "\n".join(_lines(matches[:FOUND], with_ids=True)) or "Nothing matches. Try other words."
 
 
 def _offer(prompt: str, window: Sequence[Message], ctx: ToolContext) -> list[str]:
     shown, matches = Shown(window), _search(prompt, prompt, ctx)
-    unseen = [match for match in near_best(matches) if match.passage not in shown]
+    unseen = [match for match in worth_offering(matches) if match.passage not in shown]
     return _lines(unseen[:OFFERED], with_ids=False)
 
 

@@ -78,7 +78,7 @@ def test_marked_text_stays_with_its_owner_and_goes_when_it_is_forgotten(owners, 
                     agent(f"{said} {words}", conversation=name)
                 elif action == "read":
                     call(agent, "read", name, mark=f"{said} {words}")
-                    assert "read returned" in call(agent, "recall", name, query=said.upper())
+                    assert said in call(agent, "recall", name, query=said.upper())
                 elif action == "recall":
                     call(agent, "recall", name, query=query)
                 elif action == "note":

@@ -132,6 +132,14 @@ def test_an_old_fact_is_offered_once_behind_all_that_the_model_has_read():
     assert asked[: len(before)] == before and again[: len(asked)] == asked
 
 
+def test_earlier_questions_of_the_same_form_do_not_hide_the_answer():
+    asked = [f"How heavy exactly was shipment {n}?" for n in range(6)]
+    with Agent(obedient(), tools=[recall]) as agent:
+        hide(agent, "7734: 512 g", *(f"filler{n}" for n in range(200)), *asked)
+        (offer,) = offers(agent("How heavy exactly was shipment 7734?").messages)
+    assert "512 g" in offer.text
+
+
 @pytest.mark.parametrize(
     "setup",
     [

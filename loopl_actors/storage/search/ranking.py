@@ -24,6 +24,8 @@ COMMON = 300
 CANDIDATES = 60
 # What a word counts for where only its stem matches.
 STEM_SHARE = 0.8
+# What a passage of full length loses, since a short one is more about the words that it has.
+LONG = 0.1
 COLUMNS = "source, start, label, text"
 
 
@@ -33,27 +35,31 @@ def find(query: search.Search, db: Connection) -> tuple[Match, ...]:
     if not (found := db.execute(sql, (query.collection,)).fetchone()):
         return ()
     collection, salt, size = found
-    words = text.query_words(query.text)
-    weights, numbers = _candidates(db, salt, size, {*words, *map(text.stem, words)})
+    stems = {word: text.stem(word) for word in text.query_words(query.text)}
+    weights, numbers = _candidates(db, salt, size, {*stems, *stems.values()})
 
-    def weigh(part: str) -> float:
+    def weigh(part: str) -> dict[str, float]:
         has = text.forms(part)
-        return sum(
-            max(weights[word] * (word in has), STEM_SHARE * weights[stem] * (stem in has))
-            for word, stem in zip(words, map(text.stem, words), strict=True)
-        )
+        return {
+            word: max(weights[word] * (word in has), STEM_SHARE * weights[stem])
+            for word, stem in stems.items()
+            if stem in has
+        }
 
     matches = []
     sql = f"""SELECT {COLUMNS} FROM passages WHERE collection = ? AND number >= ?
         ORDER BY number LIMIT 2"""
     for number in sorted(numbers, reverse=True):
         passage, *after = map(_passage, db.execute(sql, (collection, number)))
+        if not (held := weigh(passage.text)):
+            continue
         # In a log or a table, words belong together only if they are on one line.
-        if whole := weigh(passage.text):
-            line = max(map(weigh, passage.text.split("\n"))) if "\n" in passage.text else whole
-            answered = [each.label for each in (passage, *after)] == ["user", "assistant"]
-            reply = after[0] if answered else None
-            matches.append(Match(passage, (whole + line) / 2, size * math.exp(-whole), reply))
+        lines = map(weigh, passage.text.split("\n")) if "\n" in passage.text else [held]
+        whole, line = sum(held.values()), max(sum(each.values()) for each in lines)
+        score = (whole + line) / 2 * (1 - LONG * min(len(passage.text) / text.PASSAGE_CHARS, 1))
+        answered = [each.label for each in (passage, *after)] == ["user", "assistant"]
+        reply = after[0] if answered else None
+        matches.append(Match(passage, frozenset(held), score, size * math.exp(-whole), reply))
     return tuple(sorted(matches, key=lambda match: -match.score))
 
 

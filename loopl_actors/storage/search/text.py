@@ -14,6 +14,7 @@ PASSAGE_CHARS = 320
 # A passage ends at the last of these that leaves it a third full: a line, a sentence or a word.
 _ENDS = [re.compile(rf"(?s).{{{PASSAGE_CHARS // 3},}}{end}") for end in (r"\n", r"[.。]\s", r"\W")]
 STEM_CHARS = 5
+_ENDING = re.compile(r"(?<=...)(ing|e[dr]?|y|ie)?s?$")
 MAX_QUERY_WORDS = 24
 
 _HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
@@ -63,8 +64,8 @@ def words(text: str, single: bool = True) -> list[str]:
 
 
 def stem(word: str) -> str:
-    """What a word's other forms are likely to share with it, in most languages."""
-    return word.removesuffix("s")[:STEM_CHARS] if len(word) > 3 and word.isalpha() else word
+    """What a word's other forms are likely to share with it: its start, without an ending."""
+    return _ENDING.sub("", word)[:STEM_CHARS] if len(word) > 3 and word.isalpha() else word
 
 
 def forms(text: str) -> set[str]:
