@@ -4,7 +4,7 @@ from loopl_actors.protocol.tool import Deferred
 from loopl_actors.tools.decorator import tool
 
 
-@tool(idempotent=True)
+@tool(idempotent=True, always_shown=True)
 def ask_user(question: str) -> Deferred:
     """Ask the user a question and wait for the answer. Use it for what only the user knows.
 

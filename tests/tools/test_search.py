@@ -16,9 +16,12 @@ from loopl_actors import (
     RefusedError,
     Tool,
     ToolUse,
+    ask_user,
     events,
     hook,
     hooks,
+    memory,
+    recall,
     sub_agent,
 )
 from loopl_actors.cycle.agent_spec import MAX_SHOWN_SHARE, bytes_in
@@ -150,6 +153,12 @@ def test_a_context_that_turns_out_small_is_searched(start):
 
     model = ScriptedModel(script, context_length=2**24)
     assert start(model, tools=TOOLS)("refund").text == "find_tools refund"
+
+
+def test_the_tools_that_no_prompt_names_are_always_shown(start):
+    own = [ask_user, recall, *memory(scope=lambda context: context)]
+    start(model := ScriptedModel(["ok"]), tools=[*TOOLS, *own])("weather")
+    assert names(model.requests[0]) == [*(tool.name for tool in own), "find_tools", "getWeather"]
 
 
 def test_a_tool_of_the_finders_name_keeps_it(start):
