@@ -90,17 +90,8 @@ class Prompt(Command, RunOptions, frozen=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("text", "system_prompt"):
-            if (text := getattr(self, name)) is not None:
-                force_setattr(self, name, clean(text))
-        listed = isinstance(self.images, list | tuple)
-        if self.images is not None and not (listed and all(type(i) is Image for i in self.images)):
-            raise TypeError("images must be a list of Image, such as [Image.open(path)]")
-        if self.images and self.text is None:
-            raise ValueError("a prompt with images needs a text, such as a question about them")
-        if not isinstance(self.model, str | None):
-            raise TypeError("model must be a name; give the agent models={name: model}")
-        self._check(conversation=str, run_id=str, if_busy=IfBusy, **_OPTION_TYPES)
+        _check_prompt(self)
+        self._check(conversation=str, run_id=str)
 
 
 class _ScheduleOptions(RunOptions, frozen=True, kw_only=True):
@@ -110,8 +101,8 @@ class _ScheduleOptions(RunOptions, frozen=True, kw_only=True):
 class Schedule(Command, _ScheduleOptions, frozen=True):
     """Send a prompt `at` a time, `every` so many seconds, or by `cron`. Answer: `Schedules`.
 
-    It replaces the schedule that has its id, which by default comes from its text, conversation,
-    context and timing. `missed` is whether the ticks that were missed run `"once"`, or are skipped.
+    It replaces the schedule that has its id, which by default comes from its text, images,
+    conversation, context and timing. `missed` is whether missed ticks run `"once"` or are skipped.
     The other keywords are those of `Prompt`. The ticks' events go to subscribers.
     """
 
@@ -128,15 +119,13 @@ class Schedule(Command, _ScheduleOptions, frozen=True):
     output: Any = None
 
     def __post_init__(self) -> None:
-        for name in ("text", "system_prompt"):
-            if (text := getattr(self, name)) is not None:
-                force_setattr(self, name, clean(text))
+        _check_prompt(self)
         if not (self.text and self.text.strip()):
             raise ValueError("a schedule needs the text of its prompt; write one")
-        self._check(missed=Missed, if_busy=IfBusy, **_OPTION_TYPES)
+        self._check(missed=Missed)
         self._check_timing()
         if self.schedule_id in (None, ""):
-            what = [self.text, self.conversation, self.context, self.timing]
+            what = [self.text, self.conversation, self.context, self.timing, self.images]
             data = msgspec.json.encode(what, order="sorted", enc_hook=str)
             force_setattr(self, "schedule_id", hashlib.sha256(data).hexdigest()[:16])
         super().__post_init__()
@@ -162,6 +151,20 @@ class Schedule(Command, _ScheduleOptions, frozen=True):
     @property
     def timing(self) -> Timing:
         return Timing(*(getattr(self, name) for name in Timing.__struct_fields__))
+
+
+def _check_prompt(command: Prompt | Schedule) -> None:
+    for name in ("text", "system_prompt"):
+        if (text := getattr(command, name)) is not None:
+            force_setattr(command, name, clean(text))
+    listed = isinstance(images := command.images, list | tuple)
+    if images is not None and not (listed and all(type(each) is Image for each in images)):
+        raise TypeError("images must be a list of Image, such as [Image.open(path)]")
+    if command.images and command.text is None:
+        raise ValueError("a prompt with images needs a text, such as a question about them")
+    if not isinstance(command.model, str | None):
+        raise TypeError("model must be a name; give the agent models={name: model}")
+    command._check(if_busy=IfBusy, **_OPTION_TYPES)
 
 
 class Unschedule(Command, frozen=True):

@@ -18,9 +18,10 @@ CHECKS = (
     "forgets",
     "waiting",
     "year",
+    "ticks",
 )
-# This one needs Ollama, and builds llama-server.
-ON_REQUEST = ("servers",)
+# The first needs Ollama, and builds llama-server. The second downloads SmolLM3.
+ON_REQUEST = ("servers", "unattended")
 
 
 def run(name):

@@ -8,6 +8,7 @@ from tests.soak import (
     scale,
     senders,
     stops,
+    ticks,
     waiting,
     worker,
     year,
@@ -51,4 +52,8 @@ def test_a_daily_schedule_keeps_its_hour_for_a_year(tmp_path):
 
 
 def test_waiting_runs_go_on_waiting_after_a_restart(tmp_path):
-    waiting.check(tmp_path, runs=250, rounds=1, idle_s=0)
+    waiting.check(tmp_path, runs=250, schedules=120, rounds=1, idle_s=0)
+
+
+def test_a_killed_daemon_repeats_no_tick_and_loses_no_result(tmp_path):
+    ticks.check(tmp_path, kills=10)

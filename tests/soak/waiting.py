@@ -1,4 +1,4 @@
-"""Runs that wait cost next to no memory or time, however many they are, also after a restart."""
+"""Any number of waiting runs and schedules cost next to no memory or time, also after a restart."""
 
 import gc
 import queue
@@ -6,7 +6,7 @@ import statistics
 import sys
 import time
 
-from loopl_actors import Agent, Deferred, Prompt, events
+from loopl_actors import Agent, Deferred, Prompt, Schedule, events
 from loopl_actors.testing import ScriptedModel
 from tests.soak.kit import PATIENCE_S, Figure, obey, python, resident_mb, until_parked
 
@@ -44,6 +44,13 @@ class Daemon(Agent):
         until_parked(self)
         return calls[-FEW:]
 
+    def add_schedules(self, count):
+        for number in range(count):
+            self.supervisor.tell(Schedule("Check in.", f"reader-{number}", every=86_400 + number))
+            if number % AT_ONCE == 0:
+                self.schedules("nobody")  # It waits for the earlier ones to be stored.
+        self.schedules("nobody")
+
     def cost_of_deliver(self, rounds):
         """The median CPU time from a `Deliver` to its run's end, in ms."""
         costs = []
@@ -65,13 +72,13 @@ def memory():
     return resident_mb()
 
 
-def resume(store, runs):
+def resume(store, runs, schedules):
     """In a new process: print what it costs to open the store and to resume its runs."""
     with Daemon(f"{store}.warm-up") as agent:
         agent.start_runs(range(AT_ONCE))
     before, began = memory(), time.process_time()
     with Daemon(store) as agent:
-        assert agent.status().dormant == int(runs)
+        assert agent.status().dormant == int(runs) + int(schedules)
         agent.resume(wait=False)
         for _ in range(int(runs)):
             agent.signals.take(events.ResultNeeded)
@@ -80,20 +87,22 @@ def resume(store, runs):
         print(memory() - before, time.process_time() - began)
 
 
-def check(folder, runs=100_000, rounds=10, idle_s=10):
+def check(folder, runs=100_000, schedules=100_000, rounds=10, idle_s=10):
     with Daemon(store := folder / "agent.db") as agent:
         among_few = agent.cost_of_deliver(rounds)
         before = memory()
+        agent.add_schedules(schedules)
         agent.start_runs(range(runs))
         growth, began = memory() - before, time.process_time()
         time.sleep(idle_s)
         idle = time.process_time() - began
         among_many = agent.cost_of_deliver(rounds)
         assert agent.status().states == {"RunningTools": runs}
-    with python("tests.soak.waiting", store, runs) as process:
+    with python("tests.soak.waiting", store, runs, schedules) as process:
         resumed, seconds = map(float, process.stdout.read().split())
     return [
         Figure("waiting runs", runs),
+        Figure("schedules", schedules),
         Figure("MB of growth", growth, 20),
         Figure("MB of growth after a restart and Resume", resumed, 20),
         Figure("CPU seconds of that Resume", seconds),
