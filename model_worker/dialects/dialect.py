@@ -45,6 +45,8 @@ class Dialect(msgspec.Struct, frozen=True, kw_only=True):
     think: tuple[str, str] = ("<think>", "</think>")
     after_think: str = "\n\n"
     before_answer: str = ""
+    no_call: str = ""
+    """Words with which our own template shows a model choosing not to call. They are hidden."""
     silent: tuple[str, ...] = ()
     """Markup that ends or begins a part of the reply, and is left out of it."""
     header: tuple[str, str] | None = None

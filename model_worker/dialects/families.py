@@ -39,6 +39,7 @@ SMOLLM2 = Dialect(
     after="]</tool_call>",
     openers=("<tool_call",),
     first_openers=("<tool",),
+    no_call="No function is needed for that.\n",
     template="smollm2.jinja",
 )
 

@@ -60,6 +60,8 @@ class ConstrainedDecoder:
     If the turn ends with a call that is only text, the `reminder` is forced, once. Calls in the
     model's next turn are added to this reply. Nothing else of that exchange is seen. A turn that
     repeats itself is ended, unless it quotes `given`, the prompt and its results.
+
+    If the reply starts with the first token of `no_call`, the others are forced, and none is seen.
     """
 
     def __init__(
@@ -74,6 +76,7 @@ class ConstrainedDecoder:
         controls: ControlTokens,
         reminder: Reminder | None,
         given: str,
+        no_call: list[int],
         one_call: bool,
         first_bias: Mapping[int, float],
     ) -> None:
@@ -87,13 +90,14 @@ class ConstrainedDecoder:
         self._controls = controls
         self._reminder = reminder
         self._given = given
+        self._no_call = no_call
         self._first_bias = first_bias
         self._filter = CallFilter(one_call)
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._constraint: Constraint | None = None
         self._matcher: LLMatcher | None = None
         self._forced: list[int] = []
-        self._asking = False  # The forced tokens are the reminder's question.
+        self._hiding = False  # The forced tokens are not shown.
         self._reasoning_tokens = 0
         self._follow_parser()
 
@@ -144,8 +148,11 @@ class ConstrainedDecoder:
     def push(self, token: int) -> list[StreamEvent]:
         """Accept the next token. One that `allows` refuses is read too, and lifts the grammar."""
         self._forced = self._forced[1:] if self._forced[:1] == [token] else []
-        if self._asking:
-            self._asking = bool(self._forced)
+        no_call, self._no_call = self._no_call, []
+        if no_call[:1] == [token]:
+            self._forced, self._hiding, self._first_bias = no_call[1:], True, {}
+        if self._hiding:
+            self._hiding = bool(self._forced)
             self._follow_parser()
             return []
         if token in self._vocabulary.eog or token in self._controls.barred:
@@ -192,7 +199,7 @@ class ConstrainedDecoder:
             self._parser, self._first_bias = reminder.parser(), reminder.first_bias
             self._forced = (reminder.end_of_turn if interrupted else []) + reminder.question
             self._filter.pass_only_calls(reminder.earlier, barred)
-            self._asking = True
+            self._hiding = True
             self._budget, self._constraint, self._matcher = 0, None, None
         else:
             self.ended = self._reason("end_turn")

@@ -48,6 +48,7 @@ class DecoderFactory:
         reminder = self._reminder(request, since, wanted) if wanted and not structured else None
         # If only some tools are wanted, what follows their results is an explanation.
         urged = wanted and not opening.continuing and (len(wanted) == len(tools) or not results)
+        chooses = tools and not (structured or opening.continuing or results)
         return ConstrainedDecoder(
             self._vocabulary,
             Parser(dialect, tools, self._stop, opening, structured, self._dialect_controls),
@@ -58,8 +59,9 @@ class DecoderFactory:
             controls=self._controls,
             reminder=reminder,
             given="\n".join([prompt, *(result.content for result in results)]),
+            no_call=self._vocabulary.tokenize(dialect.no_call if chooses else "", special=False),
             one_call=self._profile.one_call,
-            first_bias=self._on_openers(self._call_bias(results) if urged else 0),
+            first_bias=self._on_openers(self._call_bias(request, results) if urged else 0),
         )
 
     def _reminder(
@@ -87,9 +89,12 @@ class DecoderFactory:
             first_bias=self._on_openers(self._profile.reminder_bias),
         )
 
-    def _call_bias(self, results: Sequence[ToolResult]) -> float:
+    def _call_bias(self, request: ModelRequest, results: Sequence[ToolResult]) -> float:
         if not results:
-            return self._profile.first_call_bias
+            if any(message.tool_uses for message in request.messages):
+                return self._profile.later_call_bias
+            structured = request.output_schema is not None
+            return self._profile.first_call_bias + structured * self._profile.structured_bias
         first_went_well = len(results) == 1 and not ERROR.match(results[0].marked)
         return self._profile.next_call_bias if first_went_well else 0
 
@@ -97,7 +102,10 @@ class DecoderFactory:
         if not bias or self._profile.reasoning:
             return {}
         markers = self._vocabulary.markers.items()
-        return {token: bias for name, token in markers if name.startswith(self._dialect.openers)}
+        tokens = [token for name, token in markers if name.startswith(self._dialect.openers)]
+        # An opener that is no token of its own is favoured by its first one.
+        spelled = self._vocabulary.tokenize(self._dialect.before, special=False)
+        return dict.fromkeys(tokens or spelled[:1], bias)
 
     @cached_property
     def _question(self) -> tuple[list[int], list[int], bool]:

@@ -8,13 +8,14 @@ from model_worker.output.prose_calls import called_in
 _WINDOW = 6000  # How many characters back a loop is looked for.
 _STEP_NUMBER = re.compile(r"^([ #*]*(?:\w+ )?)\d+(?=[.:)])", re.MULTILINE)
 _SENTENCE_END = re.compile(r"(?<=[.!?]) +")
+_ABOUT_CALLS = re.compile(r"\b(?:call|function|tool)s?\b", re.IGNORECASE)
 # Fewer of any of these may be what an answer has to say.
 _REPEATS, _REPEATED_CHARS = 4, 600
 _SENTENCES, _SENTENCE_CHARS = 3, 200
 
 
 def loops_on_tools(text: str, tools: Collection[str]) -> bool:
-    """Whether `text` ends in one passage over and over that shows a call or lists tools.
+    """Whether `text` ends in one passage over and over that shows or speaks of calls.
 
     Step numbers aside, passages that differ in an argument or a word are no loop.
     """
@@ -26,7 +27,8 @@ def loops_on_tools(text: str, tools: Collection[str]) -> bool:
     loop = passage * max(_REPEATS, _REPEATED_CHARS // len(passage))
     if not text.endswith(loop):
         return False
-    return bool(called_in(loop, tools)) or sum(f"`{tool}`" in loop for tool in tools) > 1
+    lists_tools = sum(f"`{tool}`" in loop for tool in tools) > 1
+    return lists_tools or bool(called_in(loop, tools) or _ABOUT_CALLS.search(loop))
 
 
 def repeats_sentences(text: str, given: str) -> bool:

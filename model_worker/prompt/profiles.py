@@ -19,8 +19,12 @@ class Profile(NamedTuple):
     """End a reply after one call, since the model would guess a second one's arguments."""
     first_call_bias: float = 0.0
     """Added to the logit of the token that opens a call, at the start of a reply to a user."""
+    structured_bias: float = 0.0
+    """Added to that when the answer is to be JSON, which the model would start at once."""
+    later_call_bias: float = 0.0
+    """Replaces both once the window holds a call, which itself makes the next one likelier."""
     next_call_bias: float = 0.0
-    """The same after a prompt's first result, unless that is an error.
+    """The bias after a prompt's first result, unless that is an error.
 
     Kept up for longer, it made the model repeat calls and take steps that nobody had asked for.
     """
@@ -57,23 +61,32 @@ def _guide_smollm3(prompt: str) -> str:
     return "".join((*parts, rest))
 
 
-_BY_ARCHITECTURE = {
-    "smollm3": Profile(
-        reasoning=False,
-        temperature=0.0,
-        one_call=True,
-        first_call_bias=3.0,
-        next_call_bias=3.5,
-        reminder_bias=8.0,
-        guide=_guide_smollm3,
-        move_date=_move_date_smollm3,
-    )
-}
+_PROFILES = (
+    (
+        {"general.architecture": "smollm3"},
+        Profile(
+            reasoning=False,
+            temperature=0.0,
+            one_call=True,
+            first_call_bias=3.0,
+            later_call_bias=3.0,
+            next_call_bias=3.5,
+            reminder_bias=8.0,
+            guide=_guide_smollm3,
+            move_date=_move_date_smollm3,
+        ),
+    ),
+    (  # SmolLM2-1.7B, whose example of a reply with no call makes it too slow to call.
+        {"tokenizer.ggml.pre": "smollm", "llama.embedding_length": "2048"},
+        Profile(reasoning=False, first_call_bias=2.2, structured_bias=2.8),
+    ),
+)
 
 
 def profile_for(metadata: Mapping[str, str], reasoning: bool | int | None) -> Profile:
-    """The profile of a GGUF's architecture, with the user's `reasoning` setting applied."""
-    profile = _BY_ARCHITECTURE.get(metadata.get("general.architecture", ""), Profile())
+    """The profile that a GGUF's metadata matches, with the user's `reasoning` setting applied."""
+    matches = (profile for signs, profile in _PROFILES if signs.items() <= metadata.items())
+    profile = next(matches, Profile())
     if reasoning is not None:
         profile = profile._replace(reasoning=reasoning)
     return profile._replace(temperature=None) if profile.reasoning else profile

@@ -3,11 +3,14 @@
 import asyncio
 import json
 
+import numpy as np
 import pytest
 
 from loopl_actors import LocalModel, calculator, current_time
 from loopl_actors.protocol.content import Message, ToolResult, ToolUse
 from loopl_actors.protocol.stream import Loading
+from model_worker.llama import Vocabulary
+from model_worker.prompt.chat_format import ChatFormat
 from tests.worker.dialects.families import assemble, request, tool, use
 
 TOOLS = (calculator.spec, current_time.spec)
@@ -62,3 +65,25 @@ def test_plain_chat_is_answered_without_a_call(ask):
     reply, _ = ask(Message("user", "What is the capital of France?"))
     assert not reply.tool_uses
     assert "Paris" in reply.text
+    assert "function" not in reply.text
+
+
+@pytest.mark.parametrize("question", ["What time is it in Paris?", "What is 12 * 34?"])
+def test_a_short_question_that_a_tool_can_answer_gets_a_call(ask, question):
+    assert ask(Message("user", question))[0].tool_uses
+
+
+@pytest.mark.parametrize(
+    ("messages", "bias"),
+    [
+        ((QUESTION,), np.float32(2.2)),
+        ((Message("user", "Explain the calculator."),), 0),
+        (answered("12:00"), 0),
+        ((*answered("12:00"), Message("assistant", "51."), Message("user", "Hello.")), 0),
+    ],
+)
+def test_a_call_is_favoured_until_the_model_has_made_one(smol_gguf, messages, bias):
+    vocabulary = Vocabulary.from_file(smol_gguf)
+    logits = np.zeros(vocabulary.size, np.float32)
+    ChatFormat(vocabulary).start(request(*messages, tools=TOOLS)).decoder.bias(logits)
+    assert logits[vocabulary.tokenize("<tool_call>", special=False)[0]] == logits.sum() == bias

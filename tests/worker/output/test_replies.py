@@ -198,9 +198,12 @@ def test_a_loop_that_reports_a_call_is_ended_and_runs_nothing():
     assert (len(text.text) < 900, reason) == (True, "end_turn")
 
 
-def test_a_list_of_the_tools_that_goes_round_is_ended():
+@pytest.mark.parametrize(
+    "passage", ["#. Use `pay` to pay.\n#. Use `ping` to check.\n", "Now I will use the tool.\n"]
+)
+def test_talk_of_the_tools_that_goes_round_is_ended(passage):
     writer = Writer("qwen3", *paid())
-    assert writer.turn(repeated("#. Use `pay` to pay.\n#. Use `ping` to check.\n")) == ""
+    assert writer.turn(repeated(passage)) == ""
     (text,), reason = writer.result()
     assert (len(text.text) < 900, reason) == (True, "end_turn")
 
@@ -256,6 +259,22 @@ def test_a_template_with_no_second_turn_answers_without_the_reminder(other_turns
     events = [event for token in tokens for event in reply.push(token)]
     assert reply.ended
     assert assemble([*events, *reply.close(reply.ended)]) == ([TextBlock(PROSE)], "end_turn")
+
+
+@pytest.mark.parametrize("answer", ["No, it is not.", "Paris."])
+def test_the_words_with_which_smollm2_chooses_not_to_call_are_finished_and_hidden(answer):
+    writer = Writer("smollm2", Message("user", "Is it?"))
+    assert writer.model.chat.dialect.no_call in writer.model.prompt(tools=TOOLS)
+    writer.push(writer.model.tokens("No"))
+    assert writer.take_forced() == " function is needed for that.\n"
+    writer.turn(answer)
+    assert writer.result() == ([TextBlock(answer)], "end_turn")
+
+
+def test_smollm2_can_answer_no_after_a_result():
+    writer = Writer("smollm2", *paid())
+    writer.turn("No, it is paid.")
+    assert writer.result() == ([TextBlock("No, it is paid.")], "end_turn")
 
 
 def test_a_continued_answer_is_still_inside_its_fence():

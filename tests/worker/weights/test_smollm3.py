@@ -154,6 +154,7 @@ def test_it_is_given_another_thought_after_an_error(vocabulary, result):
     ("messages", "reasoning", "bias"),
     [
         (steps()[:1], None, 3),
+        ([*steps(), Message("assistant", "Done."), Message("user", "Again.")], None, 3),
         (steps()[:3], None, 3.5),
         (steps(), None, 0),
         (steps("error")[:3], None, 0),
