@@ -7,6 +7,7 @@ import msgspec
 
 from loopl_actors.protocol import wire
 from loopl_actors.protocol.model import ModelRequest
+from loopl_actors.protocol.vision import text_only
 from model_worker import llama
 from model_worker.engine.devices import describe_device
 from model_worker.engine.loading import Layout, prepare_chat, suits_plain, usable_context
@@ -24,7 +25,7 @@ def inspect(path: Path, command: wire.Inspect) -> wire.Inspection:
     plain = suits_plain(path, vocabulary.metadata, settings)
     weights = llama.Weights(path, settings.gpu_layers, simulated=True, plain=plain)
     chat = prepare_chat(vocabulary, settings)
-    tokens = chat.prompt(msgspec.json.decode(command.request, type=ModelRequest))
+    tokens = chat.prompt(text_only(msgspec.json.decode(command.request, type=ModelRequest)))
     return wire.Inspection(
         id=command.id,
         path=str(path),

@@ -1,4 +1,4 @@
-"""llama.cpp behind plain Python values. Only this file and `repacking.py` touch ctypes."""
+"""llama.cpp behind plain Python values. Only `mtmd` and `repacking` also touch ctypes."""
 
 from __future__ import annotations
 
@@ -32,6 +32,7 @@ _CPU, _GPU, _INTEGRATED_GPU = range(3)  # ggml_backend_dev_type
 _BF16 = 30  # ggml_type
 _EVERY_SEQUENCE = -1
 _BYTES = ctypes.POINTER(ctypes.c_uint8)
+_FLOATS = ctypes.POINTER(ctypes.c_float)
 _NO_DEVICES = (ctypes.c_void_p * 1)()
 _RECURRENT_SIZE = re.compile(r"llama_memory_recurrent: size = ([\d.]+) MiB")
 _MARKER = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_USER_DEFINED
@@ -47,8 +48,8 @@ def _on_log(level: int, text: bytes, _: object) -> None:
         transcript.append(line)
 
 
-_log_callback = lib.llama_log_callback(_on_log)
-lib.llama_log_set(_log_callback, None)
+log_callback = lib.llama_log_callback(_on_log)
+lib.llama_log_set(log_callback, None)
 lib.llama_backend_init()
 
 
@@ -99,6 +100,13 @@ def gpus() -> list[str]:
 def _cause() -> str:
     """The first error that llama.cpp logged since `_errors` was cleared; others follow it."""
     return _errors[0] if _errors else "llama.cpp gave no reason"
+
+
+@contextmanager
+def failure() -> Iterator[Callable[[], str]]:
+    """Gives a function that says why a call to llama.cpp in this block has failed."""
+    _errors.clear()
+    yield _cause
 
 
 def _load(path: Path, params: Any) -> int:
@@ -351,6 +359,27 @@ class Context:
                 lib.llama_batch_ext_set_output_logits(
                     self._batch, row, offset >= len(tokens) - outputs
                 )
+        self._process()
+
+    def decode_image(
+        self,
+        seq_id: int,
+        rows: NDArray[np.float32],
+        positions: Iterable[tuple[int, ...]],
+        causal: bool,
+    ) -> None:
+        """Evaluate embeddings, each at a position of up to four numbers. Raises as `decode`."""
+        lib.llama_batch_ext_clear(self._batch)
+        self._rolled_back.discard(seq_id)
+        for row, position in zip(rows, positions, strict=True):
+            embedding = lib.llama_embd(row.ctypes.data_as(_FLOATS), 1, len(row))
+            index = lib.llama_batch_ext_add_embd(self._batch, seq_id, embedding)
+            lib.llama_batch_ext_set_pos(self._batch, index, (lib.llama_pos * 4)(*position))
+        lib.llama_set_causal_attn(self._context, causal)
+        self._process()
+        lib.llama_set_causal_attn(self._context, True)
+
+    def _process(self) -> None:
         _errors.clear()
         code = lib.llama_process(self._context, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
         if code:

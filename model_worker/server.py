@@ -34,8 +34,9 @@ def serve(connection: Connection) -> None:
                 path = _weights_for(settings, connection)
                 from model_worker.engine.loading import load
 
-                engine = load(path, settings, connection.send)
-                connection.send(wire.Ready(str(path), engine.builder.context_length))
+                engine = load(path, settings, connection.send, connection.heartbeats)
+                length, sees = engine.builder.context_length, bool(engine.builder.vision)
+                connection.send(wire.Ready(str(path), length, sees))
                 _work(engine, connection)
     except ModelUnavailableError as error:
         connection.send(wire.Failed(None, "unavailable", str(error)))

@@ -259,6 +259,7 @@ class Supervisor(Actor):
             case commands.AddHook(hook):
                 self._hooks.add(hook)
             case commands.AddTool(tool):
+                self._models.check_sub_agents([tool])
                 self._tools.add(tool)
                 answer(command, answers.Done(command))
             case commands.RemoveTool(name):

@@ -57,9 +57,10 @@ def _refusal(ctx: StepContext, message: Submit) -> AgentResult | None:
     if unknown := [name for name in spec.tools or () if name not in conversation.agent.tools]:
         known = clip(str(list(conversation.agent.tools)), 1000)
         return results.refused("unknown_tool", f"it names {unknown}, but the tools are {known}")
-    if (model := conversation.agent.models.get(spec.model_name)) is None:
+    # A tick whose model has gone is accepted, to be suspended like any other stored run.
+    if not (model := conversation.agent.models.get(spec.model_name)) and not message.is_tick:
         return results.unknown_model(spec.model_name, conversation.agent.models)
-    if spec.images and not model.vision:
+    if spec.images and model and not model.vision:
         return results.no_vision(NoVisionError())
     if (count := len(spec.images or ())) > limits.max_images:
         why = f"it has {count} images, and max_images is {limits.max_images}; send fewer"

@@ -19,10 +19,11 @@ T = TypeVar("T")
 
 
 class Submit(msgspec.Struct, frozen=True):
-    """A prompt that has not been seen before."""
+    """A prompt that has not been seen before. A schedule's tick has no sender to send it again."""
 
     spec: RunSpec
     if_busy: IfBusy = "queue"
+    is_tick: bool = False
 
 
 class Wake(msgspec.Struct, frozen=True):
@@ -44,7 +45,8 @@ class ScheduleChange(msgspec.Struct, frozen=True):
 
     @property
     def prompt(self) -> Submit:
-        return Submit(replace(self.new.spec, run_id=self.run_id or ""), self.new.if_busy)
+        spec = replace(self.new.spec, run_id=self.run_id or "")
+        return Submit(spec, self.new.if_busy, is_tick=True)
 
 
 class Reply(msgspec.Struct, frozen=True):

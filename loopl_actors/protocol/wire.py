@@ -31,6 +31,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     reasoning: bool | _Count | None = None
     dialect: str | None = None
     template: str | None = None
+    projector: Annotated[str, msgspec.Meta(min_length=1)] | bool = True
+    max_image_tokens: Annotated[int, msgspec.Meta(ge=16, le=2**16)] | None = None
     threads: Annotated[int, msgspec.Meta(ge=1, le=512)] | None = None
     gpu_layers: Annotated[int, msgspec.Meta(ge=-1, lt=2**31)] | None = None
     state_bytes: Annotated[int, msgspec.Meta(ge=0)] = 4 * 2**30
@@ -101,6 +103,7 @@ class Ready(msgspec.Struct, frozen=True, tag=True):
 
     path: str
     context_length: int
+    vision: bool = False
 
 
 class Pulled(msgspec.Struct, frozen=True, tag=True):
@@ -149,7 +152,7 @@ class Failed(msgspec.Struct, frozen=True, tag=True):
     """Ends one request or, with no `id`, the worker."""
 
     id: int | None
-    kind: Literal["unavailable", "overflow", "crashed"]
+    kind: Literal["unavailable", "overflow", "no_vision", "crashed"]
     message: str
 
 
@@ -166,6 +169,7 @@ class Stats(msgspec.Struct, frozen=True, tag=True):
     accepted_tokens: int = 0
     steps: int = 0
     evaluation_s: float = 0.0
+    encoded_image_tokens: int = 0
 
 
 Command = Load | Pull | Inspect | Generate | Prepare | Cancel | Forget | Ping | Quit

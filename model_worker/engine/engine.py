@@ -13,6 +13,7 @@ from loopl_actors.protocol.errors import (
     ContextWindowOverflowError,
     LooplError,
     ModelCrashedError,
+    NoVisionError,
 )
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.stream import Loading, Metadata, Usage
@@ -81,9 +82,11 @@ class Engine:
     def generate(self, id: int, encoded: msgspec.Raw) -> None:
         """Queue a request. Its events are sent by the steps that follow."""
         with self._isolated(id):
-            request = _decode_request(encoded)
+            request = self.builder.suited(_decode_request(encoded))
             prompt, decoder = self.builder.chat.start(request)
             seq = self.builder.build(request, prompt)
+            if seq.tiles:  # The sampler and the drafter know only the vocabulary's tokens.
+                prompt = [max(token, 0) for token in seq.tokens]
             room = self.builder.context_length - len(prompt)
             limit = len(prompt) + min(room, self.settings.max_tokens or room)
             sampler = Sampler(self.sampling, self.settings.seed)
@@ -120,6 +123,8 @@ class Engine:
         self.cache.forget(owner)
         self.drafter.forget(owner)
         self.builder.chat.forget()
+        if self.builder.vision:
+            self.builder.vision.forget()
 
     def shut_down(self) -> None:
         self.idle_prefill.stop()
@@ -138,8 +143,12 @@ class Engine:
         self._just_answered = False
         self.context.before_step(self.cache)
         batch = self.scheduler.next_batch()
-        drafts = self._draft(batch)
-        rows = self._evaluate(batch, drafts)
+        drafts: Drafts = {}
+        if any(seq.at_image for seq in batch):
+            self._evaluate_image(*next(iter(batch.items())))
+        else:
+            drafts = self._draft(batch)
+            rows = self._evaluate(batch, drafts)
         for seq in batch.keys() & self._requests.keys():
             self._report_reading(self._requests[seq])
         for seq, draft in drafts.items():
@@ -177,7 +186,7 @@ class Engine:
             assert seq.slot
             tokens = seq.tokens[seq.evaluated : seq.evaluated + size] + drafts.get(seq, [])
             outputs = len(drafts[seq]) + 1 if seq in drafts else 0
-            runs.append((seq.slot.seq_id, seq.evaluated, tokens, outputs))
+            runs.append((seq.slot.seq_id, seq.slot.position(seq.evaluated), tokens, outputs))
             rows[seq], width = width + size - 1, width + len(tokens)
             active = self._requests.get(seq)
             prompt = active.generation.prompt_length if active else len(seq.tokens)
@@ -192,6 +201,28 @@ class Engine:
         self._totals["steps"] += 1
         self._evaluation_s += time.perf_counter() - started
         return rows
+
+    def _evaluate_image(self, seq: Sequence, size: int) -> None:
+        """Run the model on the next rows of a tile, which is encoded first unless it has been."""
+        vision, slot, span = self.builder.vision, seq.slot, seq.next_tile
+        assert vision and slot and span
+        active, started = self._requests.get(seq), time.perf_counter()
+        try:
+            embeddings = vision.embeddings(span)
+        except Exception as error:
+            self._fail(active.id, error) if active else self.idle_prefill.preempt(seq.owner)
+            return
+        if active and active.started is None:
+            active.started = started
+        first, at = seq.evaluated - span.start, slot.position(span.start)
+        positions = (span.tile.position(at, row) for row in range(first, first + size))
+        self.cache.extend(slot, seq.tokens[seq.evaluated : seq.evaluated + size])
+        self.repacker.before_batch(size)
+        rows = embeddings[first : first + size]
+        self.context.decode_image(slot.seq_id, rows, positions, causal=not span.whole)
+        self._totals.update(steps=1, prefilled_tokens=size)
+        self._totals["encoded_image_tokens"] = vision.encoded_tokens
+        self._evaluation_s += time.perf_counter() - started
 
     def _report_reading(self, active: _Request) -> None:
         """Once a prompt has taken a while, say how far it has come after each of its batches."""
@@ -248,8 +279,13 @@ class Engine:
             raise
         except ContextWindowOverflowError as error:
             self.send(wire.Failed(id, "overflow", str(error)))
+        except NoVisionError as error:
+            self.send(wire.Failed(id, "no_vision", str(error)))
         except Exception as error:
-            self.cancel(id)
-            ours = isinstance(error, LooplError)
-            cause = str(error) if ours else f"the model failed on this request: {error!r}"
-            self.send(wire.Failed(id, "unavailable", " ".join(cause.split())))
+            self._fail(id, error)
+
+    def _fail(self, id: int, error: Exception) -> None:
+        self.cancel(id)
+        ours = isinstance(error, LooplError)
+        cause = str(error) if ours else f"the model failed on this request: {error!r}"
+        self.send(wire.Failed(id, "unavailable", " ".join(cause.split())))

@@ -5,10 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from loopl_actors.protocol import wire
+from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.stream import Loading
 from model_worker import llama
 from model_worker.engine.devices import describe_device
@@ -26,9 +28,11 @@ from model_worker.kv.offloading import OffloadingContext
 from model_worker.kv.prefix_cache import PrefixCache
 from model_worker.repacking import Repacker, find_matrices
 from model_worker.speculative.speculator import Speculator
+from model_worker.weights import projectors
 from model_worker.weights.files import gguf_parts
 
 if TYPE_CHECKING:
+    from model_worker.engine.vision import Vision
     from model_worker.prompt.chat_format import ChatFormat
 
 # A batch is the unit of cancelling and of taking turns: as narrow as is still efficient.
@@ -40,9 +44,16 @@ _SLOTS, _RECURRENT_SLOTS = 64, 16
 _MOST_ROLLBACK, _ROLLBACK_SHARE = 7, 0.5
 _Q4_K_FILES = ("14", "15")  # llama_ftype, for Q4_K_S and Q4_K_M.
 
+Alive = Callable[[], AbstractContextManager[object]]
 
-def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None]) -> Engine:
-    """Raises `ModelUnavailableError`."""
+
+def load(
+    path: Path,
+    settings: wire.Settings,
+    send: Callable[[wire.Report], None],
+    alive: Alive = nullcontext,
+) -> Engine:
+    """Raises `ModelUnavailableError`. `alive` is entered for slow work that sends nothing."""
     device = describe_device(settings.gpu_layers)
     progress = _progress(path.stem, device, send)
     progress(0.0)
@@ -53,13 +64,23 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
         plain = suits_plain(path, vocabulary.metadata, settings)
         weights = llama.Weights(path, settings.gpu_layers, progress, plain=plain)
         repacker = Repacker(find_matrices(weights.visit_graph) if plain else [], threads)
-        layout = Layout.choose(weights, settings)
+        vision = None
+        try:
+            vision = _vision(path, weights, settings, threads, alive)
+        except ModelUnavailableError as error:
+            if isinstance(settings.projector, str):
+                raise
+            send(Loading("load", path.stem, 1.0, device, f"{path.stem} reads only text: {error}."))
+        layout = Layout.choose(weights, settings, vision)
         context = layout.context(weights, threads)
         chat = preparing.result()
     if chat.fallback_reason:
         warning = f"{path.stem} gets a generic prompt for tools, because {chat.fallback_reason}."
         send(Loading("load", path.stem, 1.0, device, warning))
-    disk = DiskSnapshots(context, _identity(path, layout), settings.state_bytes)
+    identity = _identity(path, layout)
+    if vision:
+        identity += f"{_identity(vision.projector.path, layout)} {settings.max_image_tokens}"
+    disk = DiskSnapshots(context, identity, settings.state_bytes)
     cache = PrefixCache(
         context, disk, capacity=layout.cells, slots=layout.slots, checkpointed=layout.checkpointed
     )
@@ -67,7 +88,9 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
         cache, layout.widths, concurrency=layout.slots // 2, aligned=seeded, dense=layout.compact
     )
     block = scheduler.width if seeded else 1
-    builder = SequenceBuilder(chat, usable_context(weights, settings), layout.checkpointed, block)
+    builder = SequenceBuilder(
+        chat, usable_context(weights, settings), layout.checkpointed, block, vision
+    )
     # A saved prefix has the rounding of whatever shared its batches.
     prefix_owner = (lambda request: ("", None)) if seeded else disk.prefix_owner
     drafting = context.rollback or not weights.recurrent
@@ -87,6 +110,20 @@ def load(path: Path, settings: wire.Settings, send: Callable[[wire.Report], None
         clock=time.perf_counter if weights.on_gpu else time.process_time,
         send=send,
     )
+
+
+def _vision(
+    path: Path, weights: llama.Weights, settings: wire.Settings, threads: int, alive: Alive
+) -> Vision | None:
+    """A model with no projector does not even import what images need."""
+    given = settings.projector
+    if not (found := projectors.beside(path) if given is True else given):
+        return None
+    from model_worker.engine.vision import Vision
+    from model_worker.mtmd import Projector
+
+    with alive():
+        return Vision(Projector(Path(found), weights, threads, settings.max_image_tokens), alive)
 
 
 def suits_plain(path: Path, metadata: Mapping[str, str], settings: wire.Settings) -> bool:
@@ -126,16 +163,21 @@ class Layout(NamedTuple):
     rollback: int
     seeded: bool
     gpu_layers: int | None
+    tile_width: int  # The batch that an image needs, if its tiles cannot be split.
 
     @classmethod
-    def choose(cls, weights: llama.Weights, settings: wire.Settings) -> Layout:
+    def choose(
+        cls, weights: llama.Weights, settings: wire.Settings, vision: Vision | None = None
+    ) -> Layout:
         seeded = settings.seed is not None
         cells = settings.kv_tokens or settings.context_length
         checkpointed = weights.recurrent or weights.window > 0
         # Dense attention pays for every busy conversation's cells, and its sums depend on where
         # the cells lie, so it does not suit a pool for many long conversations or a seed.
         crowded = cells > settings.context_length
-        compact = not (weights.on_gpu or checkpointed or crowded or seeded)
+        # Offloading also needs each cell to have a position of its own.
+        stacked = vision and vision.projector.mrope
+        compact = not (weights.on_gpu or checkpointed or crowded or seeded or stacked)
         on_cpu = _PLAIN_WIDTHS if weights.plain and not seeded else _CPU_WIDTHS
         return cls(
             cells=cells,
@@ -147,6 +189,7 @@ class Layout(NamedTuple):
             rollback=_rollback(weights) if weights.recurrent else 0,
             seeded=seeded,
             gpu_layers=settings.gpu_layers if weights.on_gpu else 0,
+            tile_width=vision.width if vision else 0,
         )
 
     def context(self, weights: llama.Weights, threads: int, full: bool = False) -> KVContext:
@@ -155,7 +198,7 @@ class Layout(NamedTuple):
             weights,
             cells=self.cells,
             sequences=self.slots,
-            width=self.widths.prompts,
+            width=max(self.widths.prompts, self.tile_width),
             threads=threads,
             dense=self.compact,
             bf16=self.bf16,

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from model_worker.kv.prefix_cache import Kind, Owner, PrefixCache, Slot, common_prefix_length
+
+if TYPE_CHECKING:
+    from model_worker.engine.vision import Span
 
 _DECODING = 4  # A sequence with no more tokens than this pending goes ahead of prefills.
 _HEADROOM = 32  # Cells that admission leaves for each reply, so that preemption is rare.
@@ -39,6 +42,7 @@ class Sequence:
     kind: Kind = "latest"
     checkpoints: dict[int, Kind] = field(default_factory=dict)  # By position.
     background: bool = False
+    tiles: list["Span"] = field(default_factory=list)  # Those of its images, in order.
     slot: Slot | None = None
     cached: int | None = None  # The tokens that were already evaluated when it first started.
     last_turn: int = 0
@@ -57,6 +61,15 @@ class Sequence:
     @property
     def pending(self) -> int:
         return len(self.tokens) - self.evaluated
+
+    @property
+    def next_tile(self) -> "Span | None":
+        """The first that is not all evaluated."""
+        return next((span for span in self.tiles if span.end > self.evaluated), None)
+
+    @property
+    def at_image(self) -> bool:
+        return bool(self.tiles and self.pending) and self.tokens[self.evaluated] < 0
 
 
 Batch = dict[Sequence, int]
@@ -112,7 +125,7 @@ class Scheduler:
         for seq in self.active:
             if seq.slot and (kind := seq.checkpoints.pop(seq.evaluated, None)):
                 self._cache.checkpoint(seq.slot, kind)
-        while not self._cache.make_room(sum((batch := self._fill()).values())):
+        while not self._cache.make_room(sum((batch := _of_one_kind(self._fill())).values())):
             self._preempt(max(reversed(self.active), key=lambda seq: seq.yields))
         for seq in batch:
             seq.last_turn = next(self._turns)
@@ -135,6 +148,8 @@ class Scheduler:
         batch = {}
         for seq in sorted(sequences, key=lambda seq: (seq.pending > _DECODING, seq.last_turn)):
             stops = [stop - seq.evaluated for stop in seq.checkpoints if stop > seq.evaluated]
+            if span := seq.next_tile:
+                stops.append((span.end if seq.at_image else span.start) - seq.evaluated)
             if self.aligned:
                 stops.append(self.width - seq.evaluated % self.width)
             if size := min(seq.pending, room, *stops):
@@ -205,3 +220,13 @@ class Scheduler:
             if length <= len(seq.tokens) and other.tokens[:length] == seq.tokens[:length]:
                 return other
         return None
+
+
+def _of_one_kind(batch: Batch) -> Batch:
+    """A batch holds text or else part of one image, whichever has waited longer."""
+    if not any(seq.at_image for seq in batch):
+        return batch
+    first = min(batch, key=lambda seq: seq.last_turn)
+    if first.at_image and (span := first.next_tile):
+        return {first: span.end - first.evaluated if span.whole else batch[first]}
+    return {seq: size for seq, size in batch.items() if not seq.at_image}

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from loopl_actors.protocol.content import Message, TextBlock
-from loopl_actors.protocol.errors import ContextWindowOverflowError
+from loopl_actors.protocol.errors import ContextWindowOverflowError, NoVisionError
 from loopl_actors.protocol.model import ModelRequest
+from loopl_actors.protocol.vision import images_in, text_only
 from model_worker.engine.scheduler import Sequence
 from model_worker.kv.prefix_cache import Kind, common_prefix_length
 
 if TYPE_CHECKING:
+    from model_worker.engine.vision import Span, Vision
     from model_worker.prompt.chat_format import ChatFormat
 
 
@@ -25,9 +27,19 @@ class SequenceBuilder:
     context_length: int
     checkpointed: bool
     block: int
+    vision: Vision | None = None
 
-    def build(self, request: ModelRequest, tokens: list[int]) -> Sequence:
+    def suited(self, request: ModelRequest) -> ModelRequest:
+        """The request, with notes for its images if the model has no projector."""
+        if self.vision:
+            return request
+        if request.needs_vision:
+            raise NoVisionError("the model cannot see images, since it has no projector")
+        return text_only(request)
+
+    def build(self, request: ModelRequest, prompt: list[int]) -> Sequence:
         """Raises `ContextWindowOverflowError` if the prompt leaves no room for a reply."""
+        tokens, tiles = self._expand(request, prompt)
         if len(tokens) >= self.context_length:
             raise ContextWindowOverflowError(
                 f"the prompt needs {len(tokens)} tokens but the context holds "
@@ -37,11 +49,12 @@ class SequenceBuilder:
         background = request.priority == "background"
         if not request.messages:
             return Sequence(owner, tokens, "system", background=background)
-        return Sequence(owner, tokens, "latest", self._checkpoints(request, tokens), background)
+        checkpoints = self._checkpoints(request, tokens)
+        return Sequence(owner, tokens, "latest", checkpoints, background, tiles)
 
     def for_hint(self, request: ModelRequest) -> Sequence:
         """The whole blocks of tokens that the conversation's next prompt will start with."""
-        tokens = self.chat.prefix(request)
+        tokens = self.chat.prefix(request := self.suited(request))
         whole_blocks = tokens[: self._floor(len(tokens))]
         return self.build(replace(request, priority="background"), whole_blocks)
 
@@ -53,11 +66,17 @@ class SequenceBuilder:
         later = (*request.messages, Message("assistant", [TextBlock("a")]))
 
         def stop(messages: tuple[Message, ...]) -> int:
-            prefix = self.chat.prefix(replace(request, messages=messages))
+            shorter = replace(request, messages=messages)
+            prefix, _ = self._expand(shorter, self.chat.prefix(shorter))
             return self._floor(common_prefix_length(prefix, tokens[:-1]))
 
         stops: dict[int, Kind] = {stop(later): "checkpoint", stop(()): "system"}
         return {position: kind for position, kind in stops.items() if position > 0}
+
+    def _expand(self, request: ModelRequest, prompt: list[int]) -> tuple[list[int], list[Span]]:
+        if not self.vision:
+            return prompt, []
+        return self.vision.expand(prompt, images_in(request.messages))
 
     def _floor(self, length: int) -> int:
         return length - length % self.block

@@ -47,7 +47,9 @@ def common_prefix_length(one: Sequence[object], other: Sequence[object]) -> int:
 class Slot:
     """One llama.cpp sequence. Slots that share a prefix list the same `cells` for it.
 
-    `prompt` is the position of the last token of the prompt that it was acquired for.
+    `prompt` is the position of the last token of the prompt that it was acquired for. The
+    tokens of an image are negative, and the odd ones among them are `stacked`: with M-RoPE, an
+    image has more cells than positions.
     """
 
     seq_id: int
@@ -59,6 +61,11 @@ class Slot:
     used_ns: int = field(default_factory=time.time_ns)
     tokens: list[int] = field(default_factory=list)
     cells: list[int] = field(default_factory=list)
+    stacked: list[int] = field(default_factory=list)  # Their indexes.
+
+    def position(self, length: int) -> int:
+        """llama.cpp's position of the token that follows the first `length`."""
+        return length - bisect_left(self.stacked, length)
 
 
 class PrefixCache:
@@ -169,12 +176,13 @@ class PrefixCache:
         if length >= len(slot.tokens):
             return
         length = length if draft or self._rewinds(slot, length) else 0
-        self._memory.cut(slot.seq_id, length)
+        self._memory.cut(slot.seq_id, slot.position(length))
         for cell in slot.cells[length:]:
             self._references[cell] -= 1
             if not self._references[cell]:
                 self._references.pop(cell)
         del slot.tokens[length:], slot.cells[length:]
+        del slot.stacked[bisect_left(slot.stacked, length) :]
 
     def make_room(self, cells: int) -> bool:
         """Evict idle slots until that many cells are free. False if they run out first."""
@@ -194,7 +202,10 @@ class PrefixCache:
             self._save(slot)
 
     def _rewinds(self, slot: Slot, length: int) -> bool:
-        return length == len(slot.tokens) or length >= self._memory.shortest(slot.seq_id)
+        if length == len(slot.tokens):
+            return True
+        in_image = length > 0 and slot.tokens[length - 1] < 0 and slot.tokens[length] < 0
+        return not in_image and slot.position(length) >= self._memory.shortest(slot.seq_id)
 
     def _new(self, owner: Owner, kind: Kind, sparing: Slot | None) -> Slot | None:
         if not self._unused_ids and not self._evict(sparing):
@@ -203,13 +214,16 @@ class PrefixCache:
         return self.slots[-1]
 
     def _hold(self, slot: Slot, tokens: Sequence[int], cells: list[int]) -> None:
+        if min(tokens, default=0) < 0:
+            numbered = enumerate(tokens, len(slot.tokens))
+            slot.stacked += [index for index, token in numbered if token < 0 and token % 2]
         slot.tokens += tokens
         slot.cells += cells
         self._references.update(cells)
 
     def _share(self, source: Slot, target: Slot, length: int) -> None:
         self.cut(target, 0)
-        self._memory.copy(source.seq_id, target.seq_id, length)
+        self._memory.copy(source.seq_id, target.seq_id, source.position(length))
         self._hold(target, source.tokens[:length], source.cells[:length])
         if length == len(source.tokens):
             self._touch(source)

@@ -2,7 +2,8 @@
 
 Before a template sees anyone's text, `SPLIT` is put inside each spelling of a marker: a special
 token, or a dialect's tag. The rendered prompt is tokenized in pieces, cut at each `SPLIT`. The
-model reads the same characters, but never the marker's tokens.
+model reads the same characters, but never the marker's tokens. An image stands in the text as a
+number that nobody else knows, and becomes one negative token.
 """
 
 import re
@@ -12,12 +13,24 @@ from collections.abc import Iterable
 from itertools import groupby, pairwise
 from typing import Any
 
+from loopl_actors.protocol.image import Image
 from model_worker.llama import Vocabulary
 
 # Digits pass unchanged through whatever a template does to a string: JSON, repr, upper case.
 SPLIT = str(secrets.randbelow(9 * 10**29) + 10**29)
+_IMAGE = str(secrets.randbelow(9 * 10**29) + 10**29)
+_IMAGE_DIGITS = 20
 _REMEMBERED_CHARS = 4_000_000
 _ENTRY_CHARS = 200  # what an entry costs beyond its text
+
+
+def image_token(image: Image) -> int:
+    return -1 - int(image.id[:16], 16)
+
+
+def image_text(image: Image) -> str:
+    """What a template is given in place of an image."""
+    return f"{_IMAGE}{-image_token(image):0{_IMAGE_DIGITS}}"
 
 
 def _heads(spellings: Iterable[str], size: int, end: str = "") -> list[str]:
@@ -56,11 +69,10 @@ class PromptEncoder:
 
     def encode(self, text: str) -> list[int]:
         """A prompt's tokens. Turns that were in a recent prompt are not tokenised again."""
-        tokens: list[int] = []
-        for index, part in enumerate(text.split(SPLIT)):
-            cuts = [0, *(found.start() for found in self._starts.finditer(part)), len(part)]
-            for number, (start, end) in enumerate(pairwise(cuts)):
-                tokens += self._piece(part[start:end], index > 0 and number == 0)
+        first, *after_images = text.split(_IMAGE)
+        tokens = self._text(first)
+        for rest in after_images:
+            tokens += [-int(rest[:_IMAGE_DIGITS]), *self._text(SPLIT + rest[_IMAGE_DIGITS:])]
         bos = self._vocabulary.bos
         if self._vocabulary.add_bos and bos is not None and tokens[:1] != [bos]:
             tokens.insert(0, bos)
@@ -69,6 +81,14 @@ class PromptEncoder:
     def forget(self) -> None:
         """Drop the text and tokens of earlier prompts."""
         self._pieces, self._remembered = {}, 0
+
+    def _text(self, text: str) -> list[int]:
+        tokens: list[int] = []
+        for index, part in enumerate(text.split(SPLIT)):
+            cuts = [0, *(found.start() for found in self._starts.finditer(part)), len(part)]
+            for number, (start, end) in enumerate(pairwise(cuts)):
+                tokens += self._piece(part[start:end], index > 0 and number == 0)
+        return tokens
 
     def _piece(self, text: str, after_split: bool) -> "array[int]":
         if (tokens := self._pieces.get((text, after_split))) is None:

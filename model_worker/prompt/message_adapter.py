@@ -1,12 +1,14 @@
 """Converts any list of messages into turns that a given chat template accepts."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from loopl_actors.protocol.content import Message, ReasoningBlock, TextBlock, ToolResult, ToolUse
+from loopl_actors.protocol.image import Image
 from model_worker.dialects.dialect import RESULT, Dialect
+from model_worker.prompt.encoder import image_text
 from model_worker.prompt.template import Turn
 from model_worker.prompt.template_caps import TemplateCaps, call_entry, turn
 
@@ -27,8 +29,8 @@ class MessageAdapter:
         turns: list[Turn] = []
         for message, results in _exchanges(messages):
             if message.role == "user":
-                texts = [block.text for block in message.content if isinstance(block, TextBlock)]
-                self._user(turns, "\n\n".join(filter(None, [r.marked for r in results] + texts)))
+                texts = [*map(_result_text, results), *_own_texts(message)]
+                self._user(turns, "\n\n".join(filter(None, texts)))
             elif message.tool_uses or message.text.strip():
                 self._await_reply(turns)
                 self._assistant(turns, message, results)
@@ -81,7 +83,7 @@ class MessageAdapter:
         return entry
 
     def _results(self, turns: list[Turn], pairs: list[tuple[ToolUse, ToolResult]]) -> None:
-        texts = [self.escape(result.marked) for _, result in pairs]
+        texts = [self.escape(_result_text(result)) for _, result in pairs]
         if not self.caps.results:
             turns.append(turn("user", "\n".join(map(RESULT.format, texts))))
             return
@@ -93,6 +95,22 @@ class MessageAdapter:
 
 def reasoning_of(message: Message) -> str:
     return "".join(block.text for block in message.content if isinstance(block, ReasoningBlock))
+
+
+def _own_texts(message: Message) -> Iterator[str]:
+    """Each text, straight after the images that come before it."""
+    images = ""
+    for block in message.content:
+        if isinstance(block, Image):
+            images += image_text(block)
+        elif isinstance(block, TextBlock):
+            yield images + block.text
+            images = ""
+    yield images
+
+
+def _result_text(result: ToolResult) -> str:
+    return result.marked + "".join(map(image_text, result.images))
 
 
 def _exchanges(messages: Sequence[Message]) -> list[tuple[Message, list[ToolResult]]]:

@@ -14,6 +14,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from loopl_actors.protocol.errors import ModelUnavailableError
 
 Turn = dict[str, Any]
+_PROBE = "8675309"
 
 
 class _Generation(Extension):
@@ -77,9 +78,14 @@ class Template:
             self._template = environment.from_string(source.lstrip("\ufeff"), helpers | variables)
         except jinja2.TemplateSyntaxError as error:
             raise _broken(f"line {error.lineno}: {error.message}") from error
+        # Some templates for images, as SmolVLM's, show a turn's content only if it is a list.
+        self._takes_parts, probe = False, [{"role": "user", "content": _PROBE}]
+        if _PROBE not in self.attempt(probe):
+            self._takes_parts = _PROBE in self.attempt(_in_parts(probe))
 
     def render(self, turns: list[Turn], tools: list[Turn] | None = None, **variables: Any) -> str:
         """The prompt for the reply that follows `turns`."""
+        turns = _in_parts(turns) if self._takes_parts else turns
         given: dict[str, Any] = {"messages": turns, "add_generation_prompt": True}
         if self._takes_functions:  # FireFunction's names for the tools and the date.
             functions = [tool["function"] for tool in tools or ()]
@@ -97,6 +103,10 @@ class Template:
             return self.render(turns, tools, **variables)
         except ModelUnavailableError:
             return ""
+
+
+def _in_parts(turns: list[Turn]) -> list[Turn]:
+    return [t | {"content": [{"type": "text", "text": t.get("content") or ""}]} for t in turns]
 
 
 def _broken(cause: str) -> ModelUnavailableError:

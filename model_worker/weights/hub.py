@@ -18,7 +18,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from loopl_actors.protocol.errors import ModelUnavailableError
 from loopl_actors.protocol.stream import Loading
-from model_worker.weights import files
+from model_worker.weights import files, projectors
 from model_worker.weights.files import NotOfferedError, Progress
 from model_worker.weights.hf_config import read_settings
 
@@ -45,10 +45,12 @@ def fetch(repository: str, quant: str | None, progress: Progress) -> tuple[Path,
 
 def _download(repository: str, quant: str | None, progress: Progress) -> tuple[Path, list[str]]:
     info = model_info(repository, timeout=_TIMEOUT_S)
-    names = files.choose([file.rfilename for file in info.siblings or ()], repository, quant)
+    offered = [file.rfilename for file in info.siblings or ()]
+    names = files.choose(offered, repository, quant)
+    projector = files.is_gguf(names[0]) and projectors.choose(names[0], offered, one_model=True)
     folder = _cache(repository) / "snapshots" / str(info.sha)
-    sizes = {name: _size(repository, name, info.sha) for name in names}
-    wanted = [name for name in names if not _whole(folder / name, sizes[name])]
+    sizes = {name: _size(repository, name, info.sha) for name in [*names, projector] if name}
+    wanted = [name for name in sizes if not _whole(folder / name, sizes[name])]
     total = sum(sizes[name] or 0 for name in wanted)
     _sweep(repository)
     files.require_space(_cache(repository), total, f"downloading {repository}", "HF_HOME")

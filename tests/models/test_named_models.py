@@ -1,18 +1,29 @@
 """A prompt or a sub-agent chooses its model by name."""
 
+import time
+
 import pytest
 
 from loopl_actors import (
     Agent,
     EventLoopError,
     ModelUnavailableError,
+    RefusedError,
     ToolUse,
     Usage,
+    events,
     hook,
     hooks,
     sub_agent,
 )
+from loopl_actors.runtime.clock import SystemClock
 from loopl_actors.testing import ScriptedModel
+from tests.support.pictures import picture
+
+
+class Later(SystemClock):
+    def now(self):
+        return super().now() + 7200
 
 
 class Named(ScriptedModel):
@@ -70,6 +81,8 @@ def test_a_wrong_name_is_refused_at_once(start):
     inner = sub_agent("critic", "Helps.", model="strong")
     with pytest.raises(ValueError, match="critic names the model 'strong'"):
         start(tools=[sub_agent("outer", "Helps.", tools=[inner])])
+    with pytest.raises(RefusedError, match="critic names the model 'strong'"):
+        start().tools.add(inner)
     with pytest.raises(ValueError, match="cannot name a model"):
         start(models={"default": Named("strong")})
     with pytest.raises(TypeError, match="is not a model"):
@@ -117,3 +130,18 @@ def test_each_model_has_its_own_estimate_which_is_stored(store):
             agent("word " * 1000)
             agent("word " * 1000, model="dear")
     assert projected[2:] == pytest.approx(counted[2:], rel=0.1)
+
+
+def test_a_schedule_keeps_its_model_and_images_and_its_tick_waits_for_a_missing_model(store, inbox):
+    strong = ScriptedModel(["Checked."])
+    with Agent(Named("usual"), models={"strong": strong}, store=store) as agent:
+        with pytest.raises(RefusedError, match="'storng'"):
+            agent.schedule("Check.", every=60, model="storng")
+        agent.schedule("Check.", at=time.time() + 3600, model="strong", images=[picture()])
+    with Agent(Named("usual"), store=store, clock=Later()) as agent:
+        agent.subscribe(inbox)
+        agent.resume(wait=False)
+        assert inbox.take(events.ForceStop).result.reason == "unknown_model"
+    with Agent(Named("usual"), models={"strong": strong}, store=store) as agent:
+        assert [result.text for result in agent.resume()] == ["Checked."]
+    assert strong.requests[0].messages[0].images[0].data == picture().data

@@ -16,12 +16,13 @@ CHECKS = (
     "inputs",
     "senders",
     "forgets",
+    "images",
     "waiting",
     "year",
     "ticks",
 )
-# The first needs Ollama, and builds llama-server. The second downloads SmolLM3.
-ON_REQUEST = ("servers", "unattended")
+# These need Ollama and a build of llama-server, SmolLM3, and a model that can see.
+ON_REQUEST = ("servers", "unattended", "vision")
 
 
 def run(name):

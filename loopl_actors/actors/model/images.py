@@ -26,6 +26,8 @@ def send_with_images(children: ChildSupervisor, job: Job[CallModel | Prepare]) -
                 lambda image: image if image.data else by_id.get(image.id, vision.NOT_SHOWN),
             )
             job.message = replace(effect, request=replace(effect.request, messages=messages))
+            # An idle actor still refers to its last job.
+            job.when_over(lambda: setattr(job, "message", effect))
             children.send(ModelActor, job)
 
     if effect.images:

@@ -20,14 +20,17 @@ from loopl_actors.protocol.errors import (
     LooplError,
     ModelCrashedError,
     ModelUnavailableError,
+    NoVisionError,
     RequestRejectedError,
 )
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.stream import Loading, StreamEvent
+from loopl_actors.protocol.vision import images_in
 
 _ERRORS = {
     "unavailable": ModelUnavailableError,
     "overflow": ContextWindowOverflowError,
+    "no_vision": NoVisionError,
     "crashed": ModelCrashedError,
 }
 # Far more than any text needs. A larger request is refused without being tokenised.
@@ -59,13 +62,15 @@ class LocalModel(Model):
         reasoning: bool | int | None = None,
         dialect: str | None = None,
         template: str | None = None,
+        projector: str | os.PathLike[str] | bool = True,
+        max_image_tokens: int | None = None,
         threads: int | None = None,
         gpu_layers: int | None = None,
         state_bytes: int = 4 * 2**30,
         silence_timeout: float = 120.0,
         idle_timeout: float | None = None,
     ) -> None:
-        given = {**locals(), "source": _anchor(source)}
+        given = {**locals(), "source": _anchor(source), "projector": _anchor(projector)}
         given["stop"] = (stop,) if isinstance(stop, str) else stop
         try:
             self.settings = msgspec.convert(given, wire.Settings)
@@ -76,6 +81,8 @@ class LocalModel(Model):
                 f"kv_tokens ({kv_tokens}) must be at least context_length ({context_length})"
             )
         self.context_length = context_length
+        # Only the worker can tell whether there is a projector, so until then there may be.
+        self.vision = projector is not False
         self._ids = itertools.count()
         self._path: str | None = None
         self._begin_unused()
@@ -215,7 +222,8 @@ class LocalModel(Model):
 
     def _encode(self, request: ModelRequest) -> msgspec.Raw:
         data = msgspec.json.encode(request)
-        if len(data) > self.context_length * _BYTES_PER_TOKEN:
+        images = sum(len(image.data or b"") for image in images_in(request.messages)) * 4 // 3
+        if len(data) - images > self.context_length * _BYTES_PER_TOKEN:
             raise ContextWindowOverflowError(
                 f"a request of {len(data)} bytes cannot fit {self.context_length} tokens; "
                 "shorten it or raise context_length"
@@ -245,6 +253,7 @@ class LocalModel(Model):
         if trained < asked:
             log.warning("context_shortened", asked=asked, trained=trained)
         self._path, self.context_length = ready.path, ready.context_length
+        self.vision = ready.vision
 
     def _replace(self) -> None:
         with suppress(ModelCrashedError, ModelUnavailableError):
@@ -269,7 +278,7 @@ def _last(answers: SimpleQueue[Answer], progress: Callable[[Loading], None]) -> 
     return answer
 
 
-def _anchor(source: str | os.PathLike[str] | None) -> object:
+def _anchor(source: str | os.PathLike[str] | bool | None) -> object:
     """A path that still holds if the host changes directory before a worker starts."""
     if not isinstance(source, str | os.PathLike) or not source:
         return source

@@ -7,6 +7,7 @@ import msgspec
 import pytest
 
 from loopl_actors.protocol.wire import state_files
+from model_worker.engine.drafter import Drafter
 from tests.worker.rig import Rig, cold, request, words
 from tests.worker.toys import write_toy
 
@@ -102,12 +103,15 @@ def test_a_folder_that_cannot_be_made_harms_nothing(toy, store):
 
 
 def test_a_state_that_shared_a_prefix_holds_no_more_of_the_other_conversation(toy, store):
+    # With drafts, timing decides whether a reply's last token is evaluated.
     rig, alone = Rig(toy), store + "2"
+    rig.engine.drafter = Drafter()
     rig.ask(request(words(100) + "SECRET" * 30, conversation="other", store=store))
     assert rig.ask(request(words(100) + "mine", store=store)).usage.cached_tokens > 100
     rig.engine.forget(("other", store))
     rig.engine.shut_down()
     rig = Rig(toy)
+    rig.engine.drafter = Drafter()
     rig.ask(request(words(100) + "mine", store=alone))
     rig.engine.shut_down()
     assert [p.name for p in saved(store)] == [p.name for p in saved(alone)]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from model_worker.weights import projectors
 from tests.support.mock_hub import CHUNK, MockHub
 from tests.support.toy_weights import write_toy
 
@@ -72,6 +73,14 @@ def test_the_default_is_qwen_and_is_fetched_once(hub):
     hub.requests.clear()
     assert pull() == pull(f" {QWEN.upper()}:q4_k_m\n") == (path, [])
     assert hub.requests == []
+
+
+def test_a_repositorys_projector_comes_with_its_model(hub):
+    hub.repositories[QWEN] |= {name: blob(name) for name in ("mmproj-F32.gguf", "mmproj-F16.gguf")}
+    path, events = pull(QWEN)
+    assert hub.downloads() == [QWEN_FILE, "mmproj-F16.gguf"] and events[-1][2] == 1.0
+    assert projectors.beside(Path(path)).read_bytes() == blob("mmproj-F16.gguf")
+    assert pull(QWEN) == (path, [])
 
 
 def test_progress_over_xet_moves_with_each_chunk(hub):
