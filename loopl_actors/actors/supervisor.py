@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import contextvars
-import itertools
 import math
 import os
 import queue
@@ -11,22 +10,21 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.actors import messages
 from loopl_actors.actors.conversation.deadlines import DeadlineTimer
-from loopl_actors.actors.conversation.jobs import RunJobs
-from loopl_actors.actors.conversation.live_runs import Dormant, LiveRuns
-from loopl_actors.actors.conversation.parked import ParkedConversations
+from loopl_actors.actors.conversation.live_runs import Dormant
 from loopl_actors.actors.conversation.resuming import Resuming
-from loopl_actors.actors.conversation.runner import ConversationRunner, Pending
+from loopl_actors.actors.conversation.router import Router
+from loopl_actors.actors.conversation.runner import ConversationRunner
 from loopl_actors.actors.conversation.scheduler import Scheduler
 from loopl_actors.actors.eraser import Eraser
 from loopl_actors.actors.hook_bus import HookBus, HookRegistry
-from loopl_actors.actors.messages import AskStore, Envelope, Lookup, StartOrAttach, Unpark
+from loopl_actors.actors.messages import AskStore, Envelope, StartOrAttach
 from loopl_actors.actors.model.actor import ModelActor, ModelRegistry
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.actors.tool_pool import ToolPool, ToolRegistry
@@ -40,11 +38,10 @@ from loopl_actors.protocol.commands import Command
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import clean
 from loopl_actors.protocol.errors import EventLoopError, RefusedError, describe
-from loopl_actors.protocol.events import RunRef
 from loopl_actors.protocol.hooks import BeforeModelCallEvent
 from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import DEFAULT_MODEL, Model, ModelRequest
-from loopl_actors.protocol.records import Batch, RunSpec, WaitKind
+from loopl_actors.protocol.records import Batch, RunSpec
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.actor import Actor
@@ -59,11 +56,6 @@ from loopl_actors.window.sliding import SlidingWindowConversationManager
 SHUTTING_DOWN = "the supervisor is shutting down; send it to a new one"
 # How many slow reads of a store file go on at once.
 READERS = 2
-
-RUN_WAITS: tuple[WaitKind, ...] = ("approval", "result", "sub-agent", "time limit")
-
-Reply = TypeVar("Reply")
-Runs = Iterable[answers.RunInfo]
 
 
 class Supervisor(Actor):
@@ -105,18 +97,14 @@ class Supervisor(Actor):
             self._spec = AgentSpec(config, clean(system_prompt), pure_manager=pure)
             self._start_children(store, resources)
             self._resources = resources.pop_all()
-        self._scope, self._subscribers = contextvars.copy_context(), Subscribers()
-        self._deadlines = DeadlineTimer(self._children)
-        self._deadlines.on_failure = self._unpark_overdue
-        parts = self._children, self._deadlines, self._route
+        children, deadlines = self._children, DeadlineTimer(self._children)
+        self._subscribers, self._eraser = Subscribers(), Eraser(children, self._spec.state_path)
+        spec = partial(_current_spec, self._spec, self._models, self._tools, self._hooks)
+        self._router = Router(
+            children, self._subscribers, deadlines, self._eraser, spec, self._dormant
+        )
+        parts = children, deadlines, self._router.route
         self._schedules = Scheduler(*parts, lambda: self._accepting, self._stored_schedules)
-        self._runners: dict[str, ConversationRunner] = {}
-        self._parked = ParkedConversations()
-        self._resumes: list[Resuming] = []
-        # The latest lookup under way for each wait, or for "" if it is a `Resume`'s.
-        self._lookups: dict[str, Lookup] = {}
-        self._lookup_numbers = itertools.count()
-        self._eraser = Eraser(self._children, self._spec.state_path)
         self._store_error: str | None = None
         self._shutdowns: list[commands.Shutdown] = []
         self._drain_ends = math.inf
@@ -157,7 +145,7 @@ class Supervisor(Actor):
             self._children.request(ModelActor, hint, lambda reply: None)
         # In a store of format 1, a parent could end before its sub-agent was stopped.
         for name in self._orphans:
-            self._route(name, commands.Stop(name))
+            self._router.route(name, commands.Stop(name))
 
     def on_receive(self, message: object) -> None:
         match message:
@@ -180,8 +168,8 @@ class Supervisor(Actor):
                     self._stop_soon()
             case _:
                 log.warning("not_a_command", message=type(message).__name__)
-        for resuming in self._resumes[:]:
-            self._go_on_resuming(resuming)
+        if not self._children.closing:
+            self._router.go_on_resuming()
         if self._shutdowns and self._drained():
             self._stop_soon()
 
@@ -196,13 +184,13 @@ class Supervisor(Actor):
             if isinstance(job.message, queries.Erase):
                 self._schedules.recount()
             job.on_reply(reply)
-        self._advance(name)
+        self._router.advance(name)
         while self._eraser.released:
-            self._advance(self._eraser.released.popleft())
+            self._router.advance(self._eraser.released.popleft())
 
     def _on_prompt(self, prompt: StartOrAttach) -> None:
         prompt.refusal = self._refusal(prompt.spec) or prompt.refusal
-        self._route(prompt.conversation, prompt)
+        self._router.route(prompt.conversation, prompt)
 
     def _refusal(self, spec: RunSpec | commands.Schedule) -> AgentResult | None:
         limit = self._spec.config.limits.max_prompt_chars
@@ -219,12 +207,13 @@ class Supervisor(Actor):
         now = self._clock.now()
         match command:
             case commands.Decide(wait_id) | commands.Deliver(wait_id):
-                found = partial(self._end_wait, command, wait_id)
-                self._look_up(command, wait_id, queries.LocateWait(wait_id), found)
+                self._router.route_by_wait(wait_id, command)
             case commands.GetPending(name):
-                self._query(command, queries.FindPending(now, name), answers.Pending)
+                self._router.query(command, queries.FindPending(now, name), answers.Pending)
             case commands.GetDecisions(name, _, approval_id):
-                self._query(command, queries.FindDecisions(name, approval_id), answers.Decisions)
+                self._router.query(
+                    command, queries.FindDecisions(name, approval_id), answers.Decisions
+                )
             case commands.Schedule() if refusal := self._refusal(command):
                 raise RefusedError(refusal.summary)
             case commands.Schedule() | commands.Unschedule() | commands.GetSchedules():
@@ -232,26 +221,28 @@ class Supervisor(Actor):
             case commands.GetStatus():
                 answer(command, self._status())
             case commands.GetApprovals():
-                self._query(command, queries.FindApprovals(now), answers.Approvals)
+                self._router.query(command, queries.FindApprovals(now), answers.Approvals)
             case commands.ListConversations(idle_for):
                 since = now - idle_for if idle_for else math.inf
-                self._query(command, queries.FindConversations(since), answers.Conversations)
+                self._router.query(command, queries.FindConversations(since), answers.Conversations)
             case commands.GetRuns(None):
-                self._after_lookups(partial(self._list_runs, command))
+                self._router.after_lookups(partial(self._router.list_runs, command))
             case commands.GetImage(image_id):
-                self._query(command, queries.ReadImages((image_id,)), partial(_image, command))
+                self._router.query(
+                    command, queries.ReadImages((image_id,)), partial(_image, command)
+                )
             case commands.Forget():
                 if not self._accepting:
                     raise RefusedError(SHUTTING_DOWN)
-                erasure = self._eraser.begin(command, self._runners.__contains__)
+                erasure = self._eraser.begin(command, self._router.runners.__contains__)
                 for name in list(erasure.awaited):
-                    self._route(name, erasure)
+                    self._router.route(name, erasure)
             case commands.ForgetNotes():
                 if not self._accepting:
                     raise RefusedError(SHUTTING_DOWN)
                 self._eraser.forget_notes(command)
             case AskStore(message):
-                self._query(command, message, lambda reply: [reply])
+                self._router.query(command, message, lambda reply: [reply])
             case commands.Subscribe():
                 self._subscribers.subscribe(command)
             case commands.Unsubscribe(recipient):
@@ -270,95 +261,15 @@ class Supervisor(Actor):
             case commands.Shutdown(drain):
                 self._shutdowns.append(command)
                 self._drain_ends = min(self._drain_ends, now + drain)
-                self._after_lookups(partial(self._children.call_later, drain, self._stop_soon))
+                self._router.after_lookups(
+                    partial(self._children.call_later, drain, self._stop_soon)
+                )
             case _:
-                self._route(command.conversation, command)  # type: ignore[attr-defined]
-
-    # Conversations
-
-    def _route(self, name: str, command: Pending, found_by: Lookup | None = None) -> None:
-        """Put a command in a conversation's line, behind any lookup that may be meant for it."""
-        runner = self._runners.get(name) or self._new_runner(name)
-        if self._lookups and not found_by and runner.may_be_meant(self._lookups):
-            runner.enqueue(next(reversed(self._lookups.values())))
-            self._after_lookups(partial(self._advance, name))
-        runner.enqueue(command, found_by)
-        self._advance(name)
-
-    def _new_runner(self, name: str) -> ConversationRunner:
-        runs = LiveRuns(name, self._subscribers, self._dormant, self._scope)
-        jobs = RunJobs(name, self._children)
-        spec = partial(_current_spec, self._spec, self._models, self._tools, self._hooks)
-        runner = ConversationRunner(name, spec, self._children, runs, jobs, self._is_parked)
-        self._runners[name] = runner
-        if parked := self._parked.get(name):
-            runner.parked = parked
-            runner.pending.append(Unpark())
-            self._unpark(parked.parent or "")
-        runner.pending += self._eraser.holding(name)
-        return runner
-
-    def _is_parked(self, name: str) -> bool:
-        return name not in self._runners and self._parked.get(name) is not None
-
-    def _unpark(self, name: str) -> None:
-        if self._is_parked(name):
-            self._new_runner(name)
-            self._advance(name)
-
-    def _unpark_overdue(self, now: float) -> None:
-        """The stored deadlines cannot be read, and that must not keep a listener waiting."""
-        for name in self._parked.names():
-            if (parked := self._parked.get(name)) and parked.runs and parked.deadline <= now:
-                self._unpark(name)
-
-    def _advance(self, name: str) -> None:
-        """Let a conversation go on. It leaves memory once the store has all that there is of it."""
-        if not (runner := self._runners.get(name)):
-            return
-        outgoing = runner.advance()
-        parked = runner.park()
-        self._parked.put(name, parked or runner.parked)
-        if parked:
-            del self._runners[name]
-            self._deadlines.on_due |= dict.fromkeys(
-                RUN_WAITS, lambda w: self._unpark(w.conversation)
-            )
-            self._deadlines.expect(parked.deadline)
-            self._advance(parked.parent or "")
-        elif runner.evictable:
-            del self._runners[name]
-            self._parked.remove(name)
-        if self._deadlines.on_due and not self._parked.running:
-            self._deadlines.ignore(*RUN_WAITS)
-        for resuming in self._resumes if runner.under_way else ():
-            resuming.opening.discard(name)
-        for command in outgoing:
-            self._route(command.conversation, command)
-
-    def _live_states(self) -> dict[RunRef, commands.RunState]:
-        return dict(pair for each in self._runners.values() for pair in each.live_states().items())
-
-    def _list_runs(self, command: commands.GetRuns) -> None:
-        def with_newer_states(runs: Runs) -> answers.Runs:
-            runs = self._with_live_states(runs)
-            return answers.Runs(tuple(run for run in runs if command.state in (None, run.state)))
-
-        find = queries.FindRuns.of(command, self._live_states())
-        if command.state not in (None, "finished"):
-            find = replace(find, parked=frozenset(filter(self._parked.get, self._parked.names())))
-        self._query(command, find, with_newer_states)
-
-    def _with_live_states(self, runs: Runs) -> Runs:
-        live = self._live_states()
-        for run in runs:
-            parked, ref = self._parked.get(run.conversation), RunRef(run.conversation, run.run_id)
-            state = parked.state_of(run.run_id) if parked else live.get(ref)
-            yield replace(run, state=state) if state and not run.result else run
+                self._router.route(command.conversation, command)  # type: ignore[attr-defined]
 
     def _status(self) -> answers.Status:
-        states = [runner.state for runner in self._runners.values() if runner.state]
-        registries, parked = (self._models, self._tools, self._hooks), self._parked
+        states = [runner.state for runner in self._router.runners.values() if runner.state]
+        registries, parked = (self._models, self._tools, self._hooks), self._router.parked
         waiting = Counter({State.RUNNING_TOOLS.value: parked.running})
         return answers.Status(
             accepting=self._accepting,
@@ -371,88 +282,13 @@ class Supervisor(Actor):
             dormant=self._dormant.count + self._schedules.dormant,
         )
 
-    # Commands that ask the store first
-
-    def _query(
-        self, command: Command, query: queries.Query[Reply], then: Callable[[Reply], object]
-    ) -> None:
-        """Answer a command with what `then` makes of a query's reply."""
-        replied = partial(_unless_failed, command, lambda reply: answer(command, then(reply)))
-
-        def ask(_: object = None) -> None:
-            self._children.query(StoreActor, query, replied)
-
-        def after_earlier_commands() -> None:
-            if any(runner.is_moving for runner in self._runners.values()):
-                self._children.query(StoreActor, queries.Barrier(), ask)
-            else:
-                ask()
-
-        self._after_lookups(after_earlier_commands)
-
-    def _look_up(
-        self,
-        command: Command,
-        key: str,
-        query: queries.Query[Reply],
-        then: Callable[[Reply, Lookup], None],
-    ) -> None:
-        """Ask the store which conversations a command is for. It answers lookups in order."""
-        self._lookups.pop(key, None)
-        lookup = self._lookups[key] = Lookup(next(self._lookup_numbers))
-
-        def replied(reply: Reply | JobFailed) -> None:
-            _unless_failed(command, lambda found: then(found, lookup), reply)
-            lookup.done = True
-            if self._lookups.get(key) is lookup:
-                del self._lookups[key]
-            for action in lookup.then:
-                action()
-
-        self._children.query(StoreActor, query, replied)
-
-    def _after_lookups(self, action: Callable[[], Any]) -> None:
-        """Act once every earlier `Decide`, `Deliver` and `Resume` has reached its conversation."""
-        if self._lookups:
-            next(reversed(self._lookups.values())).then.append(action)
-        else:
-            action()
-
-    def _end_wait(self, command: Command, wait_id: str, name: str | None, lookup: Lookup) -> None:
-        if name is None:
-            kind = answers.Decided if isinstance(command, commands.Decide) else answers.Delivered
-            answer(command, kind(wait_id, "unknown"))
-        else:
-            self._route(name, command, lookup)
-
     def _on_resume(self, command: commands.Resume, scope: contextvars.Context) -> None:
-        if self._accepting:
-            self._find_suspended(Resuming(command, scope))
-        else:
+        if not self._accepting:
             refuse(command, RefusedError(SHUTTING_DOWN))
-
-    def _find_suspended(self, resuming: Resuming) -> None:
-        def pick_up(unfinished: tuple[answers.RunInfo, ...], lookup: Lookup) -> None:
-            runs = [run for run in self._with_live_states(unfinished) if run.state == "suspended"]
-            answer(resuming.command, answers.Runs(tuple(runs)))
-            resuming.found(unfinished, runs)
-            self._resumes.append(resuming)
-            for wake in resuming.next_page():
-                self._route(wake.conversation, wake, lookup)
-            if resuming.command.conversation is None:
-                self._schedules.arm()
-
-        self._look_up(resuming.command, "", resuming.query(), pick_up)
-
-    def _go_on_resuming(self, resuming: Resuming) -> None:
-        if not resuming.has_room or self._children.closing:
-            return
-        if not resuming.left:
-            self._resumes.remove(resuming)
-            if resuming.after:
-                self._find_suspended(resuming)
-        for wake in resuming.next_page():
-            self._route(wake.conversation, wake)
+        elif command.conversation is None:
+            self._router.resume(Resuming(command, scope), self._schedules.arm)
+        else:
+            self._router.resume(Resuming(command, scope))
 
     # Stopping
 
@@ -462,10 +298,10 @@ class Supervisor(Actor):
 
     def _drained(self) -> bool:
         """Whether waiting longer would finish nothing, as when runs wait only for commands."""
-        if self._lookups or self._resumes or self._eraser.unanswered:
+        if self._router.is_routing or self._eraser.unanswered:
             return False
-        busy = (runner.can_progress(self._drain_ends) for runner in self._runners.values())
-        return not self._runners or (self.actor_inbox.empty() and not any(busy))
+        busy = (runner.can_progress(self._drain_ends) for runner in self._router.runners.values())
+        return not self._router.runners or (self.actor_inbox.empty() and not any(busy))
 
     def _stop_soon(self) -> None:
         if not self._children.closing:
@@ -516,18 +352,11 @@ class Supervisor(Actor):
         while job := next((job for job in in_flight if not job.owner.conversation), None):
             job.finish(JobFailed(error))
             self._on_job(job)
-        for name in self._parked.names():
-            parked = self._parked.get(name)
-            if parked and (parked.has_listeners or self._subscribers.hears_of(name)):
-                store_answers = StoreActor not in in_flight.values()
-                self._unpark(name)
-                if store_answers:
-                    self._let_store_finish()
-            if runner := self._runners.pop(name, None):
-                _log_failure(partial(runner.close, ending, self._crash, error))
-            self._parked.put(name, None)
-        for resuming in self._resumes:
-            resuming.close(ending)
+
+        def close(runner: ConversationRunner) -> None:
+            _log_failure(partial(runner.close, ending, self._crash, error))
+
+        self._router.close(ending, close, self._let_store_finish)
         self._eraser.close(error)
 
 
@@ -541,16 +370,6 @@ def _current_spec(
 def _image(command: Command, found: tuple[Image, ...]) -> Image | answers.Refused:
     missing = RefusedError("the store has no image with this id; it may have been forgotten")
     return found[0] if found else answers.Refused(command, missing)
-
-
-def _unless_failed(
-    command: Command, then: Callable[[Reply], None], reply: Reply | JobFailed
-) -> None:
-    """Go on with the store's reply, or refuse the command that needed it."""
-    if isinstance(reply, JobFailed):
-        refuse(command, reply.error)
-    else:
-        then(reply)
 
 
 def _log_failure(part: Callable[[], None]) -> None:

@@ -89,11 +89,15 @@ def test_a_resume_comes_before_a_later_stop(asking, inbox, send_at_once):
 
 
 @pytest.mark.parametrize("lookup", [Decide("other", True), Resume()])
-@pytest.mark.parametrize("asking", ["running"], indirect=True)
-def test_a_lookup_does_not_hold_up_another_conversation(asking, inbox, send_at_once, lookup):
+def test_a_lookup_does_not_hold_up_another_conversation(
+    start, store, stuck, hang, inbox, send_at_once, lookup
+):
+    agent = start(store=store, tools=[stuck])
+    agent.supervisor.tell(Prompt("call stuck"))
+    hang.reached()
     command = ReplaceMessages("default", [], inbox)
 
     def answered():
         assert inbox.take(Refused).command.conversation == "default"
 
-    send_at_once(asking[0], lookup, command, meanwhile=answered)
+    send_at_once(agent, lookup, command, meanwhile=answered)

@@ -98,7 +98,7 @@ def until(condition):
 def until_parked(agent):
     """Wait until no conversation is in memory, which by design no command can tell."""
     agent.status()
-    until(lambda: not agent.supervisor._actor_weakref()._runners)
+    until(lambda: not agent.supervisor._actor_weakref()._router.runners)
 
 
 def python(module, *arguments, **options):

@@ -1,1 +1,1 @@
-"""One conversation while it is in memory. `runner` is the place to start reading."""
+"""The conversations. `router` gives each its commands, and `runner` carries them out."""

@@ -69,7 +69,7 @@ class _RequestFailedError(Exception):
 
 
 class ConversationRunner:
-    """The supervisor gives it commands and replies, and calls `advance` after each."""
+    """The router gives it commands and replies, and calls `advance` after each."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class ConversationRunner:
         self._not_packed: Conversation | None = None
         self._packing = False
 
-    # What the supervisor asks
+    # What the router asks
 
     @property
     def evictable(self) -> bool:
