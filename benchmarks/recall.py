@@ -5,6 +5,7 @@ The tasks are model-labelled. `--split tune` has other facts than those that are
 
 import json
 import random
+import shutil
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +26,7 @@ from loopl_actors.testing import ScriptedModel
 
 TRIES, TURNS, RESULT_CHARS, CONTEXT = 20, 100, 1_000_000, 4096
 SYSTEM_PROMPT = "Answer in one short sentence."
-CONFIG = AgentConfig(budget=Budget(max_iterations=3), limits=Limits(max_result_chars=600))
+CONFIG = AgentConfig(budget=Budget(max_iterations=2), limits=Limits(max_result_chars=600))
 
 
 class Fact(NamedTuple):
@@ -90,28 +91,36 @@ def old_turns(store, split, count):
         for asked, _ in turns:
             agent(asked)
         agent.replace_messages("default", agent.messages()[-6:])
-    return FACTS[split][:count]
+    return FACTS[split][:count], []
+
+
+def parcels(split):
+    rng = random.Random(split)
+    numbers = rng.sample(range(100_000, 1_000_000), RESULT_CHARS // 50)
+    return [
+        (n, rng.choice(CITIES), rng.choice(CARRIERS), rng.randrange(100, 1000)) for n in numbers
+    ]
 
 
 def large_result(store, split, count):
     """A tool has returned a table of parcels, and the questions are about rows of its middle."""
-    rng, rows = random.Random(split), []
-    for number in rng.sample(range(100_000, 1_000_000), RESULT_CHARS // 50):
-        rows.append((number, rng.choice(CITIES), rng.choice(CARRIERS), rng.randrange(100, 1000)))
-    lines = ["parcel {} to {} by {}, weight {} g, delivered".format(*row) for row in rows]
+    rows = parcels(split)
 
     def list_parcels():
+        """List all parcels."""
+        lines = ("parcel {} to {} by {}, weight {} g, delivered".format(*row) for row in rows)
         return "\n".join(lines)[:RESULT_CHARS]
 
     model = ScriptedModel([ToolUse("list_parcels"), "I have the list."], CONTEXT)
     with Agent(model, tools=[list_parcels], store=store, config=CONFIG) as agent:
         agent("Fetch the list of parcels.")
-    asked = rng.sample(rows[len(rows) // 4 : len(rows) * 2 // 3], count)
-    return [Fact("", f"How heavy was parcel {row[0]}?", str(row[3])) for row in asked]
+    asked = random.Random(split).sample(rows[len(rows) // 4 : len(rows) * 2 // 3], count)
+    wanted = [Fact("", f"How heavy was parcel {row[0]}?", str(row[3])) for row in asked]
+    return wanted, [list_parcels]
 
 
 def other_conversation(store, split, count):
-    return FACTS[split][:count]
+    return FACTS[split][:count], []
 
 
 KINDS = {
@@ -121,28 +130,35 @@ KINDS = {
 }
 
 
-def ask(agent, text, conversation):
+def ask(agent, text, conversation, **options):
     try:
-        return agent(text, conversation=conversation)
+        return agent(text, conversation=conversation, **options)
     except MaxTokensReachedError as error:
         return error.result
 
 
 def tries(model, prepare, tools, options):
-    """Every try starts from the same window, so that the model reads it once."""
+    """Every try starts from a copy of one store, so no try learns from another."""
     with tempfile.TemporaryDirectory() as folder:
-        store = Path(folder, "agent.db")
-        wanted = prepare(store, options.split, max(round(TRIES * options.scale), 1))
-        setup = {"system_prompt": SYSTEM_PROMPT, "store": store, "config": CONFIG}
-        with Agent(model, tools=tools, **setup) as agent:
-            # The model itself has to keep each note. Without tools there is nowhere to keep it.
+        store, prepared = Path(folder, "agent.db"), Path(folder, "prepared.db")
+        wanted, own = prepare(store, options.split, max(round(TRIES * options.scale), 1))
+        setup = {
+            "tools": [*own, *tools],
+            "system_prompt": SYSTEM_PROMPT,
+            "store": store,
+            "config": CONFIG,
+        }
+        # The model itself has to keep each note. Without tools there is nowhere to keep it.
+        with Agent(model, **setup) as agent:
             for fact in wanted if prepare is other_conversation and tools else ():
-                yield fact, "told", ask(agent, f"Remember this: {fact.told}", "earlier")
+                told = f"Remember this: {fact.told}"
+                yield fact, "told", ask(agent, told, "earlier", budget=Budget(max_iterations=1))
                 agent.replace_messages("earlier", [])
-            window = agent.messages()
-            for fact in wanted:
+        shutil.copy(store, prepared)
+        for fact in wanted:
+            shutil.copy(prepared, store)
+            with Agent(model, **setup) as agent:
                 yield fact, "asked", ask(agent, fact.question, "default")
-                agent.replace_messages("default", window)
 
 
 def report(options):
