@@ -11,6 +11,7 @@ import time
 from collections import Counter, defaultdict
 
 from loopl_actors import Agent, Deferred, ToolContext, ToolUse, events, tool
+from loopl_actors.cycle.tool_call import MAX_ATTEMPTS
 from loopl_actors.protocol.content import history_fault
 from loopl_actors.testing import ScriptedModel
 from tests.soak.daemon import die_at_commit
@@ -110,18 +111,18 @@ def kill_again_and_again(folder, kills):
         daemon.kill()
         daemon.join()
         assert daemon.exitcode == -signal.SIGKILL
+        Log(folder).add("killed", time.time())
 
 
 def audit(agent, logged):
-    """Returns the counts of runs, and of calls that were reported as uncertain."""
-    runs, uncertain, delivered = agent.runs(), 0, set()
+    """Returns the counts of runs, of calls reported as uncertain, and of idempotent ones too."""
+    runs, uncertain, given_up, delivered = agent.runs(), 0, 0, set()
     ids = Counter(run.run_id for run in runs)
     assert {run.result.text for run in runs} == {"Done."} and logged[
         "accepted"
     ].keys() <= ids.keys()
     for kind in ("count", "build"):
         assert max(logged[kind].values()) == 1, "a tick or a tool ran twice"
-    assert logged["fetch"].keys() == ids.keys(), "an idempotent tool was not run again"
     ticks = Counter(run.conversation for run in runs)
     assert all(ticks[name] == 1 for name in logged["scheduled"]), "a tick was lost or repeated"
     for name in ticks:
@@ -136,11 +137,19 @@ def audit(agent, logged):
             succeeded[tools[result.tool_use_id]] += result.status == "success"
             if result.content == f"built {result.tool_use_id}":
                 delivered.add(result.tool_use_id)
-        assert succeeded["fetch"] == ticks[name]
+        # An idempotent call is given up only after so many deaths.
+        deaths = (
+            sum(run.created < float(kill) < run.ended for kill in logged["killed"])
+            for run in runs
+            if run.conversation == name
+        )
+        excused = sum(count >= MAX_ATTEMPTS for count in deaths)
+        assert succeeded["fetch"] >= ticks[name] - excused, "an idempotent tool was not run again"
+        given_up += ticks[name] - succeeded["fetch"]
         assert Counter(agent.state(name)) == succeeded, "a state and its results differ"
     assert logged["applied"].keys() <= delivered, "a result that was applied is lost"
     assert max(logged["applied"].values()) == 1, "a result was applied twice"
-    return len(runs), uncertain
+    return len(runs), uncertain, given_up
 
 
 def check(folder, kills=300):
@@ -156,13 +165,16 @@ def check(folder, kills=300):
             agent.unschedule(name)
         agent.resume(wait=False)
         until(settled)
-        runs, uncertain = audit(agent, logged := log.read())
+        runs, uncertain, given_up = audit(agent, logged := log.read())
     return [
         Figure("kills, half at a random moment and half at a commit", kills),
         Figure("ticks, none run twice", runs),
         Figure("schedules for one moment, each run once", len(logged["scheduled"])),
         Figure("side effects, none repeated", logged["count"].total() + logged["build"].total()),
-        Figure("idempotent calls that were run again", logged["fetch"].total() - runs),
+        Figure(
+            "idempotent calls that were run again", logged["fetch"].total() - len(logged["fetch"])
+        ),
         Figure("results applied, none lost", len(logged["applied"])),
         Figure(f'calls reported as "{UNCERTAIN}"', uncertain),
+        Figure(f"of them idempotent, given up after {MAX_ATTEMPTS} deaths", given_up),
     ]

@@ -33,19 +33,19 @@ def scheduled(model, store):
 
 
 def asked(model, store):
-    text = "Use ask_user to ask me which country I live in. Then tell me that country's capital."
-    with Agent(model, tools=[ask_user], store=store, config=BOUNDED) as agent:
+    text = "How much space is free on my backup disk? Ask me for its path first."
+    with Agent(model, tools=[ask_user, disk_free], store=store, config=BOUNDED) as agent:
         agent.supervisor.tell(Prompt(text, "chat", inbox := Inbox()))
         question = wait_for(inbox, events.ResultNeeded | events.Terminal)
         assert isinstance(question, events.ResultNeeded), question
-    with Agent(model, tools=[ask_user], store=store, config=BOUNDED) as agent:
+    with Agent(model, tools=[ask_user, disk_free], store=store, config=BOUNDED) as agent:
         (call,) = agent.pending()
-        assert agent.deliver(call.tool_use_id, "Portugal") == "applied"
+        assert agent.deliver(call.tool_use_id, "/data") == "applied"
         agent.supervisor.tell(Resume(reply_to=(inbox := Inbox())))
         last = wait_for(inbox, events.ResultNeeded | events.Terminal)
     assert isinstance(last, events.Finished), last
     print(f"  asked {call.tool_use.input}, and said {last.result.text!r}")
-    assert "Lisbon" in last.result.text and last.result.metrics.tool_calls == 1, last
+    assert "137" in last.result.text and last.result.metrics.tool_calls == 2, last
     return last.result
 
 
@@ -54,5 +54,5 @@ def check(folder, threads=None):
         results = scheduled(model, folder / "ops.db"), asked(model, folder / "chat.db")
     return [
         Figure("tool calls of the scheduled prompt", results[0].metrics.tool_calls),
-        Figure("questions answered over a restart", results[1].metrics.tool_calls),
+        Figure("tool calls of the run that asked", results[1].metrics.tool_calls),
     ]
