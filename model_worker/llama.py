@@ -9,7 +9,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ import numpy as np
 from loopl_actors.protocol.errors import ModelCrashedError, ModelUnavailableError
 from model_worker.prompt.split_long_runs import split_long_runs
 from model_worker.repacking import ggml
+from model_worker.weights.files import gguf_parts
 
 if TYPE_CHECKING:
     import llguidance
@@ -245,6 +246,9 @@ class Weights:
         if simulated or not (self.on_gpu or plain):
             # The CPU backend repacks most tensors, so a mapped file would be resident twice.
             params.load_mode = lib.LLAMA_LOAD_MODE_NONE
+        # Taken first, so that a file which changes during the load does not pass for what was read.
+        self.files = {part: part.stat() for part in gguf_parts(path)}
+        self._mapped = params.load_mode != lib.LLAMA_LOAD_MODE_NONE
         self.handle = model = _load(path, params)
         weakref.finalize(self, lib.llama_model_free, model)
         if lib.llama_model_has_encoder(model) or lib.llama_model_is_diffusion(model):
@@ -255,6 +259,17 @@ class Weights:
         self.recurrent: bool = hybrid or lib.llama_model_is_recurrent(model)
         self.window: int = lib.llama_model_n_swa(model)
         self.vocabulary_size: int = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
+
+    def check_files(self) -> None:
+        """Raise `ModelCrashedError` if a mapped file has been written to, as `cp` over it does.
+
+        One that was deleted, or replaced by a rename, stays as it was for this process.
+        """
+        for part, then in self.files.items() if self._mapped else ():
+            with suppress(OSError):
+                now = part.stat()
+                if os.path.samestat(now, then) and now.st_mtime_ns != then.st_mtime_ns:
+                    raise ModelCrashedError(f"{part} was overwritten, so it has to be loaded again")
 
     def recurrent_state_bytes(self) -> float:
         """The size of one sequence's recurrent state, which llama.cpp tells only its log."""
@@ -391,6 +406,7 @@ class Context:
         lib.llama_synchronize(self._context)
         if _errors:  # A GPU works on after the call above, and can only log what goes wrong.
             raise ModelCrashedError(f"the device failed to finish a batch ({_cause()})")
+        self._weights.check_files()
 
     def logits(self, row: int) -> NDArray[np.float32]:
         """The logits after a row of the last batch: a writable view, good until the next."""

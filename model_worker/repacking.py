@@ -19,6 +19,7 @@ from llama_cpp._ggml import libggml
 _Q4_K = 12  # ggml_type. It alone has both a repacked and a tiled kernel on x86.
 _INTERLEAVED_ROWS = 8
 _WIDEST_REPACKED = 16
+_OBJECT_HEADER = 32  # The bytes that ggml puts before each tensor.
 
 
 class Tensor(ctypes.Structure):
@@ -52,6 +53,17 @@ _op_name = ggml("op_name", c_char_p, c_int)
 _size = ggml("nbytes", c_size_t, POINTER(Tensor))
 
 
+def knows_tensors() -> bool:
+    """Whether `Tensor` is laid out as in this build of ggml. If not, it must not be written to."""
+    probe = Tensor(data=1)
+    name, data = (ggml(f"get_{field}", c_void_p, POINTER(Tensor)) for field in ("name", "data"))
+    return bool(
+        ggml("tensor_overhead", c_size_t)() == _OBJECT_HEADER + ctypes.sizeof(Tensor)
+        and name(probe) == ctypes.addressof(probe) + Tensor.name.offset
+        and data(probe) == probe.data
+    )
+
+
 def find_matrices(visit_graph: Callable[[Callable[[int], None]], None]) -> list[Tensor]:
     """The weights that can be repacked, and that the graph uses for nothing but products.
 
@@ -73,7 +85,10 @@ def find_matrices(visit_graph: Callable[[Callable[[int], None]], None]) -> list[
 
 
 class Repacker:
-    """Makes the twins of `matrices`. With none, or no memory for them, it does nothing."""
+    """Makes the twins of `matrices`. With none, or no memory for them, it does nothing.
+
+    It owns the twins' memory, so it must be kept for as long as the model is run.
+    """
 
     def __init__(self, matrices: list[Tensor], threads: int) -> None:
         self._layouts: list[tuple[Tensor, Tensor, Tensor]] = []  # The model's, plain, repacked.

@@ -161,13 +161,18 @@ def _keep(ctx: StepContext, message: Message, stop_reason: StopReason) -> None:
 
 
 def _on_error(ctx: StepContext, error: BaseException) -> Outcome:
+    request, overflowed = ctx.run.request, isinstance(error, errors.ContextWindowOverflowError)
+    refused = overflowed or isinstance(error, errors.RequestRejectedError)
+    # A server's context length may be known only once it has refused a request.
+    if refused and request.found is None and tool_search.is_due(ctx, request.tools):
+        ctx.renew_tools()
+        return "ask again"
+    return "too large" if overflowed else on_failure(ctx, error)
+
+
+def on_failure(ctx: StepContext, error: BaseException) -> Outcome:
+    """Back off, suspend the run or end it, for an error that no shorter request would mend."""
     most, rejected = ctx.config.retry.max_attempts, isinstance(error, errors.RequestRejectedError)
-    if isinstance(error, errors.ContextWindowOverflowError):
-        # A server's context length may be known only once it has refused a request.
-        if ctx.run.request.found is None and tool_search.is_due(ctx, ctx.run.request.tools):
-            ctx.renew_tools()
-            return "ask again"
-        return "too large"
     if isinstance(error, errors.NoVisionError):
         ctx.withdraw(results.no_vision(error), error)
     elif isinstance(error, errors.ModelUnavailableError) and not rejected:

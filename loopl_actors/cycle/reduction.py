@@ -1,6 +1,8 @@
 """The phase that cuts the window, when it seems too large or the model has said that it is."""
 
-from loopl_actors.cycle import budget, recall, results
+from msgspec.structs import replace
+
+from loopl_actors.cycle import budget, model_call, recall, results
 from loopl_actors.cycle.effects import ReduceContext, Start
 from loopl_actors.cycle.inputs import Reduced
 from loopl_actors.cycle.state import Outcome
@@ -8,6 +10,7 @@ from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.cycle.tokens import image_tokens, size_of
 from loopl_actors.protocol.config import Window
 from loopl_actors.protocol.content import Message, history_fault
+from loopl_actors.protocol.errors import ContextWindowOverflowError
 from loopl_actors.protocol.events import ContextReduced
 
 # After an overflow the estimate is known to be wrong, so the limit is set from the window itself.
@@ -19,7 +22,8 @@ def reduce(ctx: StepContext) -> Start:
     if run.error is not None:
         limit = min(limit, int(ctx.window_tokens() * AFTER_OVERFLOW))
     left = budget.tokens_left(run.config.budget, run.progress)
-    return ReduceContext(ctx.new_job(), run.spec, window_of(ctx, limit), run.config.hooks, left)
+    spec = replace(run.spec, priority=ctx.priority())
+    return ReduceContext(ctx.new_job(), spec, window_of(ctx, limit), run.config.hooks, left)
 
 
 def window_of(ctx: StepContext, limit: int) -> Window:
@@ -54,6 +58,9 @@ def on_reduced(ctx: StepContext, reply: Reduced) -> Outcome:
     if error is not None:
         ctx.end(results.failed("manager_error", "The conversation manager failed", error), error)
     elif not take_if_smaller(ctx, reply.messages) and run.error is not None:
+        if isinstance(run.error, ContextWindowOverflowError) and run.error.outage:
+            run.reduced, run.error = conversation.window, run.error.outage
+            return model_call.on_failure(ctx, run.error)
         ctx.withdraw(results.OVERFLOW, run.error)
     run.reduced = conversation.window
     return "done"

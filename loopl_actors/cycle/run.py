@@ -158,7 +158,10 @@ def prepare(ctx: StepContext) -> Outcome:
         ctx.withdraw(results.no_vision(NoVisionError()))
         return "ending"
     run.error = None
-    if run.config.agent.tools is not ctx.conversation.agent.tools and not run.spec.lineage:
+    # How many of the tools are shown depends on the model's context length.
+    resized = run.config.agent.model(run.spec.model_name).context_length != ctx.model.context_length
+    changed = run.config.agent.tools is not ctx.conversation.agent.tools
+    if (resized or changed) and not run.spec.lineage:
         ctx.renew_tools()
     uncut = ctx.conversation.window is not run.reduced
     if uncut and ctx.window_tokens() > ctx.window_limit():

@@ -63,7 +63,12 @@ PHASES = {
     Phase.REDUCING: Row(
         reduction.reduce,
         on={inputs.Reduced: reduction.on_reduced, Interrupt: run.cancel_job},
-        then={"done": Phase.PREPARING, "interrupted": Phase.CLOSING},
+        then={
+            "done": Phase.PREPARING,
+            "throttled": Phase.BACKING_OFF,
+            "ending": Phase.CLOSING,
+            "interrupted": Phase.CLOSING,
+        },
         state=State.REDUCING_CONTEXT,
     ),
     Phase.OFFERING: Row(

@@ -98,7 +98,7 @@ class ModelAdapter:
             raise TypeError(f"{model!r} is not a model; pass one such as LocalModel(...)")
         self.model = model
         self.is_async = inspect.isasyncgenfunction(model.stream)
-        self.takes_hints = getattr(type(model), "prepare", Model.prepare) is not Model.prepare
+        self._prepares = getattr(type(model), "prepare", Model.prepare) is not Model.prepare
         # A test double promises this, so that its calls keep the ids that a script gives them.
         self.unique_call_ids: bool = getattr(model, "unique_call_ids", False)
 
@@ -111,6 +111,11 @@ class ModelAdapter:
     def vision(self) -> bool:
         """Read afresh too, since a model may learn only from its server or its files."""
         return bool(getattr(self.model, "vision", False))
+
+    @property
+    def takes_hints(self) -> bool:
+        """Whether it has a `prepare`. One that passes hints on says whether they are of use now."""
+        return self._prepares and bool(getattr(self.model, "takes_hints", True))
 
     def suited(self, request: ModelRequest) -> ModelRequest:
         """The request, with notes for its images if the model cannot see. See `text_only`."""

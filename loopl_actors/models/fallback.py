@@ -44,7 +44,6 @@ class FallbackModel(Model):
             raise ValueError(f"cooldown is a number of seconds, 0 or more, not {cooldown!r}")
         self.models, self.cooldown = models, cooldown
         self._choices = [_Choice(model) for model in models]
-        self._current = self._choices[0]
         self._lock = threading.Lock()
 
     @property
@@ -58,8 +57,13 @@ class FallbackModel(Model):
 
     @property
     def context_length(self) -> int:  # type: ignore[override]
-        """That of the model that answered last, so a small one cuts no window until it is used."""
-        return self._current.context_length
+        """That of the model to be asked next, so a small one cuts a window only in an outage."""
+        return self._next().context_length
+
+    @property
+    def takes_hints(self) -> bool:
+        """Only the first model does, since the next prompt may come when an outage is over."""
+        return self._next() is self._choices[0] and self._choices[0].takes_hints
 
     @property
     def vision(self) -> bool:  # type: ignore[override]
@@ -77,12 +81,10 @@ class FallbackModel(Model):
                 async with contextlib.aclosing(reply) as events:
                     async for event in events:
                         yield event
-            except ContextWindowOverflowError:
-                self._works(choice)
-                raise
-            except RequestRejectedError as error:
+            except (ContextWindowOverflowError, RequestRejectedError) as error:
                 # A wrong setting must not send every request elsewhere. But what a later model
-                # rejects, the first may take once it is back.
+                # refuses, another may take, or the first once it is back.
+                choice.retry_at = -math.inf
                 if choice is first:
                     raise
                 errors[choice] = error
@@ -91,10 +93,14 @@ class FallbackModel(Model):
                 wait = max(self.cooldown, getattr(error, "retry_after", None) or 0)
                 choice.retry_at, choice.cause = monotonic() + wait, _said(choice, error)
             else:
-                self._works(choice)
+                choice.retry_at = -math.inf
                 return
             cause = _said(choice, errors[choice])
         raise _all_failed(errors)
+
+    def _next(self) -> _Choice:
+        ready = (choice for choice in self._choices if choice.retry_at <= monotonic())
+        return next(ready, self._choices[0])
 
     def _in_turn(self) -> Iterator[_Choice]:
         """Each model once. Those that failed lately come last, as they may yet be back."""
@@ -115,9 +121,6 @@ class FallbackModel(Model):
                 choice.retry_at = now + self.cooldown
             return True
 
-    def _works(self, choice: _Choice) -> None:
-        choice.retry_at, self._current = -math.inf, choice
-
     def open(self) -> None:
         """Opens every model, so that a local one is loaded before it is needed."""
         with contextlib.ExitStack() as opened:
@@ -127,7 +130,7 @@ class FallbackModel(Model):
             opened.pop_all()
 
     def prepare(self, request: ModelRequest) -> None:
-        self._current.call("prepare", self._current.suited(request))
+        self._choices[0].call("prepare", self._choices[0].suited(request))
 
     def forget(self, conversation: str, store: str | None) -> None:
         self._call_all("forget", conversation, store)
@@ -147,7 +150,16 @@ def _said(choice: _Choice, error: LooplError) -> str:
 
 
 def _all_failed(errors: dict[_Choice, LooplError]) -> LooplError:
-    """Worth a retry if any one of the errors is, and as soon as the soonest."""
+    """Worth a shorter window or a retry if any one of the errors is, as soon as the soonest."""
     words = "; ".join(_said(choice, error) for choice, error in errors.items())
     waits = [e.retry_after or 0 for e in errors.values() if isinstance(e, ModelThrottledError)]
-    return ModelThrottledError(words, min(waits) or None) if waits else ModelUnavailableError(words)
+    outage = (
+        ModelThrottledError(words, min(waits) or None) if waits else ModelUnavailableError(words)
+    )
+    full = [c for c, error in errors.items() if isinstance(error, ContextWindowOverflowError)]
+    if not full:
+        return outage
+    overflow = ContextWindowOverflowError(words)
+    if max(c.context_length for c in errors) > max(c.context_length for c in full):
+        overflow.outage = outage
+    return overflow

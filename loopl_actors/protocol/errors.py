@@ -27,6 +27,9 @@ class MaxTokensReachedError(LooplError):
 class ContextWindowOverflowError(LooplError):
     """From a model: the request does not fit. From a run: nothing more could be trimmed."""
 
+    # From a `FallbackModel`: the failure that keeps the request from a model with more room.
+    outage: LooplError | None = None
+
 
 class ModelThrottledError(LooplError):
     """The model cannot answer now. It is retried, no sooner than `retry_after` seconds."""

@@ -68,6 +68,10 @@ class Generate(msgspec.Struct, frozen=True, tag=True):
     request: msgspec.Raw
 
 
+MAX_PREFIXES = 16
+"""How many agents' system prompts and tools a worker keeps ready."""
+
+
 class Prepare(msgspec.Struct, frozen=True, tag=True):
     """A hint, not answered: prefill this start of a prompt when there is nothing else to do."""
 

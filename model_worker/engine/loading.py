@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -26,7 +27,7 @@ from model_worker.kv.context import KVContext
 from model_worker.kv.disk import DiskSnapshots
 from model_worker.kv.offloading import OffloadingContext
 from model_worker.kv.prefix_cache import PrefixCache
-from model_worker.repacking import Repacker, find_matrices
+from model_worker.repacking import Repacker, find_matrices, knows_tensors
 from model_worker.speculative.speculator import Speculator
 from model_worker.weights import projectors
 from model_worker.weights.files import gguf_parts
@@ -77,9 +78,10 @@ def load(
     if chat.fallback_reason:
         warning = f"{path.stem} gets a generic prompt for tools, because {chat.fallback_reason}."
         send(Loading("load", path.stem, 1.0, device, warning))
-    identity = _identity(path, layout)
+    identity = _identity(weights.files.values(), layout)
     if vision:
-        identity += f"{_identity(vision.projector.path, layout)} {settings.max_image_tokens}"
+        projector = _identity([vision.projector.path.stat()], layout)
+        identity += f"{projector} {settings.max_image_tokens}"
     disk = DiskSnapshots(context, identity, settings.state_bytes)
     cache = PrefixCache(
         context, disk, capacity=layout.cells, slots=layout.slots, checkpointed=layout.checkpointed
@@ -138,6 +140,7 @@ def suits_plain(path: Path, metadata: Mapping[str, str], settings: wire.Settings
         and not llama.cpu_has("AMX_INT8")
         and metadata.get("general.file_type") in _Q4_K_FILES
         and experts == "0"
+        and knows_tensors()
         and 3 * sum(part.stat().st_size for part in gguf_parts(path)) < memory_bytes()
     )
 
@@ -239,7 +242,6 @@ def _progress(
     return progress
 
 
-def _identity(path: Path, layout: Layout) -> str:
+def _identity(stats: Iterable[os.stat_result], layout: Layout) -> str:
     """All that a saved state depends on. The change time moves whenever the file is touched."""
-    stats = [part.stat() for part in gguf_parts(path)]
     return repr((llama.build(), layout, [(s.st_ino, s.st_size, s.st_ctime_ns) for s in stats]))

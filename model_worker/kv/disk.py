@@ -84,8 +84,9 @@ class DiskSnapshots:
             return []
         data = files[1]
         with suppress(OSError), _locked(data.parent, fcntl.LOCK_SH):
-            with suppress(OSError):
+            with suppress(OSError):  # The folder may be read-only.
                 os.utime(data)
+            with suppress(OSError):
                 intact = _checksum(index.tokens, data) == index.checksum
                 if intact and self._context.restore(seq_id, data):
                     return index.tokens

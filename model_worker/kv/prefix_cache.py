@@ -9,6 +9,8 @@ from itertools import compress, count, islice
 from operator import ne
 from typing import Literal, Protocol
 
+from loopl_actors.protocol.wire import MAX_PREFIXES
+
 Owner = tuple[str, str | None]
 """A conversation and the path of its store."""
 
@@ -17,8 +19,6 @@ Kind = Literal["latest", "checkpoint", "system"]
 
 MIN_SNAPSHOT_TOKENS = 32
 """Fewer tokens than this are as quick to evaluate as to write or read."""
-
-_PREFIXES = 16
 
 
 class KVMemory(Protocol):
@@ -87,7 +87,7 @@ class PrefixCache:
         self.capacity = capacity
         self.checkpointed = checkpointed
         self.slots: list[Slot] = []  # The least recently used is first.
-        self.prefixes: deque[Owner] = deque(maxlen=_PREFIXES)  # Snapshots that anyone may use.
+        self.prefixes: deque[Owner] = deque(maxlen=MAX_PREFIXES)  # Snapshots that anyone may use.
         self._memory, self._snapshots = memory, snapshots
         self._unused_ids = list(range(slots))
         self._references: Counter[int] = Counter()

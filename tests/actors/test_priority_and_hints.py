@@ -6,7 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from loopl_actors import AgentConfig, Limits, Model, Prompt, hook, sub_agent
+from loopl_actors import (
+    AgentConfig,
+    Limits,
+    Message,
+    Model,
+    Prompt,
+    SummarizingConversationManager,
+    hook,
+    sub_agent,
+)
 from loopl_actors.protocol.content import ToolUse
 from loopl_actors.protocol.errors import EventLoopError, ModelUnavailableError
 from loopl_actors.protocol.hooks import BeforeModelCallEvent
@@ -60,6 +69,23 @@ def test_a_background_run_hurries_for_an_interactive_prompt_behind_it(start, if_
     agent("Go.", priority="background")
     assert [each.priority for each in model.requests[:2]] == ["background", "interactive"]
     assert (model.requests[1].messages[-1].text == "Me too.") == (if_busy == "steer")
+
+
+def test_its_summary_hurries_too(start):
+    def interrupt() -> str:
+        """Send another prompt."""
+        told = SimpleQueue()
+        agent.supervisor.tell(Prompt("Me too.", reply_to=SimpleNamespace(tell=told.put)))
+        told.get(timeout=60)
+        return "word " * 600
+
+    writer = ScriptedModel(lambda request: f"Asked as {request.priority}.")
+    config = AgentConfig(conversation_manager=SummarizingConversationManager(writer))
+    model = ScriptedModel([ToolUse("interrupt"), "Done.", "Done."], context_length=1000)
+    agent = start(model, tools=[interrupt], config=config)
+    agent.replace_messages("default", [Message("user", "Hi."), Message("assistant", "word " * 300)])
+    agent("Go.", priority="background")
+    assert "Asked as interactive." in model.requests[1].messages[0].text
 
 
 def test_an_interactive_call_does_not_wait_for_a_background_calls_thread(start):

@@ -25,6 +25,19 @@ from tests.models.test_remote_models import drain, over
 from tests.support.mock_api import DROP, STALL, WIRES, OpenAI
 
 DOWN = ModelUnavailableError("gone")
+LONG = [Message("user", "go"), Message("assistant", "word " * 500)] * 5
+
+
+def small(request):
+    fits = sum(len(message.text) for message in request.messages) < 4000
+    return request.messages[-1].text if fits else ContextWindowOverflowError()
+
+
+@pytest.fixture
+def now(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr("loopl_actors.models.fallback.monotonic", lambda: now[0])
+    return now
 
 
 def named(name, script, **options):
@@ -78,10 +91,7 @@ def test_the_first_is_tried_again_later(cooldown, error, then):
         assert [told(agent.stream("go")) for _ in range(2)] == [["ModelFallback", "b"], then]
 
 
-def test_one_request_finds_out_whether_the_first_is_back(hang, monkeypatch):
-    now = [0.0]
-    monkeypatch.setattr("loopl_actors.models.fallback.monotonic", lambda: now[0])
-
+def test_one_request_finds_out_whether_the_first_is_back(hang, now):
     def slowly():
         hang()
         yield "a"
@@ -127,10 +137,6 @@ def test_no_other_error_sends_a_request_elsewhere(error):
 
 
 def test_the_window_is_cut_for_a_smaller_model_only_once_that_is_used():
-    def small(request):
-        fits = sum(len(message.text) for message in request.messages) < 4000
-        return request.messages[-1].text if fits else ContextWindowOverflowError()
-
     first = ScriptedModel([*["word " * 500] * 5, DOWN], context_length=100_000)
     model = FallbackModel(first, ScriptedModel(small, context_length=1000))
     with Agent(model) as agent:
@@ -138,6 +144,76 @@ def test_the_window_is_cut_for_a_smaller_model_only_once_that_is_used():
             agent("go")
         assert (model.context_length, len(agent.messages())) == (100_000, 10)
         assert (agent("The task").text, model.context_length) == ("The task", 1000)
+
+
+def test_an_outage_that_is_over_cuts_no_window(now):
+    first = ScriptedModel([DOWN, "a"], context_length=100_000)
+    with Agent(FallbackModel(first, ScriptedModel(small, context_length=1000))) as agent:
+        agent.replace_messages("long", LONG)
+        agent("go")
+        now[0] = 61
+        agent("go", conversation="long")
+    assert len(first.requests[-1].messages) == len(LONG) + 1
+
+
+def test_a_prompt_that_only_the_first_can_take_waits_for_it():
+    first = ScriptedModel([ModelThrottledError(), DOWN, "a"], 100_000)
+    model = FallbackModel(first, ScriptedModel(small, context_length=1000))
+    with Agent(model, config=AgentConfig(retry=Retry(initial_delay=0, max_delay=0))) as agent:
+        with pytest.raises(EventLoopError, match="gone"):
+            agent("word " * 1000, run_id="r")
+        assert agent("word " * 1000, run_id="r").text == "a"
+
+
+def test_a_prompt_does_not_wait_for_a_model_that_has_no_more_room():
+    model = FallbackModel(ScriptedModel(lambda _: DOWN), ScriptedModel(small))
+    with Agent(model) as agent, pytest.raises(ContextWindowOverflowError):
+        agent("word " * 1000)
+
+
+def test_a_later_model_with_room_is_asked_before_the_window_is_cut():
+    first, last = ScriptedModel([DOWN], context_length=100_000), ScriptedModel(["c"])
+    with Agent(FallbackModel(first, ScriptedModel(small), last)) as agent:
+        agent.replace_messages("default", LONG)
+        assert agent("go").text == "c"
+    assert len(last.requests[0].messages) == len(LONG) + 1
+
+
+@over(*WIRES)
+def test_the_window_is_cut_for_a_server_that_was_never_asked_before(wire, api):
+    api.replies += [wire.overflow, wire.say("ok")]
+    with Agent(FallbackModel(ScriptedModel([DOWN], 100_000), wire.model(api))) as agent:
+        agent.replace_messages("default", LONG)
+        assert agent("The task").text == "ok"
+    assert len(str(api.bodies[1])) < len(str(api.bodies[0])) and "The task" in str(api.bodies[1])
+
+
+def test_a_first_model_that_rejects_a_request_is_back(now):
+    first = ScriptedModel([DOWN, RequestRejectedError("bad top_p"), "a"])
+    with Agent(FallbackModel(first, ScriptedModel(lambda _: "b"))) as agent:
+        agent("go")
+        now[0] = 61
+        with pytest.raises(EventLoopError, match="top_p"):
+            agent("go")
+        assert agent("go").text == "a"
+
+
+class Reading(ScriptedModel):
+    def prepare(self, request):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("kind", "down", "cut"),
+    [(Reading, False, True), (Reading, True, False), (ScriptedModel, False, False)],
+)
+def test_a_window_is_cut_early_only_for_a_first_model_that_reads_ahead(kind, down, cut):
+    reply = "word " * 200
+    model = FallbackModel(kind([DOWN if down else reply], 1000), Reading([reply], 1000))
+    with Agent(model) as agent:
+        agent.replace_messages("default", [Message("user", "go"), Message("assistant", reply)])
+        agent("go")
+        assert (Message("assistant", reply) not in agent.messages()[:-1]) == cut
 
 
 def test_a_summary_holds_nothing_of_the_model_that_failed():

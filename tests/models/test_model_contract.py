@@ -57,7 +57,8 @@ def model_that(request, api):
         api.replies += script(wire)
         model = wire.model(api, context_length=1024, max_tokens=MAX_TOKENS)
         if request.param == "fallback":
-            return FallbackModel(ScriptedModel(lambda _: ModelUnavailableError("gone")), model)
+            down = ScriptedModel(lambda _: ModelUnavailableError("gone"), model.context_length)
+            return FallbackModel(down, model)
         return model
 
     return prepare

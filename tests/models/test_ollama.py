@@ -99,3 +99,9 @@ def test_the_server_is_found_as_ollama_finds_it(monkeypatch, host, url):
 def test_bad_settings_are_refused_at_once(options, words):
     with pytest.raises(ValueError, match=words):
         OllamaModel("m", **{"base_url": "127.0.0.1:1"} | options)
+
+
+def test_only_a_line_feed_ends_a_line(api):
+    api.replies.append(Ollama.say("a\x85b\u2028c"))
+    with Agent(Ollama.model(api)) as agent:
+        assert agent("hi").text == "a\x85b\u2028c"

@@ -11,6 +11,8 @@ from loopl_actors import (
     Message,
     ModelRequest,
     ModelThrottledError,
+    ModelUnavailableError,
+    Tool,
     events,
 )
 from tests.models.test_remote_models import HI, drain, error, over
@@ -98,3 +100,56 @@ def test_requests_that_start_together_share_one_question(api):
 
     asyncio.run(main())
     assert len(api.asked) == 1
+
+
+@pytest.mark.parametrize("slow", [False, True], ids=["busy", "silent"])
+def test_one_unanswered_question_costs_no_window(api, monkeypatch, slow):
+    async def silence():
+        raise TimeoutError
+
+    api.pages["/v1/models"], model = error(503, "Busy"), OpenAI.model(api)
+    api.replies += [OpenAI.say("ok")] * 2
+    with Agent(model) as agent:
+        agent.replace_messages("default", [HI, Message("assistant", "word " * 20_000)] * 3)
+        with monkeypatch.context() as patch:
+            if slow:
+                patch.setattr(model, "_fetch_limits", silence)
+            agent("go")
+        lists(api, max_model_len=200_000)
+        agent("go")
+    assert (model.context_length, len(api.bodies[1]["messages"])) == (200_000, 9)
+
+
+def test_a_question_that_is_never_answered_is_given_up(api):
+    api.pages["/v1/models"], model = error(500, "Broken"), OpenAI.model(api)
+    for _ in range(5):
+        api.replies.append(OpenAI.say("ok"))
+        drain(model)
+    assert (model.context_length, len(api.asked)) == (8192, 3)
+
+
+def test_a_model_that_was_not_there_yet_is_asked_about_again(api):
+    api.replies += [error(404, "No such model"), OpenAI.say("ok")]
+    with pytest.raises(ModelUnavailableError):
+        drain(model := OpenAI.model(api))
+    lists(api, max_model_len=32768)
+    drain(model)
+    assert model.context_length == 32768
+
+
+MANY = [Tool(f"tool_{n}", "Does a thing. " * 20, {}, lambda: "done") for n in range(200)]
+
+
+def test_a_first_request_that_is_refused_for_its_many_tools_is_sent_with_fewer(api):
+    api.replies += [error(400, "Invalid 'tools': array too long."), OpenAI.say("ok")]
+    with Agent(OpenAI.model(api), tools=MANY) as agent:
+        assert agent("go").text == "ok"
+    assert len(api.bodies[1]["tools"]) < 10
+
+
+def test_tools_that_are_no_longer_shown_take_no_room_from_the_window(api):
+    call = OpenAI.call("tool_1", {})
+    api.replies += [[chunk for chunk in call if "usage" not in chunk], OpenAI.say("ok")]
+    with Agent(OpenAI.model(api), tools=MANY) as agent:
+        agent.replace_messages("default", [HI, Message("assistant", "word " * 100)] * 3)
+        assert not any(isinstance(event, events.ContextReduced) for event in agent.stream("go"))

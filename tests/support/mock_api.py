@@ -99,7 +99,7 @@ def _head(status, fields):
 
 
 def _line(chunk):
-    return f"{json.dumps(chunk)}\n".encode()
+    return f"{json.dumps(chunk, ensure_ascii=False)}\n".encode(errors="backslashreplace")
 
 
 def _event(chunk):

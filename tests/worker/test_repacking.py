@@ -1,14 +1,12 @@
 """Plain and repacked weights in one model, on SmolLM2-135M, some of whose matrices are Q4_K."""
 
-import ctypes
-
 import numpy as np
 import pytest
 
 from loopl_actors.protocol import wire
 from model_worker import llama
 from model_worker.engine import loading
-from model_worker.repacking import Repacker, Tensor, find_matrices, ggml
+from model_worker.repacking import Repacker, find_matrices, knows_tensors
 
 SUITED = all(map(llama.cpu_has, ("AVX2", "REPACK"))) and not llama.cpu_has("AMX_INT8")
 needs_kernels = pytest.mark.skipif(not SUITED, reason="it needs llama.cpp's kernels for x86")
@@ -32,11 +30,7 @@ def plain(tiny_gguf):
 def test_a_tensor_has_the_fields_that_ggml_gives_it(plain):
     matrices = find_matrices(plain.visit_graph)
     assert matrices and all(tensor.name.startswith(b"blk.") for tensor in matrices)
-    assert ggml("tensor_overhead", ctypes.c_size_t)() == ctypes.sizeof(Tensor) + 32  # Its header.
-    for field in ("name", "data"):
-        read = ggml(f"get_{field}", ctypes.c_void_p, ctypes.POINTER(Tensor))
-        wanted = ctypes.addressof(matrices[0]) + Tensor.name.offset
-        assert read(matrices[0]) == (wanted if field == "name" else matrices[0].data)
+    assert knows_tensors()
 
 
 @needs_kernels
@@ -62,3 +56,5 @@ def test_two_layouts_are_kept_only_on_a_processor_with_memory_to_spare(tiny_gguf
     assert suits()
     assert not suits(gpus=["GPU0"]) and not suits(memory=2**28)
     assert not suits(**{"general.file_type": "2"}) and not suits(**{"llama.expert_count": "8"})
+    monkeypatch.setattr("model_worker.repacking._OBJECT_HEADER", 48)
+    assert not suits()

@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 import weakref
+from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -85,6 +86,8 @@ class LocalModel(Model):
         self.vision = projector is not False
         self._ids = itertools.count()
         self._path: str | None = None
+        # The hints that hold an agent's system prompt and tools, which each new worker is given.
+        self._prefixes: deque[bytes] = deque(maxlen=wire.MAX_PREFIXES)
         self._begin_unused()
         _models.add(self)
 
@@ -171,7 +174,10 @@ class LocalModel(Model):
         # Whatever is wrong with a hint, the request that follows it will say.
         with suppress(LooplError, UnicodeEncodeError):
             frame = wire.encode(wire.Prepare(self._encode(request)))
-            self._running().tell(frame)
+            with self._lock:
+                self._running().tell(frame)
+                if not request.messages and frame not in self._prefixes:
+                    self._prefixes.append(frame)
 
     def forget(self, conversation: str, store: str | None) -> None:
         """Drop the conversation from the worker. Its saved state is the store's to erase."""
@@ -239,6 +245,8 @@ class LocalModel(Model):
                     self.settings, after=self._worker, on_ready=self._loaded, on_crash=self._replace
                 )
                 worker.tell(wire.encode(wire.Load(self._pinned())))
+                for frame in self._prefixes:
+                    worker.tell(frame)
                 self._worker = worker
             return self._worker
 

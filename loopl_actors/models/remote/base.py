@@ -24,7 +24,12 @@ from loopl_actors.models.remote.schemas import portable
 from loopl_actors.models.remote.truncation import TruncationDetector
 from loopl_actors.protocol.config import require_positive
 from loopl_actors.protocol.content import Message, TextBlock, checked
-from loopl_actors.protocol.errors import ContextWindowOverflowError, ModelUnavailableError
+from loopl_actors.protocol.errors import (
+    ContextWindowOverflowError,
+    LooplError,
+    ModelUnavailableError,
+    RequestRejectedError,
+)
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.stream import (
     ContentBlockStart,
@@ -38,6 +43,8 @@ from loopl_actors.protocol.vision import text_only
 
 CONNECT_TIMEOUT_S = 10
 LIMITS_TIMEOUT_S = 5
+# How often a server that gives replies, but is too busy or slow to state its limits, is asked.
+LIMITS_TRIES = 3
 # The context length until the server has been asked. A low guess would cut a stored window.
 NOT_YET_KNOWN = 2**24
 # Any other header of an SDK may come from the environment, and so is for its vendor alone.
@@ -120,7 +127,7 @@ class RemoteModel(Model):
         self._given_context_length, self._limits = context_length, ServerLimits()
         self._given_vision = checked(vision, bool | None, "vision")
         self.vision = vision is not False
-        self._must_ask = True
+        self._tries_left = LIMITS_TRIES
         self._truncation = TruncationDetector()
         self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
 
@@ -178,10 +185,7 @@ class RemoteModel(Model):
             return
         except (StatusError, OSError, ValueError) as error:
             fault = classify(error, self.base_url, self._key, self.timeout, self.remedies)
-            # A server that was started again may have other limits.
-            self._must_ask |= isinstance(error, OSError) or isinstance(
-                fault, ContextWindowOverflowError
-            )
+            self._review_limits(error, fault)
         # Raised out here, so that it does not lead to the SDK's error, which holds the key.
         if fault:
             raise fault
@@ -244,7 +248,7 @@ class RemoteModel(Model):
                     raise ValueError(f"a chunk has an unknown shape: {error}") from None
                 for event in events:
                     yield event
-        self.context_length = min(self.context_length, self._full_context_length())
+        self._guess_limits()
         for event in reader.end(cut):
             if isinstance(event, Metadata) and not self._at_vendor:
                 await self._check_whole(
@@ -260,7 +264,7 @@ class RemoteModel(Model):
 
     async def _learn_limits(self) -> None:
         """Requests that start together wait for one question."""
-        if self._must_ask:
+        if self._tries_left:
             session = self._session()
             if session.asking is None or session.asking.done():
                 session.asking = asyncio.create_task(self._ask_limits())
@@ -272,9 +276,25 @@ class RemoteModel(Model):
             async with asyncio.timeout(min(LIMITS_TIMEOUT_S, self.timeout)):
                 self._adopt(await self._fetch_limits())
         except (StatusError, OSError, ValueError, *WRONG_SHAPE) as error:
-            if isinstance(error, ConnectionError) or getattr(error, "is_passing", False):
+            if isinstance(error, OSError) or getattr(error, "is_passing", False):
+                self._tries_left = max(self._tries_left - 1, 0)
                 return
-        self._must_ask = False
+        self._tries_left = 0
+
+    def _guess_limits(self) -> None:
+        """The server has the model. If it is not going to state a length, a guess has to do."""
+        if not self._tries_left:
+            self.context_length = min(self.context_length, self._full_context_length())
+
+    def _review_limits(self, error: Exception, fault: LooplError | None) -> None:
+        """After a failure, ask again if the server may have been restarted, or was not ready."""
+        overflowed = isinstance(fault, ContextWindowOverflowError)
+        rejected = isinstance(fault, RequestRejectedError)
+        if overflowed or rejected:
+            self._guess_limits()
+        unstated = self._limits == ServerLimits()
+        if overflowed or isinstance(error, OSError) or (unstated and not rejected):
+            self._tries_left = LIMITS_TRIES
 
     def _adopt(self, limits: ServerLimits) -> None:
         if limits not in (self._limits, ServerLimits()):

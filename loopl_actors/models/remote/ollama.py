@@ -1,9 +1,10 @@
 """Ollama's own API, in which a request sets the context length."""
 
 import contextlib
+import json
 import os
 import re
-from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import msgspec
@@ -61,11 +62,17 @@ class OllamaModel(RemoteModel):
         return self._sdk.AsyncClient(self.base_url, headers=headers, **self._http_options(httpx))
 
     async def _chunks(self, body: dict[str, Any]) -> AsyncGenerator[Any, None]:
-        # The client's `chat` cannot turn truncation off, and drops what is nested in a schema.
+        # The client's `chat` cannot turn truncation off, drops what is nested in a schema, and
+        # takes U+0085 in a reply for the end of a line. So only its connection is used.
         with self._plain_errors():
-            lines = await self._client()._request(dict, "POST", self.path, json=body, stream=True)
-            async with contextlib.aclosing(lines):
-                async for chunk in lines:
+            async with self._client()._client.stream("POST", self.path, json=body) as response:
+                if not response.is_success:
+                    await response.aread()
+                    said = self._sdk.ResponseError(response.text).error
+                    raise StatusError(response.status_code, said, response.headers)
+                async for line in _lines(response.aiter_bytes()):
+                    if (chunk := json.loads(line)).get("error"):
+                        raise StatusError(200, chunk)
                     yield chunk
 
     async def _fetch_limits(self) -> ServerLimits:
@@ -87,9 +94,7 @@ class OllamaModel(RemoteModel):
         except httpx.RequestError as error:
             raise ConnectionError(error) from error
         except self._sdk.ResponseError as error:
-            # The client hides the response, and gives an error within a stream the status -1.
-            headers = getattr(getattr(error.__context__, "response", None), "headers", {})
-            raise StatusError(max(error.status_code, 200), error.error, headers) from None
+            raise StatusError(error.status_code, error.error) from None
         except (AttributeError, TypeError) as error:
             raise ValueError("it has an unknown shape") from error
 
@@ -115,6 +120,16 @@ class OllamaModel(RemoteModel):
             "truncate": False,
             "shift": False,
         }
+
+
+async def _lines(pieces: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    rest = b""
+    async for piece in pieces:
+        *lines, rest = (rest + piece).split(b"\n")
+        for line in filter(bytes.strip, lines):
+            yield line
+    if rest.strip():
+        yield rest
 
 
 def _turns(message: Message, names: dict[str, str]) -> Iterator[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """An agent's system prompt and tools outlast the worker, and nothing of a conversation does."""
 
+import errno
 import fcntl
 import os
 import stat
@@ -8,9 +9,10 @@ from datetime import date
 import msgspec
 import pytest
 
+from loopl_actors import LocalModel
 from model_worker.engine import idle_prefill
 from model_worker.prompt import template
-from tests.worker.rig import Rig, cold, raw, request, words
+from tests.worker.rig import Rig, ask, cold, raw, request, words
 from tests.worker.toys import TEMPLATE
 
 pytestmark = pytest.mark.usefixtures("layout")
@@ -89,6 +91,27 @@ def test_a_file_that_another_worker_is_writing_is_left_alone(toy, folder):
     assert run(toy).usage.cached_tokens == 0
     os.close(lock)
     assert run(toy).usage.cached_tokens > len(SYSTEM)
+
+
+def test_it_is_read_from_a_cache_that_cannot_be_written(toy, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    run(toy)
+    for name in ("utime", "unlink", "mkdir"):
+        monkeypatch.setattr(os, name, refuse)
+    assert run(toy).usage.cached_tokens > len(SYSTEM)
+
+
+@pytest.mark.parametrize("layout", ["cpu"], indirect=True)
+def test_a_worker_that_replaces_another_starts_from_it(toy):
+    model = LocalModel(toy, context_length=1024, max_tokens=4, threads=1)
+    with model:
+        model.prepare(HINT)
+        ask(model, TURN)
+    with model:
+        other = request("other words", conversation="other", system_prompt=SYSTEM)
+        assert ask(model, other).usage.cached_tokens > len(SYSTEM)
 
 
 @pytest.mark.parametrize("layout", ["cpu"], indirect=True)
