@@ -24,3 +24,11 @@ def noise(seed, size=(64, 48)):
 
 def opened(image):
     return pillow.open(io.BytesIO(image.data))
+
+
+RED, BLUE = picture("red"), picture("blue")
+
+
+def look():
+    """Take a screenshot."""
+    return ["The screen.", BLUE]

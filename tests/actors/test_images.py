@@ -33,15 +33,9 @@ from loopl_actors.protocol import vision
 from loopl_actors.storage import images as stored_images
 from loopl_actors.testing import RecordingAgent, ScriptedModel, replay
 from tests.support.helpers import call_then_echo, results
-from tests.support.pictures import noise, picture, saved
+from tests.support.pictures import BLUE, RED, look, noise, picture, saved
 
-RED, BLUE = picture("red"), picture("blue")
 LOOK = ToolUse("look")
-
-
-def look():
-    """Take a screenshot."""
-    return ["The screen.", BLUE]
 
 
 def blind(script):

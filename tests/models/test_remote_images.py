@@ -9,8 +9,8 @@ from openai.types.responses import ResponseInputImageParam
 from loopl_actors import EventLoopError
 from loopl_actors.protocol.vision import UNSEEN
 from tests.cli.harness import loopl
-from tests.images.test_conversations import BLUE, RED, look
 from tests.support.mock_api import WIRES, Anthropic, Ollama, OpenAI, Refusal, Responses
+from tests.support.pictures import BLUE, RED, look
 
 
 def typed(kind, value):
