@@ -6,7 +6,7 @@ import base64
 import hashlib
 import io
 import os
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, cast
 
 import msgspec
 from msgspec.structs import force_setattr
@@ -21,8 +21,19 @@ MAX_FILE_BYTES, MAX_PIXELS = 64 * 2**20, 128_000_000
 MAX_EDGE, MAX_KEPT_BYTES = 1568, 2**20
 # Pillow reads more, but hands some of it to other programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
-# What may be in a file that is kept as it is. Other metadata can turn it, or tell where it is from.
-_HARMLESS = ("jfif", "dpi", "gamma", "srgb", "progressi", "aspect")
+# For each EXIF orientation, the name in Pillow's `Transpose` of what makes the picture upright.
+_ORIENTATION_TAG = 0x0112
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
+# The values that usually mean white: in fractions, and in 8, 12 and 16 bits.
+_WHITES = (1, 255, 4095, 65535)
 
 
 class Image(msgspec.Struct, frozen=True, eq=False, tag="image", omit_defaults=True):
@@ -91,28 +102,34 @@ def _digest(data: bytes) -> str:
 
 def _normalised(data: bytes) -> tuple[bytes, str, tuple[int, int]]:
     """The bytes to keep, with their media type and size. Given these, it returns them unchanged."""
-    from PIL import ImageOps, JpegImagePlugin
+    from PIL.JpegImagePlugin import JpegImageFile
 
     if len(data) > MAX_FILE_BYTES:
         raise ValueError(f"the image has more than {MAX_FILE_BYTES >> 20} MiB; scale it down")
     file = _opened(data)
-    plain = file.format in ("PNG", "JPEG") and file.mode in ("RGB", "L")
+    # Saving a JPEG again loses detail, so one that holds nothing but its picture is kept.
+    bare = (
+        isinstance(file, JpegImageFile)
+        and file.mode in ("RGB", "L")
+        and [(name, len(part)) for name, part in file.applist] == [("APP0", 14)]
+        and data.find(b"\xff\xd9") == len(data) - 2
+    )
     small = max(file.size) <= MAX_EDGE and len(data) <= MAX_KEPT_BYTES
     try:
         file.draft(None, (MAX_EDGE, MAX_EDGE))
         file.load()
-        if plain and small and all(str(key).startswith(_HARMLESS) for key in file.info):
-            return data, f"image/{str(file.format).lower()}", file.size
+        if bare and small:
+            return data, "image/jpeg", file.size
         picture = _with_8_bits(file)
         if (scale := MAX_EDGE / max(picture.size)) < 1:
             width, height = (max(round(edge * scale), 1) for edge in picture.size)
             picture = picture.resize((width, height), reducing_gap=3)
-        picture = _opaque(ImageOps.exif_transpose(picture))
+        picture = _opaque(_upright(picture, file))
     except Exception as error:  # Each of Pillow's decoders raises errors of its own.
         raise ValueError(f"the image is damaged ({error}); get or save it again") from None
     picture.info = {}
     # PNG keeps a screenshot's text sharp, and JPEG keeps a photo small.
-    lossless = not isinstance(file, JpegImagePlugin.JpegImageFile)
+    lossless = not isinstance(file, JpegImageFile)
     for kind, quality in [("png", 0)] * lossless + [("jpeg", q) for q in (90, 70, 40, 15)]:
         picture.save(saved := io.BytesIO(), kind, quality=quality)
         if saved.tell() <= MAX_KEPT_BYTES:
@@ -129,7 +146,7 @@ def _opened(data: bytes) -> ImageFile:
         file = pillow.open(io.BytesIO(data), formats=FORMATS)
     except (pillow.DecompressionBombError, pillow.DecompressionBombWarning):
         raise too_large from None
-    except (OSError, ValueError):
+    except Exception:
         raise ValueError(
             f"this is not an image in one of the formats {', '.join(FORMATS)}; convert it first"
         ) from None
@@ -142,10 +159,22 @@ def _with_8_bits(picture: Picture) -> Picture:
     if picture.mode.startswith(("I", "F")):
         # A plain conversion would make every value above 255 white.
         picture = picture.convert("F")
-        scale = 255 / (picture.getextrema()[1] or 1)  # type: ignore[operator]
+        brightest = cast(float, picture.getextrema()[1])
+        scale = 255 / next((white for white in _WHITES if white >= brightest), brightest)
         picture = picture.point(lambda value: value * scale)
     mode = "RGBA" if picture.has_transparency_data else "RGB"
-    return picture if picture.mode == mode else picture.convert(mode)
+    return picture.convert(mode)
+
+
+def _upright(picture: Picture, file: ImageFile) -> Picture:
+    """Pillow's `exif_transpose` writes all the other tags back, and fails if one is faulty."""
+    from PIL.Image import Transpose
+
+    try:
+        turn = _TURNS[file.getexif()[_ORIENTATION_TAG]]
+    except Exception:  # There is no orientation, or none that can be read.
+        return picture
+    return picture.transpose(Transpose[turn])
 
 
 def _opaque(picture: Picture) -> Picture:

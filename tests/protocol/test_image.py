@@ -1,5 +1,6 @@
 """Pictures as people have them become upright, opaque and small, or are refused."""
 
+import io
 import struct
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import zlib
 
 import pytest
 from msgspec.structs import replace
-from PIL import Image as pillow
+from PIL import Image as pillow, ImageOps
 
 from loopl_actors import Image, Prompt
 from loopl_actors.protocol.image import FORMATS, MAX_EDGE, MAX_KEPT_BYTES
@@ -56,6 +57,51 @@ def test_cmyk_and_16_bits_keep_their_tones():
     assert near(opened(Image(saved(deep))).getpixel((4, 4)), (127,) * 3)
 
 
+@pytest.mark.parametrize(
+    ("mode", "value"), [("I;16", 16_384), ("I;16B", 16_384), ("I;16", 1024), ("I", 64), ("F", 0.25)]
+)
+def test_a_dark_picture_of_many_bits_stays_dark(mode, value):
+    image = Image(saved(pillow.new(mode, (8, 8), value), "tiff"))
+    assert near(opened(image).getpixel((4, 4)), (64,) * 3)
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "png", "webp"])
+def test_a_photo_with_faulty_metadata_is_taken(kind):
+    turned, text_for_a_number = (274, 3, 1, b"\6"), (282, 2, 3, b"72")
+    tags = b"".join(struct.pack("<HHI4s", *tag) for tag in (turned, text_for_a_number))
+    for exif, size in [(b"II*\0\x08\0\0\0\2\0" + tags + bytes(4), (4, 8)), (b"junk" * 3, (8, 4))]:
+        image = Image(saved(noise(1, (8, 4)), kind, exif=b"Exif\0\0" + exif))
+        assert (image.width, image.height) == size
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_each_orientation_is_turned_as_pillow_does(orientation):
+    (exif := pillow.Exif())[0x0112] = orientation
+    data = saved(noise(1, (8, 4)), exif=exif)
+    upright = ImageOps.exif_transpose(pillow.open(io.BytesIO(data)))
+    assert opened(Image(data)).tobytes() == upright.tobytes()
+
+
+def test_what_is_hidden_in_a_file_is_dropped():
+    """An editor that crops in place leaves the rest of the original behind the new end."""
+    png, jpeg, hidden = saved(noise(1)), saved(noise(1), "jpeg"), b"hidden"
+    chunk = b"\0\0\0\6caBX" + hidden + struct.pack(">I", zlib.crc32(b"caBX" + hidden))
+    for data in (
+        png + hidden + png[-12:],
+        png[:33] + chunk + png[33:],
+        jpeg + hidden + jpeg[-2:],
+        jpeg[:2] + b"\xff\xeb\0\x08" + hidden + jpeg[2:],
+    ):
+        assert hidden not in Image(data).data
+
+
+def test_an_animation_gives_its_first_frame():
+    first, second = (pillow.new("RGB", (8, 8), colour) for colour in ("red", "blue"))
+    for kind in ("gif", "png", "webp"):
+        shown = opened(Image(saved(first, kind, save_all=True, append_images=[second])))
+        assert near(shown.getpixel((4, 4)), (255, 0, 0)) and shown.n_frames == 1
+
+
 def test_a_large_picture_is_scaled_down():
     photo = Image(saved(pillow.new("RGB", (4032, 3024), "green"), "jpeg"))
     assert (photo.width, photo.height) == (MAX_EDGE, 1176)
@@ -79,10 +125,11 @@ def claiming(width, height):
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 5 5\n", "not an image"),
         (saved(noise(1))[:-2000], "damaged"),
         (saved(noise(1), "jpeg")[:-500], "damaged"),
+        (saved(noise(1), "avif").replace(b"pitm", b"none"), "not an image"),
         (claiming(12_000, 12_000), "pixels; scale it down"),
         (claiming(10**6, 10**6), "pixels; scale it down"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_is_no_usable_image_is_refused_by_name(tmp_path, data, words):
     (path := tmp_path / "plan.png").write_bytes(data)
