@@ -97,6 +97,9 @@ class _SpanRecorder:
             # This context is the call's own copy, so there is nothing to restore.
             attach(self._otel.set_span_in_context(run.calls[use.id]))
 
+    # It denies no call, so `recall` and `memory` go on offering matches.
+    vars(begin_call)["only_observes"] = True
+
     def tell(self, event: events.Event) -> None:
         with self._guarded():
             key = event.conversation, event.run_id

@@ -18,6 +18,7 @@ from loopl_actors import (
     ToolUse,
     Usage,
     events,
+    memory,
     sub_agent,
     tool,
 )
@@ -188,3 +189,10 @@ def test_a_broken_processor_fails_no_run(spans):
     spans.on_start = lambda *args, **kwargs: 1 / 0
     with spans.agent(ScriptedModel(["done"])) as agent:
         assert agent("go").text == "done"
+
+
+def test_tracing_does_not_turn_offers_off():
+    model = ScriptedModel([ToolUse("keep_note", {"text": "The code is 4821."}), "Kept.", "4821"])
+    with Spans().agent(model, tools=memory("ana")) as agent:
+        agent("Keep it.", conversation="first")
+        assert agent("What is the code?").messages[1].is_offer

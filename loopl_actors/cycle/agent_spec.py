@@ -6,7 +6,13 @@ import msgspec
 
 from loopl_actors.protocol.config import AgentConfig, Budget, LoopDetector, Window
 from loopl_actors.protocol.content import Message, ToolSpec
-from loopl_actors.protocol.hooks import Hook, HookEvent
+from loopl_actors.protocol.hooks import (
+    BeforeModelCallEvent,
+    BeforeToolCallEvent,
+    BeforeToolsEvent,
+    Hook,
+    HookEvent,
+)
 from loopl_actors.protocol.model import DEFAULT_MODEL
 from loopl_actors.protocol.records import RunSpec, TokenEstimate
 from loopl_actors.protocol.tool import SubAgent, Tool
@@ -77,6 +83,15 @@ def too_many(agent: AgentSpec, model: ModelSpec, tools_size: int) -> bool:
     return agent.config.tool_search and tools_size > most
 
 
+def _may_offer(agent: AgentSpec) -> bool:
+    """An offer is not a call, so it would go round a hook that denies calls or redacts results."""
+    if agent.config.offer_matches is not None:
+        return agent.config.offer_matches
+    guarding = BeforeModelCallEvent, BeforeToolsEvent, BeforeToolCallEvent
+    hooks = (hook for event in guarding for hook in agent.hooks.get(event, ()))
+    return all(getattr(hook, "only_observes", False) for hook in hooks)
+
+
 def config_for(agent: AgentSpec, spec: RunSpec) -> RunConfig:
     """The agent's settings, or its sub-agent's, with the prompt's own in their place."""
     tools, system_prompt = agent.tools, agent.system_prompt
@@ -109,5 +124,5 @@ def config_for(agent: AgentSpec, spec: RunSpec) -> RunConfig:
         len(msgspec.json.encode((system_prompt, spec.output_schema))) + 1 + shown,
         tools_size,
         agent,
-        offering if agent.config.offer_matches else (),
+        offering if _may_offer(agent) else (),
     )

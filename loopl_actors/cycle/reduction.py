@@ -12,6 +12,7 @@ from loopl_actors.protocol.config import Window
 from loopl_actors.protocol.content import Message, history_fault
 from loopl_actors.protocol.errors import ContextWindowOverflowError
 from loopl_actors.protocol.events import ContextReduced
+from loopl_actors.protocol.hooks import BeforeModelCallEvent
 
 # After an overflow the estimate is known to be wrong, so the limit is set from the window itself.
 AFTER_OVERFLOW = 0.7
@@ -37,6 +38,7 @@ def window_of(ctx: StepContext, limit: int) -> Window:
         ctx.run.error is not None,
         conversation.id,
         ctx.model.context_length,
+        hooked=BeforeModelCallEvent in ctx.run.config.hooks,
     )
 
 

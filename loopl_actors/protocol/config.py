@@ -113,7 +113,7 @@ class Window(msgspec.Struct, frozen=True):
 
     `task` holds the indexes of the latest prompt and its steering, which must be kept.
     `overflowed` is true when the model has refused the window, so that it must shrink.
-    `timeout` is how long the manager may take.
+    `timeout` is how long the manager may take. `hooked` is true when a hook sees each request.
 
     `model` is the supervisor's, for a manager that writes summaries. `guard(model)` gives a model
     whose requests pass the run's hooks and budget, as those of `model` do. Both stream as async
@@ -131,6 +131,7 @@ class Window(msgspec.Struct, frozen=True):
     timeout: float | None = None
     guard: Callable[[Model], Model] = lambda model: model
     unguarded: Model | None = None
+    hooked: bool = False
 
 
 class ConversationManager(Protocol):
@@ -145,7 +146,7 @@ class AgentConfig(Settings, frozen=True, kw_only=True):
     loop_detector: LoopDetector | None = LoopDetector()
     retry: Retry = Retry()
     conversation_manager: ConversationManager | None = None
-    offer_matches: bool = True
+    offer_matches: bool | None = None
     tool_executor: Literal["concurrent", "sequential"] = "concurrent"
     tool_search: bool = True
     tool_timeout: float | None = 300
@@ -163,7 +164,7 @@ class AgentConfig(Settings, frozen=True, kw_only=True):
             "budget": Budget,
             "loop_detector": LoopDetector | None,
             "retry": Retry,
-            "offer_matches": bool,
+            "offer_matches": bool | None,
             "tool_search": bool,
             "approval_timeout": int | float,
             "limits": Limits,

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 
 from loopl_actors.protocol import search
-from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolUse
+from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolUse, printable
 from loopl_actors.protocol.queries import ReadWindow
 from loopl_actors.protocol.search import Match, Passage
 from loopl_actors.protocol.tool import ToolContext
@@ -21,7 +21,7 @@ NEAR_BEST, FEW = 0.7, 10
 
 def quoted(text: str) -> str:
     """One line of JSON, so that old text cannot pose as the user's or as another match."""
-    return json.dumps(text.strip(), ensure_ascii=False)
+    return printable(json.dumps(text.strip(), ensure_ascii=False))
 
 
 class Shown:
@@ -71,7 +71,8 @@ def _search(query: str, prompt: str, ctx: ToolContext) -> list[Match]:
 def _lines(matches: Iterable[Match], with_ids: bool) -> list[str]:
     def line(passage: Passage) -> str:
         place = f" (id={quoted(passage.source)}, start={passage.start})" if with_ids else ""
-        return f"{passage.label}{place}: {quoted(passage.text)}"
+        # A label may hold a tool's name that the model made up.
+        return f"{quoted(passage.label)[1:-1]}{place}: {quoted(passage.text)}"
 
     return [line(m.passage) + (f"\n{line(m.reply)}" if m.reply else "") for m in matches]
 

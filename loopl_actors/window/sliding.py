@@ -78,12 +78,13 @@ class SlidingWindowConversationManager:
         used = tokens(kept)
         goal = min(max(window.limit * TARGET, used + window.limit * OLDER), window.limit)
         older = [turn for turn in reversed(turns) if turn[0] not in kept]
-        if self.mask_results:
+        # A hook that redacts results would not recognise the part of a secret that a mask leaves.
+        if self.mask_results and not window.hooked:
             older = [turn for turn in older if turn[0] not in offers]
             # The results of the task at hand are not old, while they take half of the room at most.
             recent = _fitting(own[::-1], tokens, (goal - used) / 2)
             for index in itertools.chain(*older[len(recent) :]):
-                messages[index] = _masked(messages[index])
+                messages[index] = min(messages[index], _masked(messages[index]), key=window.tokens)
         kept.update(*(fitting := _fitting(older, tokens, goal - used)))
         if len(fitting) == len(older):
             # Nothing is dropped, so the newest of the masked results may fit whole after all.

@@ -2,7 +2,7 @@
 
 import pytest
 
-from loopl_actors import Agent, Prompt, hook, memory
+from loopl_actors import Agent, AgentConfig, Prompt, hook, hooks, memory
 from loopl_actors.hooks import AfterToolCallEvent
 from tests.support.lookups import call, obedient, offers, on_disk
 
@@ -28,6 +28,26 @@ def test_a_note_is_kept_found_offered_and_dropped(store):
         call(agent, "keep_note", "c", ANA, text="Ana sings.")
         assert call(agent, "find_notes", "c", ANA) == 'note_3: "Ana sings."\nnote_2: "Ana cycles."'
         assert "1 to 1000" in call(agent, "keep_note", "c", ANA, text="x" * 1001)
+
+
+@pytest.mark.parametrize("insisted", [None, True])
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [
+        (hooks.BeforeToolCallEvent, "cancel_tool", True),
+        (hooks.BeforeToolCallEvent, "needs_approval", True),
+        (hooks.BeforeToolsEvent, "cancel", True),
+        (hooks.BeforeModelCallEvent, "tools", []),
+    ],
+)
+def test_an_offer_does_not_go_round_a_hook_that_denies_the_tool(
+    store, kind, field, value, insisted
+):
+    with noting(store) as agent:
+        call(agent, "keep_note", "first", ANA, text="The code is 4821.")
+    deny = hook(kind)(lambda event: setattr(event, field, value))
+    with noting(store, hooks=[deny], config=AgentConfig(offer_matches=insisted)) as agent:
+        assert bool(offers(agent("What is the code?", context=ANA).messages)) == bool(insisted)
 
 
 @pytest.mark.parametrize("context", [None, {}, {"user": None}, {"user": ""}])

@@ -16,6 +16,8 @@ from loopl_actors import (
     Usage,
     calculator,
     events,
+    hook,
+    hooks,
     tool,
     trim_history,
 )
@@ -165,6 +167,18 @@ def test_a_cut_masks_old_results_before_it_drops_turns():
     assert [m.text for m in window] == [m.text for m in history] and len(window) > 20
     assert ["left out" in r.content for r in results(window)] == [True] * 6 + [False]
     assert {result.content for result in results(history)} == {"x" * 1500}
+
+
+@pytest.mark.parametrize("manager", [None, SlidingWindowConversationManager()])
+def test_masking_leaves_no_part_of_a_secret_for_a_hook_to_miss(manager):
+    seen = set()
+
+    @hook(hooks.BeforeModelCallEvent)
+    def redact(event):
+        seen.update(result.content for result in results(event.messages))
+
+    read_pages(20, hooks=[redact], config=AgentConfig(conversation_manager=manager))
+    assert seen == {"x" * 1500}
 
 
 def test_a_manager_that_does_not_mask_drops_turns():

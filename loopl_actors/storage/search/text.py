@@ -12,7 +12,10 @@ from collections.abc import Callable, Iterator
 
 PASSAGE_CHARS = 320
 # A passage ends at the last of these that leaves it a third full: a line, a sentence or a word.
-_ENDS = [re.compile(rf"(?s).{{{PASSAGE_CHARS // 3},}}{end}") for end in (r"\n", r"[.。]\s", r"\W")]
+_ENDS = [
+    re.compile(rf"(?s).{{{PASSAGE_CHARS // 3},}}{end}") for end in (r"\n", r"[.。]\s", r"[^\w\\]")
+]
+_JSON_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|[\\nrt])")
 STEM_CHARS = 5
 _ENDING = re.compile(r"(?<=...)(ing|e[dr]?|y|ie)?s?$")
 MAX_QUERY_WORDS = 24
@@ -69,8 +72,13 @@ def stem(word: str) -> str:
 
 
 def forms(text: str) -> set[str]:
-    """All that a text can be found by: its words and their stems."""
+    """All that a text can be found by: its words and their stems.
+
+    Arguments and many results are JSON, so a text with a backslash is also read as that.
+    """
     found = set(words(text))
+    if "\\" in text:
+        found.update(words(_JSON_ESCAPE.sub(lambda one: chr(int(one[1] or "20", 16)), text)))
     return found.union(map(stem, found))
 
 
