@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from loopl_actors.cycle import images, inputs, tool_call
+from loopl_actors.cycle import inputs, tool_call
 from loopl_actors.cycle.effects import Start, StartTimer
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.cycle.tool_call import CallContext, Outcome
@@ -45,12 +45,13 @@ def stop_waiting(call: CallContext, message: inputs.Interrupt) -> Outcome:
 def keep(ctx: StepContext, command: Deliver) -> int | None:
     """Store a result with its call, if that is still open, and return the call's index.
 
-    The supervisor's inbox has made the result a `ToolResult`.
+    The supervisor's inbox has made the result a `ToolResult`. Its images stay in the call until
+    hooks have passed them.
     """
     calls = ctx.conversation.calls
     for index, call in enumerate(calls):
         if call.use.id == command.tool_use_id and _takes_result(call, ctx.now):
-            limits, result = ctx.config.limits, images.store_result(ctx.writes, command.result)
+            limits, result = ctx.config.limits, command.result
             most = max(limits.max_stored_result_chars, limits.max_result_chars)
             result = replace(result, content=clip(result.content, most))
             calls[index] = call = replace(call, delivered=result)

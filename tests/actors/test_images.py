@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from loopl_actors import (
     Agent,
     AgentConfig,
+    Deferred,
     EventLoopError,
     FallbackModel,
     Image,
@@ -195,6 +196,24 @@ def test_what_hooks_take_out_is_not_kept(start, store):
     agent("Look.", images=[RED])
     assert shown(model.requests[-1]) == [green.data, grey.data]
     assert stored(store) == {green.id, grey.id}
+
+
+def test_a_hook_sees_a_delivered_image_and_can_keep_it_out(start, store, inbox):
+    def render() -> Deferred:
+        """Draw it later."""
+        return Deferred(timeout=600)
+
+    @hook(hooks.AfterToolCallEvent)
+    def only_blue(event):
+        kept = [image for image in event.result.images if image.data == BLUE.data]
+        event.result = replace(event.result, images=kept)
+
+    model = ScriptedModel([ToolUse("render"), "Seen."])
+    agent = start(model, tools=[render], hooks=[only_blue], store=store)
+    agent.supervisor.tell(Prompt("Draw.", reply_to=inbox))
+    agent.deliver(inbox.take(events.ResultNeeded).tool_use.id, [RED, BLUE])
+    inbox.take(events.Finished)
+    assert stored(store) == {BLUE.id} and shown(model.requests[-1]) == [BLUE.data]
 
 
 def test_a_cycle_reads_only_the_images_that_it_sends(start, store, monkeypatch):
