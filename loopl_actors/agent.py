@@ -136,7 +136,8 @@ class Agent:
             # A process that is told to exit leaves its runs for its shutdown to suspend.
             if not (mailbox.ended or _is_exiting(error)):
                 with contextlib.suppress(RefusedError):
-                    self._send(Leave(prompt.conversation, prompt.run_id, mailbox))
+                    passes_on = prompt.reply_to is not None
+                    self._send(Leave(prompt.conversation, prompt.run_id, mailbox, passes_on))
             raise
         if isinstance(mailbox.ended, ForceStop):
             raise mailbox.ended.error

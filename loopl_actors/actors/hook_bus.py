@@ -61,7 +61,7 @@ class HookTimes:
             self._since_stop[id(hook)] += math.inf if timed_out else seconds
 
 
-class TimedHooks(RunHooks, frozen=True):
+class TimedHooks(RunHooks, frozen=True, kw_only=True):
     """A `RunHooks`, with what its run's hooks have cost so far."""
 
     times: HookTimes
@@ -131,7 +131,7 @@ class HookChain:
 
     def start(self) -> None:
         message = self._message
-        if message.times.stopping and isinstance(message.event, BeforeToolCallEvent):
+        if message.times.stopping and message.skip_if_stopping:
             self._done(HooksDone(message.job, message.event, skipped=True))
         else:
             self._next()

@@ -89,9 +89,13 @@ def ask_store(owner: Owner, message: Query[object]) -> object:
 
 
 class Leave(Stop, frozen=True):
-    """The `listener` has gone. That stops its run if it started it and nobody else follows it."""
+    """The `listener` has gone. That stops its run if it started it and nobody else follows it.
+
+    It is still sent the run's events only if it `passes_on` those to another recipient.
+    """
 
     listener: Recipient | None = None
+    passes_on: bool = False
 
 
 class SuspendChild(Command, frozen=True):

@@ -64,6 +64,7 @@ class RunHooks(Start, frozen=True):
     hooks: tuple[Hook, ...]
     event: HookEvent
     tools: Mapping[str, Tool]
+    skip_if_stopping: bool = False
 
 
 class RunTool(Start, frozen=True):

@@ -5,12 +5,10 @@ import math
 from msgspec.structs import replace
 
 from loopl_actors.protocol.records import StoredSchedule
-from loopl_actors.protocol.times import iso
+from loopl_actors.protocol.times import TOLERANCE_S, iso
 
 # A tick that is later than this, or than half of its interval, counts as missed.
 GRACE_S = 60
-# A clock may round a timer's time down by this much.
-TOLERANCE_S = 1e-6
 
 
 def first(new: StoredSchedule, old: StoredSchedule | None, now: float) -> StoredSchedule:

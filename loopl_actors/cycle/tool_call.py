@@ -99,8 +99,10 @@ def denied(why: bool | str) -> str:
 
 
 def on_refuse(call: CallContext, message: inputs.Refuse) -> Outcome:
+    """A delivered result is kept however the run ends, so it must still pass the hooks."""
     if call.has_run:
-        return call.refuse(not_awaited(call.ctx)) if call.ctx.ending else "its turn"
+        gives_up = call.ctx.ending and not call.record.delivered
+        return call.refuse(not_awaited(call.ctx)) if gives_up else "its turn"
     return call.refuse(INTERRUPTED if call.record.child else message.why)
 
 
@@ -111,7 +113,8 @@ def before(call: CallContext) -> Start:
         written = ctx.conversation.window[-1].tool_uses[call.index]
         use = replace(written, input=call.record.corrected)
         call.update(rechecked=True)
-    return ctx.hooks(hooks.BeforeToolCallEvent(use, tool_search.tool_for(ctx, use.name)))
+    job = ctx.hooks(hooks.BeforeToolCallEvent(use, tool_search.tool_for(ctx, use.name)))
+    return job if call.record.delivered else replace(job, skip_if_stopping=True)
 
 
 def on_before(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEvent]) -> Outcome:
@@ -183,7 +186,7 @@ def ask(call: CallContext) -> Outcome | Start:
     ctx, record, spec = call.ctx, call.record, call.ctx.run.spec
     if record.allowed is not None:
         return _obey(call)
-    deadline = ctx.now + ctx.config.approval_timeout
+    deadline = ctx.now + float(ctx.config.approval_timeout)
     approval = record.approval or events.ApprovalNeeded(ctx.new_job(), record.use, deadline)
     ctx.emit(approval := replace(approval, sub_agent=spec.sub_agent, context=spec.context))
     call.update(approval=approval)
@@ -247,12 +250,15 @@ def on_done(call: CallContext, message: inputs.ToolDone) -> Outcome:
     call.update(child=None, spent=message.spent, result=result, changes=message.changes)
     if delivered := call.record.delivered:
         if message.failed or message.deferred_s:
-            return call.take_delivered()
-        both = f"{result.content}\n\nAlso delivered for this call: {delivered.marked}"
-        call.update(
-            result=replace(result, content=both, images=(*result.images, *delivered.images))
-        )
-    elif message.deferred_s and not message.failed:
+            call.update(result=delivered)
+        else:
+            both = f"{result.content}\n\nAlso delivered for this call: {delivered.marked}"
+            shown = (*result.images, *delivered.images)
+            call.update(result=replace(result, content=both, images=shown))
+        # The store has this result already, so the state must not wait for the After hooks.
+        _keep_changes(call)
+        return "returned"
+    if message.deferred_s and not message.failed:
         return _defer(call, message.deferred_s)
     call.exception = message.error
     return "returned"
@@ -260,13 +266,10 @@ def on_done(call: CallContext, message: inputs.ToolDone) -> Outcome:
 
 def _defer(call: CallContext, seconds: float) -> Outcome:
     """The call's changes to the state are committed with its wait, for other calls to see."""
-    ctx, spec, returned = call.ctx, call.ctx.run.spec, call.record.result
-    if call.record.changes:
-        _keep_changes(call)
-        call.update(changes=())
-    if call.record.result is not returned:
+    if not _keep_changes(call):
         return "returned"
-    needed = events.ResultNeeded(call.record.use, ctx.now + seconds, spec.sub_agent, spec.context)
+    spec, deadline = call.ctx.run.spec, call.ctx.now + float(seconds)
+    needed = events.ResultNeeded(call.record.use, deadline, spec.sub_agent, spec.context)
     call.update(deferral=needed, result=None)
     call.expect_result()
     return "deferred"
@@ -340,10 +343,13 @@ def on_after(call: CallContext, done: inputs.HooksDone[hooks.AfterToolCallEvent]
     return "done"
 
 
-def _keep_changes(call: CallContext) -> None:
-    """Put the call's changes to the state in this step's commit, or fail it if they are refused."""
+def _keep_changes(call: CallContext) -> bool:
+    """Put the call's changes to the state in this step's commit, or fail it and return False."""
     conversation, record = call.ctx.conversation, call.record
+    if not record.changes:
+        return True
     assert record.result is not None
+    call.update(changes=())
     most = call.ctx.config.limits.max_state_bytes
     try:
         conversation.tool_state = state = tool_state.applied(
@@ -351,8 +357,9 @@ def _keep_changes(call: CallContext) -> None:
         )
     except ValueError as error:
         call.fail(tool_state.not_kept(error, record.result.content))
-    else:
-        call.ctx.writes.append(SaveToolState(state))
+        return False
+    call.ctx.writes.append(SaveToolState(state))
+    return True
 
 
 def _correction(record: Call) -> str:
@@ -367,8 +374,7 @@ def _correction(record: Call) -> str:
 
 
 def finish(call: CallContext) -> None:
-    if call.record.changes:
-        _keep_changes(call)
+    _keep_changes(call)
     ctx, record = call.ctx, call.record
     assert record.result is not None
     if record.spent:

@@ -16,7 +16,7 @@ from loopl_actors.protocol.hooks import Hook
 from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import Priority
 from loopl_actors.protocol.times import Cursor, seconds
-from loopl_actors.protocol.timing import Missed, Timing, check_interval, plain_cron, zone_name
+from loopl_actors.protocol.timing import Missed, Timing, interval, plain_cron, zone_name
 from loopl_actors.protocol.tool import Tool
 
 MAX_NAME_CHARS = 1000
@@ -39,6 +39,8 @@ class Command(msgspec.Struct, frozen=True):
                     f"{field} must be text of 1 to {MAX_NAME_CHARS} printable characters, "
                     f"not {name!r:.60}"
                 )
+            if name is not None:
+                force_setattr(self, field, str.__str__(name))  # A subclass could not be stored.
         reply_to = getattr(self, "reply_to", None)
         wanted = reply_to is not None or "reply_to" in _required(type(self))
         if wanted and not hasattr(reply_to, "tell"):
@@ -91,7 +93,6 @@ class Prompt(Command, RunOptions, frozen=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         _check_prompt(self)
-        self._check(conversation=str, run_id=str)
 
 
 class _ScheduleOptions(RunOptions, frozen=True, kw_only=True):
@@ -144,9 +145,7 @@ class Schedule(Command, _ScheduleOptions, frozen=True):
         elif self.at is not None:
             force_setattr(self, "at", seconds(self.at, "at"))
         else:
-            if isinstance(self.every, timedelta):
-                force_setattr(self, "every", self.every.total_seconds())
-            check_interval(self.every)
+            force_setattr(self, "every", interval(self.every))
 
     @property
     def timing(self) -> Timing:
@@ -203,7 +202,7 @@ class Decide(Command, frozen=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check(approval_id=str, allow=bool, reason=str, arguments=dict[str, Any] | None)
+        self._check(allow=bool, reason=str, arguments=dict[str, Any] | None)
         if self.arguments is not None and not self.allow:
             raise ValueError("a denied call does not run, so it takes no arguments; give a reason")
 

@@ -33,7 +33,7 @@ def clean(text: str) -> str:
     if not isinstance(text, str):
         raise TypeError(f"expected text, not {type(text).__name__}")
     if text.isascii():
-        return text
+        return str.__str__(text)  # A subclass could not be stored.
     return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
 
 

@@ -5,6 +5,8 @@ from datetime import UTC, datetime
 from typing import NamedTuple, Self
 
 LATEST = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
+# A clock may round the time of a timer down by this much.
+TOLERANCE_S = 1e-6
 
 
 def seconds(moment: datetime | float, name: str) -> float:
@@ -20,7 +22,7 @@ def seconds(moment: datetime | float, name: str) -> float:
         raise TypeError(f"{name} must be a datetime or seconds since the epoch, not {moment!r:.60}")
     if not 0 <= moment <= LATEST:
         raise ValueError(f"{name} is {moment!r:.60}, which is no date; count in seconds")
-    return moment
+    return float(moment)
 
 
 def iso(moment: float) -> str:

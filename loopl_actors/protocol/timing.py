@@ -2,7 +2,7 @@
 
 import difflib
 import math
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, Literal
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -34,11 +34,15 @@ class Timing(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.at if self.at is not None and self.at > moment else math.inf
 
 
-def check_interval(every: Any) -> None:
+def interval(every: Any) -> float:
+    """A schedule's `every` in seconds."""
+    if isinstance(every, timedelta):
+        every = every.total_seconds()
     if isinstance(every, bool) or not isinstance(every, int | float):
         raise TypeError(f"every must be a number of seconds or a timedelta, not {every!r:.60}")
     if not SHORTEST_S <= every <= LONGEST_S:
         raise ValueError(f"every must be from {SHORTEST_S} seconds to a century, not {every!r:.60}")
+    return float(every)
 
 
 def plain_cron(cron: Any) -> str:

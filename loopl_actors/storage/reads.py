@@ -214,7 +214,7 @@ def orphans(query: queries.FindOrphans, db: Connection) -> tuple[str, ...]:
 def conversations(query: queries.FindConversations, db: Connection) -> tuple[ConversationInfo, ...]:
     # Whoever erases the idle conversations would otherwise erase their schedules too.
     unscheduled = """AND NOT EXISTS (SELECT 1 FROM waits
-        WHERE conversation = conversations.id AND kind = 'schedule')"""
+        WHERE conversation = conversations.id AND deadline IS NOT NULL AND kind = 'schedule')"""
     sql = f"""WITH RECURSIVE aged(name, changed) AS (
             SELECT id, updated FROM conversations WHERE updated <= ?
             {unscheduled if query.unchanged_since < math.inf else ""}

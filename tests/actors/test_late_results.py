@@ -5,6 +5,7 @@ import contextlib
 import sqlite3
 
 import pytest
+from msgspec.structs import replace
 
 from loopl_actors import (
     Decide,
@@ -116,6 +117,80 @@ def test_a_result_outlasts_a_restart_during_its_tool(start, store, inbox, hang, 
         assert agent.deliver(call, "red", error=True) == "applied"
     result = first_result(agent.resume()[0])
     assert (result.content, result.status) == ("red", "error")
+
+
+@pytest.mark.parametrize("text", ["call build", DELEGATED])
+@pytest.mark.parametrize("how", ["stop", "replace", "a hook fails"])
+def test_an_applied_result_is_kept_though_its_suspended_run_is_ended(
+    start, store, inbox, text, how
+):
+    seen = []
+
+    @hook(hooks.BeforeToolCallEvent, hooks.AfterToolCallEvent)
+    def redact(event):
+        if event.tool_use.name == "build":
+            seen.append(type(event).__name__[:-13])
+            if isinstance(event, hooks.AfterToolCallEvent):
+                event.result = replace(event.result, content=event.result.content[:5])
+
+    with start(tools=TOOLS, store=store) as agent:
+        needed = wait_for(events.ResultNeeded, agent, inbox, text)
+    agent = start(tools=TOOLS, hooks=[redact], store=store)
+    assert agent.deliver(needed.tool_use_id, "green, and a secret") == "applied"
+    agent.subscribe(subscriber := Inbox(), "default")
+    if how == "a hook fails":
+        agent.hooks.add(hook(hooks.BeforeToolsEvent)(lambda event: 1 / 0))
+        agent.resume(wait=False)
+    else:
+        agent.stop() if how == "stop" else agent("Something else.", if_busy="replace")
+    assert subscriber.result().outcome != "answered"
+    results = [
+        each for message in agent.history(needed.conversation) for each in message.tool_results
+    ]
+    assert [each.content for each in results] == ["green"] and seen == ["Before", "After"]
+
+
+def test_an_early_result_is_never_stored_without_the_state(start, store, hang):
+    def quick(ctx: ToolContext):
+        """Be answered at once."""
+        ctx.state["builds"] = 1
+        agent.deliver(ctx.tool_use_id, "early")
+        return Deferred()
+
+    agent = start(tools=[quick], hooks=[hook(hooks.AfterToolCallEvent)(hang)], store=store)
+    agent.supervisor.tell(Prompt("call quick"))
+    hang.reached()
+    agent.shutdown()
+    agent = start(tools=[quick], store=store)
+    assert (agent.resume()[0].text, agent.state()) == ("early", {"builds": 1})
+
+
+def test_subclasses_of_text_and_numbers_are_stored_as_plain_values(start, inbox):
+    """Such as Django's SafeString and NumPy's float64, which the store's encoder does not take."""
+    text, number = type("Text", (str,), {}), type("Number", (float,), {"__radd__": lambda a, b: a})
+
+    def slow() -> Deferred:
+        """Take a while."""
+        return Deferred(number(4e9))
+
+    agent = start(tools=[slow, refund])
+    needed = wait_for(events.ResultNeeded, agent, inbox, "call slow")
+    assert agent.deliver(text(needed.tool_use_id), text("done")) == "applied"
+    assert inbox.result().text == "done"
+    asked = wait_for(events.ApprovalNeeded, agent, inbox, 'call refund {"euros": 5}')
+    assert agent.decide(asked.approval_id, True, by=text("ana")) == "applied"
+    assert inbox.result().outcome == "answered" and agent.decisions()[0].by == "ana"
+    for timing in {"every": number(60)}, {"at": number(4e9)}:
+        agent.schedule("Hello.", conversation=text("ops"), schedule_id=text("hello"), **timing)
+    assert [each.schedule_id for each in agent.schedules(text("ops"))] == ["hello"]
+
+
+@pytest.mark.parametrize("timeout", [10**18, 1e300])
+def test_a_result_may_be_awaited_for_ever(start, inbox, timeout):
+    agent = start(tools=[tool(lambda: Deferred(timeout), name="build")])
+    needed = wait_for(events.ResultNeeded, agent, inbox)
+    until_parked(agent)
+    assert agent.deliver(needed.tool_use_id, "done") == "applied" and inbox.result().text == "done"
 
 
 def test_a_result_that_cannot_be_stored_is_not_applied(start, inbox, monkeypatch):

@@ -1,6 +1,7 @@
 """A run that only waits leaves memory, and neither its sender nor its hooks can tell."""
 
 import contextvars
+import gc
 from collections import Counter
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from loopl_actors import (
     AgentConfig,
     Budget,
+    GetMessages,
     Prompt,
     Resume,
     Runs,
@@ -19,6 +21,8 @@ from loopl_actors import (
     tool,
 )
 from loopl_actors.actors.conversation import resuming
+from loopl_actors.mailbox import Mailbox
+from loopl_actors.protocol.queries import Load
 from loopl_actors.protocol.records import SetParked
 from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing import VirtualClock
@@ -125,6 +129,49 @@ def test_its_deadlines_still_come(agent, inbox, text, budget, seconds, words):
     agent.clock.advance(seconds)
     result = inbox.result()
     assert words in result.text + result.summary and result.metrics.wall_time_s == seconds
+
+
+def test_deadlines_still_come_after_a_command_has_raced_one(agent, inbox, monkeypatch, hang):
+    read = SQLiteStore.read
+
+    def slow_to_load(store, query):
+        if isinstance(query, Load):
+            hang()
+        return read(store, query)
+
+    ask(agent, inbox, budget=Budget(max_wall_time=5))
+    monkeypatch.setattr(SQLiteStore, "read", slow_to_load)
+    agent.supervisor.tell(GetMessages())
+    hang.reached()
+    agent.clock.advance(5)
+    agent.status()
+    hang.release()
+    assert inbox.result().reason == "budget"
+
+    ask(agent, inbox)
+    agent.clock.advance(AgentConfig().approval_timeout)
+    assert "Nobody approved it in time" in inbox.result().text
+
+
+def test_followers_that_have_left_are_not_kept(agent, inbox):
+    def follow(**options):
+        stream = agent.stream("call deploy", run_id=asked.run_id, **options)
+        next(stream)
+        stream.close()
+
+    def mailboxes():
+        until_parked(agent)
+        gc.collect()
+        return sum(type(each) is Mailbox for each in gc.get_objects())
+
+    asked = ask(agent, inbox)
+    follow(reply_to=(also := Inbox()))
+    before = mailboxes()
+    for _ in range(20):
+        follow()
+    assert mailboxes() < before + 5
+    agent.decide(asked.approval_id, True)
+    assert inbox.result().outcome == also.result().outcome == "answered"
 
 
 def test_shutdown_tells_listeners_and_subscribers_what_it_had_done(agent, inbox):

@@ -27,6 +27,7 @@ from loopl_actors.protocol import queries, records
 from loopl_actors.protocol.timing import Timing
 from loopl_actors.runtime.clock import SystemClock
 from loopl_actors.storage import open_store
+from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing import RecordingAgent, ScriptedModel, VirtualClock, replay
 from tests.soak.kit import PATIENCE_S, obey
 from tests.storage.test_format import SAMPLES, sample
@@ -200,6 +201,27 @@ def test_a_scenario_whose_schedule_never_ends_says_so(tmp_path, monkeypatch):
         "loopl: 1\nmodel: {takes: 1000}\nsteps:\n  - schedule: {text: Go., every: 1}\n"
     )
     assert "endless.yaml:4: this schedule never ends" in str(replay(path))
+
+
+def test_a_tick_comes_though_the_clock_goes_back_just_as_it_is_due(start, inbox, monkeypatch, hang):
+    read = SQLiteStore.read
+
+    def slow(store, query):
+        if isinstance(query, queries.ReadSchedule):
+            hang()
+        return read(store, query)
+
+    agent = start(clock=(clock := VirtualClock()))
+    agent.subscribe(inbox)
+    agent.schedule("Hello.", every=60)
+    monkeypatch.setattr(SQLiteStore, "read", slow)
+    clock.advance(60)
+    hang.reached()
+    clock.set_time(59)
+    hang.release()
+    agent.history()
+    clock.advance(1)
+    assert inbox.result().text == "Hello."
 
 
 def test_the_real_clock_reports_that_it_went_back(monkeypatch, inbox):

@@ -193,7 +193,7 @@ class AnyOrder(RuleBasedStateMachine):
                 kept = use.id in self.store.read(queries.ReadToolState("c"))
                 late = use.name == "later" or use.id in self.delivered
                 assert kept == returned or late or "withheld" in result.content, "state, no result"
-                words = ("delivered", "withheld", "No result, since")
+                words = ("delivered", "withheld")
                 assert use.id not in self.delivered or any(w in result.content for w in words)
             case events.MessageAdded(message) if message.text in self.texts.values():
                 run = self.state.run
@@ -305,7 +305,7 @@ class AnyOrder(RuleBasedStateMachine):
                 reply = inputs.HooksDone(job.job, self.meddle(event, mischief), error)
                 if isinstance(event, hooks.MessageAddedEvent):
                     self.announced[msgspec.json.encode(event.message)] -= 1
-                elif isinstance(event, hooks.BeforeToolCallEvent) and self.skips(kind):
+                elif job.skip_if_stopping and self.skips(kind):
                     reply = inputs.HooksDone(job.job, event, skipped=True)
                     self.open_hooks[type(event), event.run_id, event.tool_use.id] -= bool(job.hooks)
             case effects.Delegate(child=child) | effects.StopChild(child=child):

@@ -5,6 +5,7 @@ The newest format gets its sample when it is released.
 """
 
 import contextlib
+import json
 import shutil
 import sqlite3
 import tempfile
@@ -66,13 +67,14 @@ def test_a_kept_store_opens_and_resumes(store, number):
 
 
 @pytest.mark.parametrize("number", [1, 2])
-def test_an_old_approval_gets_the_context_of_its_prompt(store, number):
+@pytest.mark.parametrize("context", [{"user": ["ana"]}, "ana", True, 2**64 - 1, 0.1 + 0.2])
+def test_an_old_approval_gets_the_context_of_its_prompt(store, number, context):
     shutil.copy(sample(number), store)
     with contextlib.closing(sqlite3.connect(store)) as db, db:
-        change = """json_set(task, '$.context', json('{"user": ["ana"]}'))"""
+        change = f"json_set(task, '$.context', json('{json.dumps(context)}'))"
         db.execute(f"UPDATE runs SET task = {change} WHERE conversation = 'approval'")
     with office(store) as agent:
-        assert [each.context for each in agent.approvals()] == [{"user": ["ana"]}, None]
+        assert repr([each.context for each in agent.approvals()]) == repr([context, None])
 
 
 def layout(path):

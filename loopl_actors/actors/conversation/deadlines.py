@@ -7,13 +7,12 @@ from loopl_actors.actors.store import StoreActor
 from loopl_actors.log import log
 from loopl_actors.protocol.queries import FindWaits
 from loopl_actors.protocol.records import Wait, WaitKind
+from loopl_actors.protocol.times import TOLERANCE_S
 from loopl_actors.runtime.children import ChildSupervisor
 from loopl_actors.runtime.job import JobFailed
 
 # How many waits are read at a time, and how soon a read that failed is tried again.
 PAGE, RETRY_S = 50, 5
-# A clock may round the time of a timer down by this much.
-TOLERANCE_S = 1e-6
 NEVER = (math.inf, "")
 
 
@@ -45,12 +44,14 @@ class DeadlineTimer:
         for kind in kinds:
             self.on_due.pop(kind, None)
         if not self.on_due:
-            self._next = NEVER
-            self._call_off()
+            self._set(math.inf)
 
     def _set(self, time: float) -> None:
         self._call_off()
-        if time < math.inf and self.on_due and not (self._reading or self._children.closing):
+        if not self.on_due:
+            # A place with no timer set for it would make `expect` pass over later deadlines.
+            self._next = NEVER
+        elif time < math.inf and not (self._reading or self._children.closing):
             self._call_off = self._children.call_at(time, self._read)
 
     def _read(self) -> None:

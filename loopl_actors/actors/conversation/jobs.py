@@ -199,7 +199,7 @@ def _message_for(effect: effects.Start, run: LiveRun) -> object:
         output = run.output or TypeAdapter(effect.spec.output_schema)
         return ParseOutput(effect.job, output, effect.text)
     if isinstance(effect, effects.RunHooks):
-        return TimedHooks(*astuple(effect), run.hook_times)  # type: ignore[call-arg]
+        return TimedHooks(*astuple(effect), times=run.hook_times)
     if isinstance(effect, effects.Delegate):
         child = events.RunRef(effect.conversation, effect.child.run_id)
         return SubAgentCall(effect.job, child, effect.timeout_s)

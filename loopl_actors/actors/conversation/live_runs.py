@@ -6,7 +6,7 @@ from typing import Any
 
 from loopl_actors.actors.conversation.parked import Parked, same_variables
 from loopl_actors.actors.hook_bus import HookTimes
-from loopl_actors.actors.messages import StartOrAttach
+from loopl_actors.actors.messages import Leave, StartOrAttach
 from loopl_actors.cycle import effects
 from loopl_actors.cycle.images import without_bytes
 from loopl_actors.cycle.state import Conversation, State
@@ -28,7 +28,7 @@ class LiveRun:
     output: TypeAdapter | None = None
     accepted: bool = False
     listeners: list[Recipient] = field(default_factory=list)
-    # The listener whose prompt started the run, and the ids of those that have left.
+    # The listener whose prompt started the run, and the ids of those that only pass events on.
     starter: Recipient | None = None
     gone: set[int] = field(default_factory=set)
     # The approvals and late results that the run and its sub-agents wait for, by call.
@@ -53,10 +53,14 @@ class LiveRun:
         for event in self.asking.values() if is_new else ():
             deliver(listener, event)
 
-    def leave(self, listener: Recipient | None) -> bool:
-        """Whether it started the run and was the last to listen. It is still sent the events."""
-        self.gone.add(id(listener))
-        return self.starter is listener and all(id(each) in self.gone for each in self.listeners)
+    def leave(self, command: Leave) -> bool:
+        """Whether the one that leaves had started the run, and was the last to listen."""
+        if command.passes_on:
+            self.gone.add(id(command.listener))
+        else:
+            self.listeners = [each for each in self.listeners if each is not command.listener]
+        nobody_else = all(id(each) in self.gone for each in self.listeners)
+        return self.starter is command.listener and nobody_else
 
     def note(self, event: events.Event) -> None:
         """Keep what a listener that comes later has to know."""

@@ -14,7 +14,6 @@ from typing import Any, TypeVar, overload
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.conversation.deadlines import TOLERANCE_S
 from loopl_actors.actors.conversation.jobs import ChildSuspended, JobReply, RunJobs, SubAgentCommand
 from loopl_actors.actors.conversation.live_runs import LiveRuns
 from loopl_actors.actors.conversation.parked import Parked
@@ -53,6 +52,7 @@ from loopl_actors.protocol.errors import RefusedError, StoreError, describe
 from loopl_actors.protocol.output import json_in
 from loopl_actors.protocol.records import Batch, SetParked, Wait, Write
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.protocol.times import TOLERANCE_S
 from loopl_actors.runtime.children import Child, ChildSupervisor
 from loopl_actors.runtime.job import JobFailed, PartialReply
 from loopl_actors.runtime.subscribers import answer, deliver, refuse
@@ -185,9 +185,9 @@ class ConversationRunner:
                     self._guard(self._start_or_attach, command)
             case Unpark():
                 yield from self._load()
-            case Leave(_, run_id, listener):
+            case Leave(_, run_id):
                 run, state = self._runs.by_id.get(run_id or ""), self.state
-                if run and state and run.leave(listener) and not state.is_steered(run.spec.run_id):
+                if run and state and run.leave(command) and not state.is_steered(run.spec.run_id):
                     self._step(Stop(name, run_id))
             case Stop() | Decide() | Deliver() | ReplaceMessages():
                 yield from self._load()

@@ -147,7 +147,10 @@ class Scheduler:
             return None
         new, tick = schedules.advance(old, now)
         run_id = None if tick is None else schedules.run_id(old.schedule_id, tick)
-        return None if new is old else ScheduleChange(old, new, run_id)
+        if new is old:
+            self._expect(old.due)  # The clock may have gone back since the timer passed it.
+            return None
+        return ScheduleChange(old, new, run_id)
 
     def _on_outcome(self, request: _Request, outcome: Any) -> None:
         """The outcome is the change that was committed, None if there was none, or a failure."""

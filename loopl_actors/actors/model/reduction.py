@@ -120,7 +120,7 @@ class Reduction:
         event.context = task.context
         hooks = self._effect.hooks.get(type(event), ())
         future.set_running_or_notify_cancel()
-        message = TimedHooks(self._effect.job, task, hooks, event, {}, self._times)
+        message = TimedHooks(self._effect.job, task, hooks, event, {}, times=self._times)
         HookChain(self._hook_executor, job, message, future.set_result).start()
         reply = await asyncio.wrap_future(future)
         if reply.error is not None and not self._refusal:
