@@ -8,7 +8,7 @@ Rows read as those of `run_table.py` do, and a stage ignores a message that it h
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from loopl_actors.cycle import inputs, late_results, tool_call
+from loopl_actors.cycle import approvals, inputs, late_results, tool_call
 from loopl_actors.cycle.effects import Start
 from loopl_actors.cycle.inputs import HooksDone, Interrupt, Restart, ToolDone
 from loopl_actors.cycle.state import State
@@ -47,11 +47,11 @@ STAGES = {
         },
     ),
     Stage.ASKING: Row(
-        tool_call.ask,
+        approvals.ask,
         on={
-            Decide: tool_call.on_decided,
-            inputs.ApprovalExpired: tool_call.on_expired,
-            Interrupt: tool_call.withdraw_question,
+            Decide: approvals.on_decided,
+            inputs.ApprovalExpired: approvals.on_expired,
+            Interrupt: approvals.withdraw_question,
             Restart: lambda call, message: "restarted",
         },
         then={

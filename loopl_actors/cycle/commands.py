@@ -1,32 +1,32 @@
 """The messages that a conversation takes in any phase, and with no run at all."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from msgspec.json import encode
-from msgspec.structs import replace
 
 from loopl_actors.cycle import (
+    approvals,
     call_table,
     images,
     late_results,
     queue,
     results,
     run_table,
-    tool_state,
 )
 from loopl_actors.cycle.effects import Answer
 from loopl_actors.cycle.inputs import Interrupt, OutOfTime, ScheduleChange, Submit, Wake
 from loopl_actors.cycle.state import State
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, records
-from loopl_actors.protocol.answers import Decided, Decision, Delivered, Done, Refused
+from loopl_actors.protocol.answers import Decided, Delivered, Done, Refused
 from loopl_actors.protocol.commands import Decide, Deliver, ReplaceMessages, Stop
 from loopl_actors.protocol.config import RunOptions
 from loopl_actors.protocol.content import clip, history_fault
 from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.errors import NoVisionError, RefusedError
-from loopl_actors.protocol.records import QueuedRun, RunSpec, Stage
+from loopl_actors.protocol.records import QueuedRun, RunSpec
 from loopl_actors.protocol.result import AgentResult
 
 
@@ -129,35 +129,20 @@ def _interrupt(ctx: StepContext, ending: AgentResult) -> None:
 
 
 def decide(ctx: StepContext, command: Decide) -> None:
-    """Store a decision with its call. A suspended run acts on it when it is resumed."""
-    calls, run = ctx.conversation.calls, ctx.conversation.run
-    for index, call in enumerate(calls):
-        approval = call.approval
-        if not approval or approval.approval_id != command.approval_id:
-            continue
-        is_open = call.allowed is None and call.stage in (Stage.WAITING, Stage.BEFORE, Stage.ASKING)
-        if is_open and ctx.now < approval.deadline:
-            unchanged = tool_state.same(command.arguments, approval.tool_use.input)
-            corrected = None if unchanged else command.arguments
-            calls[index] = replace(
-                call, allowed=command.allow, denial=command.reason, corrected=corrected
-            )
-            about = approval.approval_id, approval.conversation, approval.run_id, approval.tool_use
-            verdict = command.allow, command.reason, command.by, corrected
-            ctx.writes.append(Decision(*about, *verdict, ctx.now))
-            ctx.writes.append(records.SaveCall(index, replace(calls[index], stage=Stage.ASKING)))
-            ctx.effects.append(Answer(command, Decided(command.approval_id, "applied")))
-            if run:
-                call_table.send(ctx, index, command)
-            return
-    ctx.effects.append(Answer(command, Decided(command.approval_id, "expired")))
+    index = approvals.keep(ctx, command)
+    _pass_on(ctx, command, index, partial(Decided, command.approval_id))
 
 
 def deliver(ctx: StepContext, command: Deliver) -> None:
-    """Store a result with its call. A suspended run takes it when it is resumed."""
     index = late_results.keep(ctx, command)
-    answer = Delivered(command.tool_use_id, "expired" if index is None else "applied")
-    ctx.effects.append(Answer(command, answer))
+    _pass_on(ctx, command, index, partial(Delivered, command.tool_use_id))
+
+
+def _pass_on(
+    ctx: StepContext, command: Decide | Deliver, index: int | None, answer: Callable[..., object]
+) -> None:
+    """Answer, and tell the call that took the command. A suspended one acts when it is resumed."""
+    ctx.effects.append(Answer(command, answer("expired" if index is None else "applied")))
     if index is not None and ctx.conversation.run:
         call_table.send(ctx, index, command)
 

@@ -1,4 +1,7 @@
-"""What one tool call does in each stage of `call_table.py`."""
+"""What one tool call does in each stage of `call_table.py`.
+
+The two stages that wait for a command are in `approvals.py` and `late_results.py`.
+"""
 
 from typing import Any, Literal
 
@@ -6,10 +9,9 @@ from msgspec.json import encode
 from msgspec.structs import replace
 
 from loopl_actors.cycle import images, inputs, sub_agents, tool_search, tool_state
-from loopl_actors.cycle.effects import Cancel, RunTool, Start, StartTimer, StopChild
+from loopl_actors.cycle.effects import Cancel, RunTool, Start, StopChild
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, hooks
-from loopl_actors.protocol.commands import Decide
 from loopl_actors.protocol.content import ToolResult, clip, parse_arguments
 from loopl_actors.protocol.records import Call, SaveCall, SaveResult, SaveToolState, Stage, Wait
 from loopl_actors.protocol.tool import SubAgent, Tool
@@ -179,40 +181,6 @@ def _out_of_calls(call: CallContext) -> bool:
 def _is_counted(call: CallContext) -> bool:
     """Whether the call had started before a restart, and so counts as made."""
     return bool(call.record.child or call.record.attempts)
-
-
-def ask(call: CallContext) -> Outcome | Start:
-    """Ask for approval and wait until its deadline, unless the decision is stored already."""
-    ctx, record, spec = call.ctx, call.record, call.ctx.run.spec
-    if record.allowed is not None:
-        return _obey(call)
-    deadline = ctx.now + float(ctx.config.approval_timeout)
-    approval = record.approval or events.ApprovalNeeded(ctx.new_job(), record.use, deadline)
-    ctx.emit(approval := replace(approval, sub_agent=spec.sub_agent, context=spec.context))
-    call.update(approval=approval)
-    return StartTimer(ctx.new_job(), ctx.run.spec, approval.deadline, inputs.ApprovalExpired)
-
-
-def on_decided(call: CallContext, command: Decide) -> Outcome:
-    call.cancel_job()
-    return _obey(call)
-
-
-def _obey(call: CallContext) -> Outcome:
-    """A corrected call is closed as refused, so its hooks stay in pairs, and then starts anew."""
-    if call.needs_recheck:
-        return call.refuse("Not run with these arguments, since they were corrected.")
-    return "allowed" if call.record.allowed else call.refuse(denied(call.record.denial))
-
-
-def on_expired(call: CallContext, message: inputs.ApprovalExpired) -> Outcome:
-    return call.refuse(denied("Nobody approved it in time."))
-
-
-def withdraw_question(call: CallContext, message: inputs.Interrupt) -> Outcome:
-    call.cancel_job()
-    call.refuse(not_run(call.ctx))
-    return "interrupted"
 
 
 def run(call: CallContext) -> Outcome | Start:
