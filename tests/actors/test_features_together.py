@@ -1,0 +1,103 @@
+"""Schedules, late results, sub-agents and the rest, met in one run."""
+
+import pytest
+
+from loopl_actors import (
+    BusyError,
+    Deferred,
+    Prompt,
+    ToolContext,
+    ToolUse,
+    events,
+    sub_agent,
+    tool,
+)
+from loopl_actors.cycle import parking
+from loopl_actors.testing import ScriptedModel, VirtualClock
+from tests.soak.kit import Inbox, until_parked
+from tests.support.pictures import picture
+
+PICTURE = picture()
+
+
+@tool
+def build(ctx: ToolContext) -> Deferred:
+    """Start a build."""
+    ctx.state["builds"] = ctx.state.get("builds", 0) + 1
+    return Deferred(timeout=1000)
+
+
+def other() -> None:
+    """Do some other job, which has a description that is long enough to take up room, so that a
+    hundred such tools are far too many to be shown to the model at once."""
+
+
+@pytest.mark.parametrize("woken_by", ["resume", "the next tick"])
+@pytest.mark.parametrize("delivered", ["while suspended", "after waking"])
+def test_a_ticks_sub_agent_defers_a_call_over_a_restart(start, store, inbox, woken_by, delivered):
+    def daemon(now):
+        (clock := VirtualClock()).set_time(now)
+        helper = sub_agent("helper", "Help.", tools=[build])
+        agent = start(tools=[helper], store=store, clock=clock)
+        agent.subscribe(inbox)
+        agent.schedule('call helper {"task": "call build"}', every=100, context="ops")
+        return agent, clock
+
+    agent, clock = daemon(0)
+    clock.advance(100)
+    needed = inbox.take(events.ResultNeeded)
+    until_parked(agent)
+    with pytest.raises(BusyError):
+        agent.forget("default")
+    agent.shutdown(drain=3600)
+
+    agent, clock = daemon(150)
+    agent.subscribe(top := Inbox(), "default")
+    if delivered == "while suspended":
+        assert agent.deliver(needed.tool_use_id, "green") == "applied"
+    agent.resume(wait=False) if woken_by == "resume" else clock.advance(50)
+    if delivered == "after waking":
+        assert inbox.take(events.ResultNeeded) == needed
+        until_parked(agent)
+        assert agent.deliver(needed.tool_use_id, "green") == "applied"
+    assert top.result().text == "green" and needed.context == "ops"
+    assert agent.state(needed.conversation) == {"builds": 1}
+    assert [run.state for run in agent.runs()] == ["finished"] * 2
+    assert agent.status().dormant == 0
+    agent.forget("default")
+    assert (agent.schedules(), agent.deliver(needed.tool_use_id, "red")) == ([], "unknown")
+
+
+def test_the_model_cannot_tell_that_a_run_was_parked(start, monkeypatch):
+    """The run has a named model, an image, state, tools that it found, and steering."""
+
+    def requests(parks):
+        seen, inbox = [], Inbox()
+
+        def script(request):
+            texts = [message.text for message in request.messages]
+            images = [image.data for message in request.messages for image in message.images]
+            seen.append((texts, images, [spec.name for spec in request.tools]))
+            return ToolUse("build", {}) if len(seen) < 3 else "Done."
+
+        others = [tool(other, name=f"t{n}") for n in range(99)]
+        strong = ScriptedModel(script)
+        strong.vision = True
+        agent = start(tools=[*others, build], models={"strong": strong})
+        options = {"model": "strong", "reply_to": inbox}
+        agent.supervisor.tell(Prompt("Start a build.", images=[PICTURE], **options))
+        for text in "Build it again.", "Then stop.":
+            needed = inbox.take(events.ResultNeeded)
+            agent.supervisor.tell(Prompt(text, if_busy="steer", **options))
+            if parks:
+                until_parked(agent)
+            assert agent.deliver(needed.tool_use_id, "green") == "applied"
+        assert [inbox.result().text for _ in range(3)] == ["Done."] * 3
+        assert agent.state() == {"builds": 2}
+        return seen
+
+    parked = requests(parks=True)
+    monkeypatch.setattr(parking, "can_pack", lambda conversation: False)
+    assert parked == requests(parks=False)
+    texts, images, tools = parked[-1]
+    assert "Then stop." in texts and images == [PICTURE.data] and len(tools) < 99
