@@ -80,7 +80,7 @@ class Template:
             raise _broken(f"line {error.lineno}: {error.message}") from error
         # Some templates for images, as SmolVLM's, show a turn's content only if it is a list.
         self._takes_parts, probe = False, [{"role": "user", "content": _PROBE}]
-        if _PROBE not in self.attempt(probe):
+        if (plain := self.attempt(probe)) and _PROBE not in plain:
             self._takes_parts = _PROBE in self.attempt(_in_parts(probe))
 
     def render(self, turns: list[Turn], tools: list[Turn] | None = None, **variables: Any) -> str:

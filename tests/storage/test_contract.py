@@ -11,6 +11,7 @@ from loopl_actors import AgentResult, Message, StoreError, ToolUse
 from loopl_actors.protocol import queries as q, records as r
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
 from loopl_actors.storage import erase, open_store, reads
+from loopl_actors.storage.search import updates
 
 LOCATIONS = {
     "file": lambda request: request.getfixturevalue("tmp_path") / "agent.db",
@@ -68,7 +69,8 @@ def test_each_query_is_answered_with_the_type_that_it_names():
         return [leaf for each in kind.__subclasses__() for leaf in leaves(each) or [each]]
 
     assert q.FindRuns in leaves(q.Query)
-    for query in leaves(q.Query):
+    assert set(leaves(q.Update)) <= updates.step.registry.keys()
+    for query in set(leaves(q.Query)) - set(leaves(q.Update)):
         (named,) = typing.get_args(query.__orig_bases__[0])
         assert typing.get_type_hints(reads.answer.registry[query])["return"] == named
 
