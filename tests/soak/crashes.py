@@ -61,8 +61,12 @@ def assert_kept(store, promise):
     name = promise.conversation
     (run,) = read_store(store, queries.FindRuns(name, promise.run_id))
     assert not isinstance(promise, events.ForceStop), promise
-    if isinstance(promise, events.Finished):
-        assert read_store(store, queries.Load(name, promise.run_id, False))[1] == promise.result
+    if isinstance(promise, events.Finished) and not promise.result.final:
+        # A life that outlasts its own prompts suspends the resumed runs. A later one ends them.
+        assert promise.result.reason == "shutdown", promise
+    elif isinstance(promise, events.Finished):
+        stored = read_store(store, queries.Load(name, promise.run_id, False))[1]
+        assert stored == promise.result, (stored, promise)
     elif isinstance(promise, events.ToolFinished):
         history = read_store(store, queries.ReadHistory(name, run_id=promise.run_id))
         results = [result for message in history for result in message.tool_results]

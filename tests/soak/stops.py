@@ -171,7 +171,7 @@ def check(folder, samples=300):
         stops = [stop_prefill(agent, model, chance, n) for n in range(max(samples // 3, 1))]
         assert agent.supervisor.ask(Prompt("Hello.", "after")).result.text
     times["prefill in the real worker"], slices = zip(*stops, strict=True)
-    assert max(slices) < 1800 // 256 - 1, "the worker read on"  # Even in the widest batches.
+    assert max(slices) < 1800 // 256 // 2, "the worker read on"
     return [
         *(Figure(f"p99 ms, {name}", p99(each), LIMIT_MS) for name, each in times.items()),
         Figure("p99 ms, a hung sync tool, with a store file and its sync", p99(synced)),
