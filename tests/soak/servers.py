@@ -47,7 +47,7 @@ PAGES = {
 def check(folder, threads=None, servers=("llama-server", "Ollama")):
     assert shutil.which("ollama") or "Ollama" not in servers, "install Ollama, and try again"
     os.environ["no_proxy"] = "127.0.0.1"
-    local = LocalModel(SMOL, context_length=CONTEXT, temperature=0, threads=threads)
+    local = LocalModel(SMOL, context_length=2 * CONTEXT, temperature=0, threads=threads)
     start, figures = {"llama-server": llama_server, "Ollama": ollama}, []
     for server in servers:
         with start[server](folder, local.pull(), threads) as (models, kill):
@@ -59,7 +59,8 @@ def check(folder, threads=None, servers=("llama-server", "Ollama")):
 
 @contextlib.contextmanager
 def llama_server(folder, gguf, threads):
-    flags = [*peer.template_flags(gguf), "--ctx-size", str(CONTEXT), "--parallel", "1", "--offline"]
+    flags = ["--chat-template-file", Path(__file__).with_name("smollm2.jinja"), "--offline"]
+    flags += ["--ctx-size", str(CONTEXT), "--parallel", "1"]
     with peer.launch(gguf, [*flags, "--threads", str(threads or -1)]) as server:
         server.wait_until_ready()
         options = {"base_url": f"{server.url}/v1", "temperature": 0, "max_tokens": MAX_TOKENS}
