@@ -36,6 +36,8 @@ from loopl_actors.tools.selection import Selection
 from loopl_actors.tools.state import CallState
 from loopl_actors.tools.tool_set import ToolSet
 
+BAD_ARGUMENTS = "Bad arguments: "
+
 # How many sets of tools keep their index. Prompts, hooks and sub-agents may each have their own.
 MAX_INDEXES = 16
 
@@ -55,7 +57,7 @@ def arguments_for(tool: Tool, given: Any) -> dict[str, Any]:
     except ValueError as error:
         schema = clip(msgspec.json.encode(tool.spec.input_schema).decode(), 2000)
         raise BadArgumentsError(
-            f"Bad arguments: {clip(str(error), 1000)}. Those of {tool.name} must fit {schema}"
+            f"{BAD_ARGUMENTS}{clip(str(error), 1000)}. Those of {tool.name} must fit {schema}"
         ) from error
 
 

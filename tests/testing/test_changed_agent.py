@@ -1,6 +1,7 @@
 """A recording fails, and says why, once the agent is no longer the one that was recorded."""
 
 import itertools
+import re
 import shutil
 import subprocess
 import sys
@@ -306,3 +307,20 @@ def test_a_conversation_that_overtakes_another_keeps_what_hooks_did_to_it(tmp_pa
         overtaken.set()
         first.get()
     replay(path, hooks=[address]).check()
+
+
+def test_a_refused_call_ends_at_the_same_point_with_the_real_tool_or_its_script(tmp_path):
+    calls = [ToolUse("restart", {"service": "web"}), ToolUse("errors")]
+    calls.append(ToolUse("restart", {"unknown": 1}))
+    path, parts = tmp_path / "run.yaml", real(SOURCE)
+    with RecordingAgent(path, ScriptedModel([calls, "Done."]), **parts) as agent:
+        agent("Go.")
+    # The first two end at the same moment, which is when the third gets its turn.
+    tied = re.sub(r"(input: \{(?:service: web)?\}, takes: )[\d.]+", r"\g<1>1", path.read_text())
+    assert tied.count("takes: 1,") == 2
+    path.write_text(tied)
+    scripted, actual = (
+        [entry.fields["name"] for entry in report.trace if entry.kind == "ToolFinished"]
+        for report in (replay(path), replay(path, **parts))
+    )
+    assert scripted == actual and len(actual) == 3

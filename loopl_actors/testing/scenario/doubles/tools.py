@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from loopl_actors.actors.tool_pool import BAD_ARGUMENTS
 from loopl_actors.protocol.content import ToolResult
 from loopl_actors.protocol.tool import Deferred, SubAgent, Tool, ToolContext
 from loopl_actors.runtime.job import within
@@ -99,7 +100,15 @@ class ToolDoubles:
                 _use_context(outcome, arguments[CONTEXT])
             return outcome
 
+        def refusal(arguments: dict[str, Any]) -> Outcome | None:
+            """A real tool refuses bad arguments at once, so a recording of that takes no turn."""
+            bad = (c for c in script.calls if (c.error or "").startswith(BAD_ARGUMENTS))
+            refused = any(c.input == arguments and not c.takes for c in bad)
+            return begin(arguments) if refused and not real else None
+
         def handler(**arguments: Any) -> Any:
+            if refused := refusal(arguments):
+                return _result(refused)
             scheduler.pause()
             scheduler.pause((outcome := begin(arguments)).takes)
             if not real:
@@ -108,6 +117,8 @@ class ToolDoubles:
                 return real(**arguments)
 
         async def async_handler(**arguments: Any) -> Any:
+            if refused := refusal(arguments):
+                return _result(refused)
             await scheduler.pause_async()
             await scheduler.pause_async((outcome := begin(arguments)).takes)
             if not real:
