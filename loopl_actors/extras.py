@@ -14,6 +14,7 @@ REQUIREMENTS = {
     "ollama": "ollama>=0.6.5,<0.7",
     "openai": "openai>=3.77,<4",
     "opentelemetry.trace": "opentelemetry-api>=1.45,<2",
+    "psycopg": "psycopg[binary]>=3.3,<4",
 }
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import os
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,7 @@ from loopl_actors import Agent
 from loopl_actors.protocol.paths import cache_dir
 from loopl_actors.testing import ScriptedModel
 from tests.soak.kit import Hang, Inbox, obey, python
+from tests.support import postgres
 from tests.support.mock_api import MockAPI
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -103,3 +105,19 @@ def loopback_only(monkeypatch):
 def api():
     with contextlib.closing(MockAPI()) as api:
         yield api
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    if not (postgres.binaries() or os.environ.get("LOOPL_REQUIRE_POSTGRES")):
+        pytest.skip(postgres.MISSING)
+    with postgres.Server() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    """An empty database. A test may stop `postgres_server`, which is then started again."""
+    yield (url := postgres_server.new_database())
+    postgres_server.start()
+    postgres_server.drop_database(url)

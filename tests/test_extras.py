@@ -12,6 +12,7 @@ from loopl_actors.extras import REQUIREMENTS, MissingExtraError
 from loopl_actors.models.remote.anthropic import AnthropicModel
 from loopl_actors.models.remote.ollama import OllamaModel
 from loopl_actors.models.remote.openai import OpenAIModel
+from loopl_actors.storage import open_store
 from loopl_actors.tools.mcp.tools import MCPTools
 from loopl_actors.tracing import trace
 
@@ -21,6 +22,7 @@ USES = {
     "ollama": lambda: OllamaModel("m"),
     "openai": lambda: OpenAIModel("m"),
     "opentelemetry.trace": lambda: trace(None),
+    "psycopg": lambda: open_store("postgresql://127.0.0.1:1/none"),
 }
 
 

@@ -35,4 +35,5 @@ jobs:
         with:
           path: .cache
           key: models-${{ runner.os }}-${{ hashFiles('setup.cfg', 'model_worker/weights/*.py') }}
+      # It installs PostgreSQL where the runner has none.
       - run: .ci/run

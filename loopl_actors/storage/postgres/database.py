@@ -1,0 +1,115 @@
+"""Connecting to PostgreSQL. The password stays in this file: no name, error or repr shows it."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from loopl_actors.protocol.errors import StoreError
+from loopl_actors.storage.interface import StoreLockedError
+
+SCHEMA = "loopl"
+# How long the server lets a process that is frozen or cut off keep a transaction, and its locks.
+SILENT_CLIENT_S = 5
+STATEMENT_TIMEOUT_S = 30
+# Parameters of libpq, each of which the URL can override.
+DEFAULTS = {
+    "fallback_application_name": "loopl",
+    "target_session_attrs": "primary",
+    "connect_timeout": 5,
+    "keepalives_idle": 5,
+    "keepalives_interval": 1,
+    "keepalives_count": 5,
+    "tcp_user_timeout": 10_000,
+}
+# They are set after connecting, since poolers refuse most settings at the start.
+SETTINGS = {
+    "search_path": SCHEMA,
+    "default_transaction_isolation": "read committed",
+    "idle_in_transaction_session_timeout": f"{SILENT_CLIENT_S}s",
+    "tcp_user_timeout": f"{SILENT_CLIENT_S}s",
+    "tcp_keepalives_idle": f"{SILENT_CLIENT_S}s",
+    "tcp_keepalives_interval": "1s",
+    "lock_timeout": f"{2 * SILENT_CLIENT_S}s",
+    "statement_timeout": f"{STATEMENT_TIMEOUT_S}s",
+    "jit": "off",
+}
+# By SQLSTATE, or by its class: https://www.postgresql.org/docs/current/errcodes-appendix.html
+LOST = ("08", "57P", "25P03", "25006")
+LOCKED = "55P03"
+REMEDIES = {
+    LOCKED: "end the transaction that another program holds on it",
+    "42501": f"let its user create the schema {SCHEMA}, or make that user the schema's owner",
+    "42P01": "if there is a pooler in front of it, put that in session mode",
+    "53100": "free some space on the server's disk",
+    "54000": "keep a conversation's name and a run_id to 2,500 bytes together",
+}
+
+
+class UnreachableError(StoreError):
+    """The connection failed or could not be made, so a commit on it may or may not be stored."""
+
+
+class Database:
+    """Where a store is. `name` is its URL without the password and the parameters."""
+
+    def __init__(self, url: str) -> None:
+        if (parameters := _parse(url)) is None:
+            raise StoreError(
+                "the store's URL is malformed; write postgresql://USER:PASSWORD@HOST:PORT/DATABASE,"
+                " with any of @ / ? & % or a space in the password percent-encoded, as %40 for @"
+            )
+        self._parameters: dict[str, Any] = DEFAULTS | parameters | {"client_encoding": "UTF8"}
+        user, host, port, name = (parameters.get(k, "") for k in ("user", "host", "port", "dbname"))
+        self.name = f"postgresql://{user and f'{user}@'}{host}{port and f':{port}'}/{name}"
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def connect(self, **settings: str) -> psycopg.Connection[Any]:
+        """A connection in autocommit mode, with `SETTINGS` and then these. Raises `StoreError`."""
+        settings = SETTINGS | settings
+        with self.errors(), contextlib.ExitStack() as undo:
+            db = psycopg.connect(autocommit=True, **self._parameters)
+            undo.callback(db.close)
+            # The server's own choice stands if it is to wait for more, such as a standby.
+            db.execute(
+                """SELECT set_config(name, value, false) FROM unnest(%s::text[], %s::text[])
+                AS settings(name, value) UNION ALL
+                SELECT set_config('synchronous_commit', 'on', false)
+                WHERE current_setting('synchronous_commit') = 'off'""",
+                [[*settings], [*settings.values()]],
+            )
+            undo.pop_all()
+            return db
+
+    @contextlib.contextmanager
+    def errors(self) -> Iterator[None]:
+        """Turns a failure of psycopg into a `StoreError` that names the remedy."""
+        try:
+            yield
+        except psycopg.Error as error:
+            # An error's details can quote a row, and its `pgconn` has the password.
+            code, said = error.sqlstate or "", error.diag.message_primary or str(error)
+            failed = f"the store {self} failed ({' '.join(said.split())})"
+            lost = code.startswith(LOST) if code else isinstance(error, psycopg.OperationalError)
+            if lost:
+                raise UnreachableError(f"{failed}; check the server and the URL") from None
+            kind = StoreLockedError if code == LOCKED else StoreError
+            raise kind(f"{failed}; {REMEDIES.get(code, 'see the log of its server')}") from None
+        except (OSError, ValueError) as error:
+            raise StoreError(f"the store {self} failed ({error})") from None
+
+
+def _parse(url: str) -> dict[str, Any] | None:
+    """libpq's errors quote the URL, and it takes part of a badly written password for a name."""
+    try:
+        found = conninfo_to_dict(url)
+    except (psycopg.Error, ValueError):
+        return None
+    forbidden = {"user": "[?=]", "host": ".@|[?=]", "port": r"[^\d,]", "dbname": "[@=]"}
+    misread = any(re.search(signs, str(found.get(key, ""))) for key, signs in forbidden.items())
+    return found if url.isprintable() and not misread else None
