@@ -10,7 +10,7 @@ from loopl_actors.protocol.records import Batch
 from loopl_actors.runtime.children import Child, ChildDied
 from loopl_actors.runtime.job import Job, JobFailed
 from loopl_actors.runtime.threads import DaemonThreadPool
-from loopl_actors.storage.interface import Store, StoreLockedError
+from loopl_actors.storage.interface import Store, StoreLockedError, UnreachableError
 
 # The most jobs to take before the commits among them are synced.
 GROUP = 256
@@ -107,8 +107,9 @@ class StoreActor(Child[StoreMessage]):
         try:
             results = self._store.commit([job.message for job in jobs])
         except StoreError as error:
-            # One conversation's fault must not fail the others. A lock would only be met again.
-            retry_each = len(jobs) > 1 and not isinstance(error, StoreLockedError)
+            # One conversation's fault must not fail the others. A wait would only be repeated.
+            waited = isinstance(error, StoreLockedError | UnreachableError)
+            retry_each = len(jobs) > 1 and not waited
             for job in jobs:
                 self._commit([job]) if retry_each else job.finish(JobFailed(error))
         else:

@@ -62,9 +62,10 @@ class Supervisor(Actor):
     """Runs any number of conversations. Start it with `Supervisor.start`, and `tell` it commands.
 
     `models` are others that a prompt or a sub-agent can choose by name.
-    `store` is a path; with `None`, conversations last as long as the supervisor. Async tools and
-    hooks run on `loop`, or else on a loop of our own. `start` raises `StoreError` for a store
-    that cannot be written, and `TypeError` or `ValueError` for a bad tool or hook.
+    `store` is a path or a `postgresql://` URL; with `None`, conversations last as long as the
+    supervisor. Async tools and hooks run on `loop`, or else on a loop of our own. `start` raises
+    `StoreError` for a store that cannot be written, and `TypeError` or `ValueError` for a bad tool
+    or hook.
     """
 
     def __init__(
@@ -118,9 +119,9 @@ class Supervisor(Actor):
         pools = self._hooks.executor.threads, self._tools.executor.threads
         for resource in (self._models, *pools, self._tools.searcher.threads, self._loop):
             resources.callback(resource.close)
-        store = resources.enter_context(contextlib.closing(open_store(location)))
+        store = self._store = resources.enter_context(contextlib.closing(open_store(location)))
         resources.callback(readers.close)
-        self._spec = replace(self._spec, durable=bool(store.location), state_path=store.location)
+        self._spec = replace(self._spec, durable=bool(store.location), state_path=store.state_path)
         self._dormant = Dormant(store.read(queries.CountUnfinished()))
         self._orphans = store.read(queries.FindOrphans())
         self._stored_schedules = store.read(queries.CountSchedules())
@@ -260,6 +261,7 @@ class Supervisor(Actor):
                 self._loop.host_loop = loop
             case commands.Shutdown(drain):
                 self._shutdowns.append(command)
+                self._store.stop_waiting(drain)
                 self._drain_ends = min(self._drain_ends, now + drain)
                 self._router.after_lookups(
                     partial(self._children.call_later, drain, self._stop_soon)
@@ -278,7 +280,7 @@ class Supervisor(Actor):
             states=dict(Counter(state.state.value for state in states) + waiting),
             restarts=dict(self._children.restarts),
             abandoned_threads=sum(len(each.executor.abandoned) for each in registries),
-            store_error=self._store_error,
+            store_error=self._store.outage or self._store_error,
             dormant=self._dormant.count + self._schedules.dormant,
         )
 
@@ -316,6 +318,7 @@ class Supervisor(Actor):
         """Let the store finish, end every run, and only then answer those who asked us to stop."""
         self._children.closing = True
         self.actor_inbox.close()
+        self._store.stop_waiting(0)
         askers = self._let_store_finish()
         _log_failure(self._end_runs)
         _log_failure(self._resources.close)

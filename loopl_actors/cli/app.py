@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
+from loopl_actors.cli.copy import copy
 from loopl_actors.cli.options import Options, with_options
 from loopl_actors.cli.replay import replay
 
@@ -71,6 +72,7 @@ def inspect(
 
 
 app.command()(replay)
+app.command()(copy)
 
 
 @app.command()

@@ -3,20 +3,55 @@
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from loopl_actors.extras import require
 from loopl_actors.protocol.errors import StoreError
+from loopl_actors.protocol.queries import Query, Reply
 from loopl_actors.storage.interface import Store
-from loopl_actors.storage.sqlite.store import SQLiteStore, read_file as read_store
+from loopl_actors.storage.sqlite.store import SQLiteStore, read_file
 
-__all__ = ["open_store", "read_store"]
+if TYPE_CHECKING:
+    from loopl_actors.storage.postgres.database import Database
+
+_POSTGRES_URL = re.compile(r"(?is)[\s\ufeff]*postgres(?:ql)?://(.*)")
+# Other ways to name a database. As a file's name, one would give its password away.
+_NOT_A_PATH = re.compile(
+    r"(?i)^file:|^[a-z][a-z0-9+]+:/|://|postgres[\w+]*:/|^[^/:]*:[^/@]*@"
+    r"""|(^|[\s;?&"'])(password|dbname)\s*=|^host\s*=\S*\s"""
+)
+
+
+def locate(location: str | os.PathLike[str]) -> "Path | Database":
+    """The SQLite file or the PostgreSQL database that is meant. Either is safe to print."""
+    if url := _POSTGRES_URL.match(os.fspath(location)):
+        require("psycopg", "a store in PostgreSQL")
+        from loopl_actors.storage.postgres.database import Database
+
+        return Database(f"postgresql://{url[1].rstrip()}")
+    if _NOT_A_PATH.search(os.fspath(location)):
+        raise StoreError(
+            "the store must be a file's path, a str that starts with postgresql://, or None for "
+            "one in memory, and not a URL or a connection string of another form"
+        )
+    return Path(location).expanduser().resolve()
 
 
 def open_store(location: str | os.PathLike[str] | None) -> Store:
-    """Open a store as its writer, creating or migrating it first. None gives one in memory."""
+    """Open a store for writing, creating or migrating it first. None gives one in memory."""
     if location is None or os.fspath(location) == ":memory:":
         return SQLiteStore(None)
-    if re.match(r"file:|[a-z][a-z0-9+]+:/", os.fspath(location)):
-        raise StoreError(
-            "the store must be a file's path, not a URL; or use None for one in memory"
-        )
-    return SQLiteStore(Path(location).expanduser().resolve())
+    if isinstance(place := locate(location), Path):
+        return SQLiteStore(place)
+    from loopl_actors.storage.postgres.store import PostgresStore
+
+    return PostgresStore(place)
+
+
+def read_store(location: str | os.PathLike[str], query: Query[Reply]) -> Reply:
+    """Answer a query from one consistent view of a store, whether or not it is being written."""
+    if isinstance(place := locate(location), Path):
+        return read_file(place, query)
+    from loopl_actors.storage.postgres.store import read_database
+
+    return read_database(place, query)

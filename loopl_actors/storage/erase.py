@@ -1,7 +1,5 @@
 """The SQL that deletes conversations, a little at a time so that others can commit in between."""
 
-import contextlib
-
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.search import history_of
 from loopl_actors.storage import images
@@ -19,14 +17,15 @@ LARGE_TABLES = [
 ]
 
 
-def delete_some(db: Connection, left: list[str]) -> list[str]:
-    """Within a transaction, delete from the end of `left`, and return the conversations touched.
+def delete_some(db: Connection, left: list[str], room: int) -> list[str]:
+    """In a transaction, delete about `room` bytes from the end of `left`. Returns those touched.
 
     Those that are all gone leave the list. One that is half deleted is still valid after a crash.
     """
-    room, touched = STEP_BYTES, []
+    touched = []
     while left and room > 0:
         touched.append(name := left[-1])
+        db.execute("SELECT 1 FROM conversations WHERE id = ? /*postgres FOR UPDATE*/", (name,))
         # Only the conversations that were named are held back, and not their sub-agents'.
         if db.execute("SELECT 1 FROM progress WHERE conversation = ? LIMIT 1", (name,)).fetchone():
             raise StoreError(
@@ -37,8 +36,8 @@ def delete_some(db: Connection, left: list[str]) -> list[str]:
         for table, key, text in LARGE_TABLES:
             last, its_rows = -1, f"FROM {table} WHERE conversation = ?"
             sql = f"SELECT {key}, length({text}) {its_rows} ORDER BY {key}"
-            with contextlib.closing(db.execute(sql, (name,))) as rows:
-                while room > 0 and (row := rows.fetchone()):
+            with db.scan(sql, (name,)) as rows:
+                while room > 0 and (row := next(rows, None)):
                     last, room = row[0], room - row[1] - ROW_BYTES
             db.execute(f"DELETE {its_rows} AND {key} <= ?", (name, last))
         while room > 0 and (freed := images.release_one(db, name)) is not None:

@@ -11,11 +11,12 @@ def keep(db: Connection, name: str, write: KeepImages) -> None:
     """An image that comes without its bytes is used only if the store has them already."""
     for image in write.images:
         if image.data is not None:
-            sql = """INSERT INTO images (id, media_type, width, height, data)
-                VALUES (?, ?, ?, ?, ?) ON CONFLICT DO NOTHING"""
+            # Unlike DO NOTHING, this locks the row, which another process may be about to delete.
+            sql = """INSERT INTO images (id, media_type, width, height, data) VALUES (?, ?, ?, ?, ?)
+                ON CONFLICT (id) DO UPDATE SET width = excluded.width WHERE FALSE"""
             db.execute(sql, (image.id, image.media_type, image.width, image.height, image.data))
-        sql = """INSERT INTO image_uses (conversation, run_id, image)
-            SELECT ?, ?, id FROM images WHERE id = ? ON CONFLICT DO NOTHING"""
+        sql = """INSERT INTO image_uses (conversation, run_id, image) SELECT ?, ?, id FROM images
+            WHERE id = ? /*postgres FOR KEY SHARE*/ ON CONFLICT DO NOTHING"""
         db.execute(sql, (name, write.run_id, image.id))
     if write.run_id:
         sql = "SELECT image FROM image_uses WHERE conversation = ? AND run_id = ?"
@@ -37,6 +38,7 @@ def release_one(db: Connection, name: str) -> int | None:
 
 
 def _release(db: Connection, name: str, run_id: str, image: str) -> int:
+    db.execute("SELECT 1 FROM images WHERE id = ? /*postgres FOR UPDATE*/", (image,))
     sql = "DELETE FROM image_uses WHERE conversation = ? AND run_id = ? AND image = ?"
     db.execute(sql, (name, run_id, image))
     unused = "FROM images WHERE id = ? AND NOT EXISTS (SELECT 1 FROM image_uses WHERE image = id)"

@@ -5,7 +5,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from functools import singledispatch
 from itertools import islice
 from typing import Any
@@ -30,6 +29,8 @@ RUN_COLUMNS = "r.conversation, task, result, number, created, ended"
 # CROSS JOIN has SQLite start from `progress`, which has rows for unfinished runs only.
 UNFINISHED = """progress p CROSS JOIN runs r
     WHERE r.conversation = p.conversation AND r.run_id = p.run_id"""
+# The first row of a recursive query, which PostgreSQL wants in the collation of the later ones.
+FIRST_NAME = 'VALUES (? /*postgres ::text COLLATE "C"*/)'
 
 
 @singledispatch
@@ -157,7 +158,7 @@ def runs(query: queries.FindRuns, db: Connection) -> tuple[RunInfo, ...]:
     terms = {term: values for term, values in terms.items() if None not in values}
     order = "created DESC, number DESC" if by_time else "number DESC"
     sql = f"SELECT {RUN_COLUMNS} FROM runs r WHERE {' AND '.join(['TRUE', *terms])}"
-    with closing(db.execute(f"{sql} ORDER BY {order}", sum(terms.values(), ()))) as rows:
+    with db.scan(f"{sql} ORDER BY {order}", sum(terms.values(), ())) as rows:
         is_live = query.state in ("queued", "running")
         busy = {run.conversation for run in query.live} | query.parked
         found = (_run_info(row, query.live) for row in rows if row[0] in busy or not is_live)
@@ -180,7 +181,7 @@ def unfinished(query: queries.FindUnfinished, db: Connection) -> tuple[RunInfo, 
     where = f"AND conversation IN ({', '.join('?' * len(names))})" if names else ""
     sql = f"SELECT {RUN_COLUMNS} FROM runs r WHERE result IS NULL AND number > ? {where}"
     after = Cursor.parse(query.after).number if query.after else 0
-    with closing(db.execute(f"{sql} ORDER BY number", (after, *names))) as rows:
+    with db.scan(f"{sql} ORDER BY number", (after, *names)) as rows:
         found = (run for row in rows if not (run := _run_info(row, {})).parent)
         return tuple(islice(found, query.limit))
 
@@ -203,7 +204,7 @@ def _run_info(row: Sequence[Any], live: Mapping[RunRef, RunState]) -> RunInfo:
 @answer.register
 def orphans(query: queries.FindOrphans, db: Connection) -> tuple[str, ...]:
     sql = """SELECT DISTINCT id, parent FROM progress CROSS JOIN conversations
-        WHERE id = conversation AND parent IS NOT NULL"""
+        WHERE id = conversation AND parent IS NOT NULL ORDER BY id"""
     parents = dict(db.execute(sql).fetchall())
     calls = (call for parent in set(parents.values()) for call in _calls(db, parent).values())
     awaited = {call.child.conversation for call in calls if call.child}
@@ -218,7 +219,7 @@ def conversations(query: queries.FindConversations, db: Connection) -> tuple[Con
     sql = f"""WITH RECURSIVE aged(name, changed) AS (
             SELECT id, updated FROM conversations WHERE updated <= ?
             {unscheduled if query.unchanged_since < math.inf else ""}
-            AND (parent IS NULL OR parent NOT IN (SELECT id FROM conversations))
+            AND NOT EXISTS (SELECT 1 FROM conversations p WHERE p.id = conversations.parent)
             UNION SELECT id, changed FROM aged JOIN conversations ON parent = name)
         SELECT id, messages, (SELECT count(*) FROM progress WHERE conversation = id), changed,
         parent FROM aged CROSS JOIN conversations WHERE id = name ORDER BY changed, id"""
@@ -282,14 +283,14 @@ def erasable(query: queries.FindErasable, db: Connection) -> tuple[str, ...]:
 
 def lineage(db: Connection, name: str) -> list[str]:
     """A conversation, its parent if it is a sub-agent's, and so on upward."""
-    sql = """WITH RECURSIVE lineage(name) AS (VALUES (?) UNION SELECT parent FROM lineage
+    sql = f"""WITH RECURSIVE lineage(name) AS ({FIRST_NAME} UNION SELECT parent FROM lineage
         JOIN conversations ON id = name WHERE parent IS NOT NULL) SELECT name FROM lineage"""
     return [each for (each,) in db.execute(sql, (name,))]
 
 
 def _descendants(db: Connection, name: str) -> dict[str, bool]:
     """A conversation and then those below it, each with whether it has an unfinished run."""
-    sql = """WITH RECURSIVE family(name) AS (VALUES (?) UNION
+    sql = f"""WITH RECURSIVE family(name) AS ({FIRST_NAME} UNION
         SELECT id FROM conversations JOIN family ON parent = name)
         SELECT name, EXISTS (SELECT 1 FROM progress WHERE conversation = name) FROM family"""
     return dict(db.execute(sql, (name,)).fetchall())

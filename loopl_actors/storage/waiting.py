@@ -9,15 +9,16 @@ from loopl_actors.protocol.answers import Decision
 from loopl_actors.protocol.events import ApprovalNeeded, ResultNeeded
 from loopl_actors.protocol.records import Call, Stage
 from loopl_actors.storage.interface import Connection
-from loopl_actors.storage.reads import answer
+from loopl_actors.storage.reads import FIRST_NAME, answer
 
-FAMILY = """conversation IN (WITH RECURSIVE family(name) AS (VALUES (?) UNION
+FAMILY = f"""conversation IN (WITH RECURSIVE family(name) AS ({FIRST_NAME} UNION
     SELECT id FROM conversations JOIN family ON parent = name) SELECT name FROM family)"""
 
 
 def _calls_in(db: Connection, stage: Stage, conversation: str | None) -> Iterator[Call]:
     where, values = (FAMILY, [conversation]) if conversation else ("TRUE", [])
-    rows = db.execute(f"SELECT call FROM calls WHERE {where}", values)
+    run = "(SELECT max(number) FROM runs WHERE conversation = calls.conversation)"
+    rows = db.execute(f"SELECT call FROM calls WHERE {where} ORDER BY {run}, position", values)
     return (call for (row,) in rows if (call := decode(row, type=Call)).stage is stage)
 
 

@@ -1,6 +1,5 @@
 """The SQL that commits a batch, and that of each write in `protocol.records`."""
 
-import contextlib
 import math
 import zlib
 from collections.abc import Sequence
@@ -28,14 +27,14 @@ def apply(db: Connection, batch: records.Batch) -> CommitResult:
     if batch.revision == 1:
         db.execute("INSERT INTO conversations (id) VALUES (?) ON CONFLICT DO NOTHING", (name,))
     # The fence: one statement checks the revision and raises it, so of two writers only one can.
-    follows = db.execute(
+    fence = db.execute(
         """UPDATE conversations SET revision = revision + 1, updated = ?, last_batch = ?
         WHERE id = ? AND revision = ?""",
         (batch.time, batch.id, name, batch.revision - 1),
-    ).rowcount
+    )
     sql = "SELECT last_batch, parent FROM conversations WHERE id = ?"
     last_batch, parent = db.execute(sql, (name,)).fetchone() or (None, None)
-    if not follows:
+    if not fence.rowcount:
         return "duplicate" if last_batch == batch.id else "conflict"
     for ancestor in lineage(db, parent) if parent else ():
         sql = "UPDATE conversations SET updated = ? WHERE id = ? AND updated < ?"
@@ -160,7 +159,7 @@ def _append(db: Connection, name: str, run_id: str | None, message: Message) -> 
 
 def _in_history(db: Connection, name: str, message: Message) -> bool:
     sql = "SELECT message FROM messages WHERE conversation = ? AND digest = ?"
-    with contextlib.closing(db.execute(sql, (name, digest(message)))) as rows:
+    with db.scan(sql, (name, digest(message))) as rows:
         return any(decode(row, type=Message) == message for (row,) in rows)
 
 

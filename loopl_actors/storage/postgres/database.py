@@ -9,7 +9,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 
 from loopl_actors.protocol.errors import StoreError
-from loopl_actors.storage.interface import StoreLockedError
+from loopl_actors.storage.interface import StoreLockedError, UnreachableError
 
 SCHEMA = "loopl"
 # How long the server lets a process that is frozen or cut off keep a transaction, and its locks.
@@ -39,7 +39,7 @@ SETTINGS = {
 }
 # By SQLSTATE, or by its class: https://www.postgresql.org/docs/current/errcodes-appendix.html
 LOST = ("08", "57P", "25P03", "25006")
-LOCKED = "55P03"
+LOCKED, ROLLED_BACK = "55P03", "40"
 REMEDIES = {
     LOCKED: "end the transaction that another program holds on it",
     "42501": f"let its user create the schema {SCHEMA}, or make that user the schema's owner",
@@ -49,8 +49,8 @@ REMEDIES = {
 }
 
 
-class UnreachableError(StoreError):
-    """The connection failed or could not be made, so a commit on it may or may not be stored."""
+class RolledBackError(StoreError):
+    """The server ended a transaction that clashed with another, as in a deadlock."""
 
 
 class Database:
@@ -71,20 +71,16 @@ class Database:
 
     def connect(self, **settings: str) -> psycopg.Connection[Any]:
         """A connection in autocommit mode, with `SETTINGS` and then these. Raises `StoreError`."""
-        settings = SETTINGS | settings
         with self.errors(), contextlib.ExitStack() as undo:
-            db = psycopg.connect(autocommit=True, **self._parameters)
-            undo.callback(db.close)
-            # The server's own choice stands if it is to wait for more, such as a standby.
-            db.execute(
-                """SELECT set_config(name, value, false) FROM unnest(%s::text[], %s::text[])
-                AS settings(name, value) UNION ALL
-                SELECT set_config('synchronous_commit', 'on', false)
-                WHERE current_setting('synchronous_commit') = 'off'""",
-                [[*settings], [*settings.values()]],
-            )
+            db = undo.enter_context(contextlib.closing(self.open()))
+            db.execute(set_up(settings))
             undo.pop_all()
             return db
+
+    def open(self) -> psycopg.Connection[Any]:
+        """As `connect`, but the caller runs `set_up`."""
+        with self.errors():
+            return psycopg.connect(autocommit=True, **self._parameters)
 
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
@@ -98,10 +94,20 @@ class Database:
             lost = code.startswith(LOST) if code else isinstance(error, psycopg.OperationalError)
             if lost:
                 raise UnreachableError(f"{failed}; check the server and the URL") from None
+            if code.startswith(ROLLED_BACK):
+                raise RolledBackError(f"{failed}; try again") from None
             kind = StoreLockedError if code == LOCKED else StoreError
             raise kind(f"{failed}; {REMEDIES.get(code, 'see the log of its server')}") from None
         except (OSError, ValueError) as error:
             raise StoreError(f"the store {self} failed ({error})") from None
+
+
+def set_up(settings: dict[str, str]) -> str:
+    """The statement that gives a session `SETTINGS` and these, and makes its commits durable."""
+    calls = (f"set_config('{k}', '{v}', false)" for k, v in (SETTINGS | settings).items())
+    # A server that is set to wait for more, such as a standby, keeps its choice.
+    durable = "replace(current_setting('synchronous_commit'), 'off', 'on')"
+    return f"SELECT {', '.join(calls)}, set_config('synchronous_commit', {durable}, false)"
 
 
 def _parse(url: str) -> dict[str, Any] | None:

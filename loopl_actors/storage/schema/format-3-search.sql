@@ -20,8 +20,3 @@ CREATE TABLE passages (
 );
 CREATE INDEX passages_in_order ON passages (collection, number);
 CREATE INDEX passages_by_source ON passages (collection, source, start);
-
--- A row for each indexed passage, by its number. A term is a word's hash under the salt.
-CREATE VIRTUAL TABLE passage_terms USING fts5(
-    terms, tokenize = 'ascii', detail = none, columnsize = 0
-);

@@ -49,8 +49,8 @@ def find(query: search.Search, db: Connection) -> tuple[Match, ...]:
     matches = []
     sql = f"""SELECT {COLUMNS} FROM passages WHERE collection = ? AND number >= ?
         ORDER BY number LIMIT 2"""
-    for number in sorted(numbers, reverse=True):
-        passage, *after = map(_passage, db.execute(sql, (collection, number)))
+    for rows in [db.execute(sql, (collection, number)) for number in sorted(numbers, reverse=True)]:
+        passage, *after = map(_passage, rows)
         if not (held := weigh(passage.text)):
             continue
         # In a log or a table, words belong together only if they are on one line.
@@ -68,7 +68,8 @@ def _candidates(
 ) -> tuple[dict[str, float], list[int]]:
     """The weight of each word or stem, and the passages that have the most weight."""
     term = text.hasher(salt)
-    holders = {form: _having(db, [term(form)]) for form in sorted(forms)}
+    asked = {form: db.passages_with([term(form)], (), COMMON) for form in sorted(forms)}
+    holders = {form: {number for (number,) in rows} for form, rows in asked.items()}
     common = [form for form, found in holders.items() if len(found) == COMMON]
     rare = [term(form) for form, found in holders.items() if 0 < len(found) < COMMON]
     # All that is known of a common word's count is that it lies between `COMMON` and `size`.
@@ -86,10 +87,7 @@ def _candidates(
 
 
 def _having(db: Connection, every: Sequence[str], some: Sequence[str] = ()) -> set[int]:
-    """The newest passages with `every` term, and one of `some`. Only this SQL is SQLite's own."""
-    wanted = " AND ".join([*every, f"({' OR '.join(some)})"] if some else every)
-    sql = "SELECT rowid FROM passage_terms WHERE passage_terms MATCH ? ORDER BY 1 DESC LIMIT ?"
-    return {number for (number,) in db.execute(sql, (wanted, COMMON))}
+    return {number for (number,) in db.passages_with(every, some, COMMON)}
 
 
 @answer.register

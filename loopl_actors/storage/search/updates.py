@@ -1,6 +1,5 @@
 """The SQL that adds, indexes and deletes passages, a little in each transaction."""
 
-import contextlib
 from collections.abc import Iterator
 from functools import singledispatch
 
@@ -16,6 +15,8 @@ from loopl_actors.storage.search import text
 STEP = 256
 # What these are asked and what they find is a copy, and would hide the original.
 LOOKUPS = (search.RECALL, search.FIND_NOTES)
+# Writers of one collection take turns, so its passages are committed in the order of their numbers.
+LOCK_COLLECTION = "SELECT id FROM collections WHERE name = ? /*postgres FOR UPDATE*/"
 
 
 @singledispatch
@@ -32,7 +33,7 @@ def save_result(db: Connection, conversation: str, result: SaveResult) -> None:
 
 @step.register
 def index_history(update: search.IndexHistory, db: Connection) -> bool:
-    sql = "SELECT messages FROM conversations WHERE id = ?"
+    sql = "SELECT messages FROM conversations WHERE id = ? /*postgres FOR KEY SHARE*/"
     if not (found := db.execute(sql, (update.conversation,)).fetchone()):
         return True
     collection = _collection(db, search.history_of(update.conversation))
@@ -45,15 +46,15 @@ def index_history(update: search.IndexHistory, db: Connection) -> bool:
 def _add_messages(db: Connection, collection: int, conversation: str, count: int) -> int:
     """Make passages of the next messages, and return how many messages have had that done."""
     (first,) = db.execute("SELECT added FROM collections WHERE id = ?", (collection,)).fetchone()
-    if first == count:
+    if first >= count:
         return count
     # The message before the first has the calls that the first has the results of.
-    sql = """SELECT position, message FROM messages WHERE conversation = ? AND position >= ?
-        ORDER BY position"""
+    sql = """SELECT position, message FROM messages
+        WHERE conversation = ? AND position >= ? AND position < ? ORDER BY position"""
     texts: list[tuple[str, str, str]] = []
     tools: dict[str, str] = {}
     room, added = STEP, count
-    with contextlib.closing(db.execute(sql, (conversation, first - 1))) as rows:
+    with db.scan(sql, (conversation, first - 1, count)) as rows:
         for position, row in rows:
             if room <= 0:
                 added = position
@@ -103,7 +104,7 @@ def keep_note(update: search.KeepNote, db: Connection) -> bool:
 @step.register
 def drop_note(update: search.DropNote, db: Connection) -> bool:
     sql = """SELECT id, number FROM collections JOIN passages ON collection = id
-        WHERE name = ? AND source = ?"""
+        WHERE name = ? AND source = ? /*postgres FOR UPDATE OF collections*/"""
     if found := db.execute(sql, (search.notes_of(update.scope), update.source)).fetchone():
         _delete(db, found[0], [found[1]])
     return True
@@ -116,7 +117,7 @@ def erase_notes(update: search.EraseNotes, db: Connection) -> bool:
 
 def erase_some(db: Connection, name: str, most: int) -> int:
     """Delete up to `most` passages, and count them. If they are fewer, the collection is gone."""
-    if not (found := db.execute("SELECT id FROM collections WHERE name = ?", (name,)).fetchone()):
+    if not (found := db.execute(LOCK_COLLECTION, (name,)).fetchone()):
         return 0
     sql = "SELECT number FROM passages WHERE collection = ? ORDER BY number LIMIT ?"
     numbers = [number for (number,) in db.execute(sql, (found[0], most))]
@@ -128,7 +129,8 @@ def erase_some(db: Connection, name: str, most: int) -> int:
 
 def _delete(db: Connection, collection: int, numbers: list[int]) -> None:
     sql = "DELETE FROM passage_terms WHERE rowid = ?"
-    indexed = sum(db.execute(sql, (number,)).rowcount for number in numbers)
+    deleted = [db.execute(sql, (number,)) for number in numbers]
+    indexed = sum(each.rowcount for each in deleted)
     for number in numbers:
         db.execute("DELETE FROM passages WHERE number = ?", (number,))
     db.execute("UPDATE collections SET size = size - ? WHERE id = ?", (indexed, collection))
@@ -136,9 +138,7 @@ def _delete(db: Connection, collection: int, numbers: list[int]) -> None:
 
 def _collection(db: Connection, name: str) -> int:
     """The id of a collection, which is created if it is new."""
-    while not (
-        found := db.execute("SELECT id FROM collections WHERE name = ?", (name,)).fetchone()
-    ):
+    while not (found := db.execute(LOCK_COLLECTION, (name,)).fetchone()):
         sql = "INSERT INTO collections (name, salt) VALUES (?, ?) ON CONFLICT DO NOTHING"
         db.execute(sql, (name, new_id()))
     return int(found[0])

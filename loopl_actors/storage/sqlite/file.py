@@ -12,6 +12,7 @@ from typing import NoReturn
 from loopl_actors.log import log
 from loopl_actors.protocol.content import new_id
 from loopl_actors.protocol.errors import StoreError
+from loopl_actors.storage.sqlite.connection import SQLiteConnection
 from loopl_actors.storage.sqlite.format import check, connect, connect_writer, migrate, pragma
 from loopl_actors.storage.sqlite.locks import LockedFile
 
@@ -160,7 +161,7 @@ def _exists(path: Path) -> bool:
     return path.exists() and (path.is_dir() or path.stat().st_size > 0)
 
 
-def _build(path: Path, fill: Callable[[sqlite3.Connection], object]) -> Path:
+def _build(path: Path, fill: Callable[[SQLiteConnection], object]) -> Path:
     """A store is built aside and then moved, so that a crash never leaves half of one."""
     draft = Path(f"{path}-new")
     _remove(draft, "", "-journal", "-wal", "-shm")

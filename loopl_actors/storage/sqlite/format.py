@@ -1,20 +1,19 @@
 """The store's format: recognising it, and bringing a new or an old store up to date.
 
-A new store is an empty database that has had every migration. So to change the schema, add a file
-`format-N.sql` or `format-N-topic.sql` here, and list in `PYTHON_STEPS` what SQL cannot do. A format
-that has been released never changes.
+The scripts are in `storage/schema`, and `PYTHON_STEPS` has what SQL cannot do.
 """
 
 import contextlib
-import re
 import sqlite3
-from importlib import resources
 from pathlib import Path
 
 from msgspec.json import decode
 
 from loopl_actors.protocol.content import Message
 from loopl_actors.protocol.errors import StoreError
+from loopl_actors.storage import schema
+from loopl_actors.storage.schema import APPLICATION_ID, FORMAT
+from loopl_actors.storage.sqlite.connection import SQLiteConnection
 from loopl_actors.storage.writes import digest
 
 
@@ -25,23 +24,17 @@ def _add_digests(db: sqlite3.Connection) -> None:
 
 # Each with the format that it leads to. A format's scripts run by name, and then its steps.
 PYTHON_STEPS = [(2, _add_digests)]
-SCRIPTS = [
-    (int(named[1]), file.read_text("utf-8"))
-    for file in sorted(resources.files(__package__).iterdir(), key=lambda file: file.name)
-    if (named := re.fullmatch(r"format-(\d+).*\.sql", file.name))
-]
-FORMAT = max(number for number, _ in SCRIPTS)
-APPLICATION_ID = int.from_bytes(b"lopl")
+SCRIPTS = schema.scripts("sqlite")
 BUSY_TIMEOUT_S = 5
 
 
-def connect(uri: str) -> sqlite3.Connection:
-    return sqlite3.connect(
+def connect(uri: str) -> SQLiteConnection:
+    return SQLiteConnection(
         uri, timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False, uri=True
     )
 
 
-def connect_writer(uri: str) -> sqlite3.Connection:
+def connect_writer(uri: str) -> SQLiteConnection:
     """A connection whose commits are durable and whose deletions overwrite."""
     with contextlib.ExitStack() as undo:
         db = undo.enter_context(contextlib.closing(connect(uri)))
@@ -58,7 +51,7 @@ def pragma(db: sqlite3.Connection, name: str) -> int:
     return int(db.execute(f"PRAGMA {name}").fetchone()[0])
 
 
-def migrate(db: sqlite3.Connection) -> sqlite3.Connection:
+def migrate(db: SQLiteConnection) -> SQLiteConnection:
     """Take each later format in one transaction, so that a crash leaves one format or the next."""
     if (found := pragma(db, "user_version")) == 1:
         db.execute("VACUUM")  # Format 1 left deleted text in its free pages.
@@ -91,7 +84,4 @@ def check(path: Path) -> None:
                 f"{path} is not a loopl store, and was left as it is; use another path"
             )
         if version > FORMAT:
-            raise StoreError(
-                f"{path} has store format {version}, but this release reads up to {FORMAT}; "
-                "it was left as it is, so upgrade loopl-actors"
-            )
+            raise schema.too_new(path, version)

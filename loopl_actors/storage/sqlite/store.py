@@ -15,6 +15,7 @@ from loopl_actors.storage import erase, reads, writes
 from loopl_actors.storage.interface import CommitResult, StoreLockedError
 from loopl_actors.storage.search import updates
 from loopl_actors.storage.sqlite import scrub
+from loopl_actors.storage.sqlite.connection import SQLiteConnection
 from loopl_actors.storage.sqlite.file import StoreFile
 from loopl_actors.storage.sqlite.format import check, connect, connect_writer, migrate
 
@@ -28,8 +29,11 @@ REMEDIES = {
 class SQLiteStore:
     """The one writer of a store file or, with no path, of a store in memory."""
 
+    outage = None
+
     def __init__(self, path: Path | None) -> None:
-        self.location, self._stale = str(path) if path else None, False
+        self.location = self.state_path = str(path) if path else None
+        self._stale = False
         with _store_errors(path):
             self.file = StoreFile(path) if path else None
             self.db = self.file.db if self.file else migrate(connect_writer(":memory:"))
@@ -58,7 +62,7 @@ class SQLiteStore:
         left = list(conversations)
         while left:
             with self._transaction() as db:
-                for name in erase.delete_some(db, left):
+                for name in erase.delete_some(db, left, erase.STEP_BYTES):
                     for file in state_files(self.location, name) if self.location else ():
                         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                             file.unlink()
@@ -85,10 +89,16 @@ class SQLiteStore:
     def reconnect(self) -> None:
         self._stale = True
 
+    def stop_waiting(self, after: float) -> None:
+        """There is no server to wait for."""
+
+    def exclusive(self) -> contextlib.AbstractContextManager[SQLiteConnection]:
+        return self._transaction()
+
     def close(self) -> None:
         (self.file or self.db).close()
 
-    def _verified(self) -> sqlite3.Connection:
+    def _verified(self) -> SQLiteConnection:
         """The connection, once it is fresh and leads to the store that the next start will open."""
         if self._stale:
             self.db.rollback()
@@ -105,7 +115,7 @@ class SQLiteStore:
         return self.db
 
     @contextlib.contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def _transaction(self) -> Iterator[SQLiteConnection]:
         """Verifies afterwards too, so that a commit to a deleted file is not acknowledged."""
         with _store_errors(self.location):
             with self._verified() as db:
@@ -118,9 +128,9 @@ class SQLiteStore:
 
 
 def read_file(path: Path, query: Query[Reply]) -> Reply:
-    """Answer a query from one consistent view of a store, whether or not it is being written."""
+    """Answer a query on a connection of its own, which changes nothing."""
     with _store_errors(path):
-        check(path := path.expanduser().resolve())
+        check(path)
         with contextlib.closing(connect(f"{path.as_uri()}?mode=ro")) as db:
             db.execute("BEGIN")
             return cast(Reply, reads.answer(query, db))

@@ -55,7 +55,8 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
     """A running supervisor whose model, tools and clock follow a scenario. Use it from one thread.
 
     Real `tools` and `hooks` replace the scripted ones of their names, and must include those that
-    the file marks `real`. `system_prompt` and `config` replace the file's.
+    the file marks `real`. `system_prompt` and `config` replace the file's. `store` is an empty
+    store to play on, such as a PostgreSQL database.
     Nothing moves until `play`, or until this thread waits on an `ask` of `supervisor`.
     """
 
@@ -67,6 +68,7 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
         hooks: Iterable[Any] | None = None,
         system_prompt: str | None = None,
         config: AgentConfig | None = None,
+        store: str | os.PathLike[str] | None = None,
     ) -> None:
         self._scenario = scenario if isinstance(scenario, Scenario) else load(scenario)
         spec = self._scenario.spec
@@ -83,7 +85,7 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
         self._hooks = HookDoubles(playback, hooks, named)
         self._client = Client(self._trace, self._scheduler.elapsed)
         self._setup: dict[str, Any] = {"tools": list(named.values()), "hooks": self._hooks.hooks}
-        self._setup |= {"system_prompt": system_prompt, "config": config}
+        self._setup |= {"system_prompt": system_prompt, "config": config, "store": store}
         self._setup["models"] = {name: self._model.named(name) for name in spec.models}
         self._steps = spec.steps[::-1]
         # For the next step: the first entry that `on` may match, and when `after` starts from.
@@ -91,7 +93,8 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
         self._actors: tuple[pykka.ActorRef[Any], ...] = ()
         self._stalled = False
         with contextlib.ExitStack() as stack:
-            if any(isinstance(step, steps.Restart | steps.Disk) for step in spec.steps):
+            on_disk = any(isinstance(step, steps.Restart | steps.Disk) for step in spec.steps)
+            if on_disk and store is None:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="loopl-"))
                 self._setup["store"] = Path(folder, "store.db")
             self._start()
