@@ -1,6 +1,7 @@
 """What the loop itself costs, with a model that answers at once, beside three other loops."""
 
 import asyncio
+import itertools
 import json
 import statistics
 import subprocess
@@ -15,6 +16,7 @@ from benchmarks.measure import ENVIRONMENT
 from benchmarks.report import table
 from loopl_actors import Agent, AgentConfig, Limits, Prompt, ToolUse, events
 from loopl_actors.testing import ScriptedModel
+from tests.support import postgres
 
 ROWS = {
     "`Agent`": ("ours", {}),
@@ -30,6 +32,11 @@ ROWS = {
     "Strands, with 200 tools": ("strands", {"tools": 200}),
 }
 RUNS = {20: 20, 200: 2, 1000: 1}  # By cycles: how many runs each process times.
+POSTGRES_ROWS = {
+    "`Agent`, with PostgreSQL": "ours",
+    "LangGraph, with its PostgreSQL checkpointer": "langgraph",
+}
+POSTGRES_RUNS = {20: 10, 200: 1}
 ROUNDS = 3
 
 
@@ -65,6 +72,30 @@ def cycle_costs(rounds):
         shares = (f"{ms['`Agent`', n] / ms[peer, n]:.3f}" if (peer, n) in ms else "" for n in RUNS)
         rows.append([f"**`Agent` over {peer}**", *shares])
     return table(["Milliseconds a tool cycle", *(f"Run of {n:,}" for n in RUNS)], rows)
+
+
+def postgres_costs(rounds):
+    """The server syncs each commit, as it does by default. Each run has a new database."""
+    if not postgres.binaries():
+        return f"{postgres.MISSING}.\n"
+    costs = defaultdict(list)
+    with postgres.Server(durable=True) as server:
+        for (cycles, runs), _ in itertools.product(POSTGRES_RUNS.items(), range(rounds)):
+            for label, name in POSTGRES_ROWS.items():
+                urls = [server.new_database() for _ in range(runs)]
+                postgres.execute(server.url(), "CHECKPOINT")  # Or one could fall within a run.
+                costs[label, cycles] += launch(name, runs, cycles, {"databases": urls})[0]
+    ours, theirs = (
+        [1000 * statistics.median(costs[label, n]) / n for n in POSTGRES_RUNS]
+        for label in POSTGRES_ROWS
+    )
+    shares = [our / their for our, their in zip(ours, theirs, strict=True)]
+    labels = [*POSTGRES_ROWS, "**`Agent` over LangGraph**"]
+    rows = zip(labels, (ours, theirs, shares), strict=True)
+    return table(
+        ["Milliseconds a tool cycle", *(f"Run of {n:,}" for n in POSTGRES_RUNS)],
+        [[label, *(f"{each:.2f}" for each in figures)] for label, figures in rows],
+    )
 
 
 def start_up(rounds):
@@ -143,4 +174,5 @@ def report(scale=1.0):
         f"In a run of {cycles:,} cycles in a 2,048-token context, the last tenth took {middle:.2f} "
         f"times as long as the second (three runs; from {low:.2f} to {high:.2f}).\n"
     )
-    return "\n".join([cycle_costs(rounds), deltas(rounds, 20 * cycles), start_up(rounds), steady])
+    costs = cycle_costs(rounds), postgres_costs(rounds)
+    return "\n".join([*costs, deltas(rounds, 20 * cycles), start_up(rounds), steady])

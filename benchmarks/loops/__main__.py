@@ -8,9 +8,9 @@ import time
 
 name, repeats, cycles, options = json.loads(sys.argv[1])
 module, on_disk = importlib.import_module(f"benchmarks.loops.{name}"), options.pop("store", False)
-for _ in range(repeats):
+for url in options.pop("databases", [None] * repeats):
     with tempfile.TemporaryDirectory() as folder:
-        run = module.prepare(cycles, store=f"{folder}/agent.db" if on_disk else None, **options)
+        run = module.prepare(cycles, store=f"{folder}/agent.db" if on_disk else url, **options)
         started = time.perf_counter()
         succeeded = run()
         print(time.perf_counter() - started, time.monotonic(), flush=True)

@@ -1,3 +1,4 @@
+import contextlib
 import sqlite3
 
 from langchain_core.language_models import BaseChatModel
@@ -22,7 +23,13 @@ def prepare(cycles, tools=1, store=None):
             message = AIMessage("" if n else "Done", tool_calls=calls)
             return ChatResult(generations=[ChatGeneration(message=message)])
 
-    if store:
+    closing = contextlib.ExitStack()
+    if store and store.startswith("postgresql:"):
+        from langgraph.checkpoint.postgres import PostgresSaver
+
+        checkpointer = closing.enter_context(PostgresSaver.from_conn_string(store))
+        checkpointer.setup()
+    elif store:
         from langgraph.checkpoint.sqlite import SqliteSaver
 
         checkpointer = SqliteSaver(sqlite3.connect(store, check_same_thread=False))
@@ -38,4 +45,5 @@ def prepare(cycles, tools=1, store=None):
         messages = agent.invoke({"messages": [("user", "Go")]}, config)["messages"]
         return sum(message.type == "tool" and message.status == "success" for message in messages)
 
+    run.close = closing.close
     return run

@@ -44,7 +44,7 @@ class Connection(Protocol):
 class Store(Protocol):
     """An open store and its connection, for one thread at a time. Failures are `StoreError`s."""
 
-    # Where the store is, without any password, or None if it is in memory and ends with the process.
+    # Where the store is, less any password, or None if it is in memory and ends with the process.
     location: str | None
     # The file beside which a model may save its state, if there is one.
     state_path: str | None

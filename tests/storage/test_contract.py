@@ -8,21 +8,28 @@ import pytest
 from msgspec.structs import replace
 
 from loopl_actors import AgentResult, Message, StoreError, ToolUse
-from loopl_actors.protocol import queries as q, records as r
+from loopl_actors.protocol import queries as q, records as r, search
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
 from loopl_actors.storage import erase, open_store, reads
 from loopl_actors.storage.search import updates
+from tests.support.pictures import BLUE, RED
 
 LOCATIONS = {
     "file": lambda request: request.getfixturevalue("tmp_path") / "agent.db",
     "memory": lambda request: None,
+    "postgres": lambda request: request.getfixturevalue("postgres_url"),
 }
 NO_PINS = r.SaveWindowState((), r.TokenEstimate())
 
 
 @pytest.fixture(params=LOCATIONS)
-def store(request):
-    with contextlib.closing(open_store(LOCATIONS[request.param](request))) as opened:
+def location(request):
+    return LOCATIONS[request.param](request)
+
+
+@pytest.fixture
+def store(location):
+    with contextlib.closing(open_store(location)) as opened:
         yield opened
 
 
@@ -231,6 +238,74 @@ def test_text_is_never_taken_for_sql(store):
     assert ids(store.read(q.FindUnfinished(name))) == [name]
 
 
+def test_nul_is_kept_wherever_a_model_can_put_it(store):
+    sources = ["\0", "\1", "\1\1", "\0\2", "\1\0"]
+    commit(store, "c", *(r.SaveResult(each, each, f"of {each}") for each in sources))
+    for each in sources:
+        found = store.read(search.ReadPassages(search.history_of("c"), each, limit=9))
+        assert found == (search.Passage(each, 0, f"{each} returned", f"of {each}"),)
+    with pytest.raises(StoreError, match="surrogates"):
+        store.read(q.LocateWait("\ud800"))
+
+
+def test_names_sort_as_in_python_and_numbers_keep_every_digit(store):
+    every, time = sorted(["a", "B", "_c", "a-b", "ab", "é", "10", "9", "猫"]), 1e9 + 0.1 + 0.2
+    for name in reversed(every):
+        commit(store, name, r.Wait(name, name, "result", time), time=time)
+    assert names(store) == every and store.read(q.FindConversations())[0].updated == time
+    waits = store.read(q.FindWaits((time, "a"), 2**40))
+    assert [(wait.id, wait.deadline) for wait in waits] == [(n, time) for n in every if n >= "a"]
+    assert store.read(q.ReadHistory("a", 2**40)) == ()
+
+
+def test_many_runs_are_read_whole_or_in_part(store):
+    every = [str(number) for number in range(700)]
+    commit(store, "c", *map(start, every), *map(end, every[1::2]), time=5)
+    assert ids(store.read(q.FindRuns())) == every
+    newest = store.read(q.FindRuns(state="suspended", since=5, limit=20))
+    earlier = store.read(q.FindRuns(state="suspended", since=5, before=newest[0].cursor))
+    assert ids(earlier + newest) == every[::2] and len(newest) == 20
+    assert ids(store.read(q.FindUnfinished(after=earlier[0].cursor, limit=2))) == ["2", "4"]
+
+
+def test_an_image_is_kept_for_as_long_as_it_is_used(store):
+    def kept():
+        return [image.data for image in store.read(q.ReadImages((RED.id, BLUE.id)))]
+
+    commit(store, "a", r.KeepImages((RED, BLUE), "r"))
+    commit(store, "b", r.KeepImages((RED,)))
+    assert kept() == [RED.data, BLUE.data]
+    commit(store, "a", r.KeepImages((), "r"))
+    assert kept() == [RED.data]
+    list(store.erase(["b"]))
+    assert kept() == []
+
+
+def test_a_rare_word_is_found_among_common_ones_in_its_own_collection(store):
+    lines = ["red fox zebra", *(f"red fox {number}" for number in range(400))]
+    commit(store, "c", *map(say, lines))
+    commit(store, "other", say("red zebra"))
+    for update in map(search.IndexHistory, ["c", "other", "c"]):
+        list(store.update(update))
+    best, *rest = store.read(find := search.Search(search.history_of("c"), "zebra red fox"))
+    assert best.passage.text == lines[0] and best.words == {"zebra", "red", "fox"}
+    assert {match.passage.text for match in rest} == set(lines[-len(rest) :])
+    list(store.erase(["c"]))
+    assert store.read(find) == ()
+
+
+def test_notes_are_kept_once_and_dropped_or_erased(store):
+    def after(*changes):
+        for update in changes:
+            list(store.update(update))
+        return [(note.source, note.text) for note in store.read(search.ListNotes("s", 9))]
+
+    kept = after(*(search.KeepNote("s", text) for text in "aba"), search.KeepNote("other", "c"))
+    assert kept == [("note_2", "b"), ("note_1", "a")]
+    assert after(search.DropNote("s", "note_2")) == [("note_1", "a")]
+    assert after(search.EraseNotes("s")) == [] and store.read(search.ListNotes("other", 9))
+
+
 def test_a_fresh_connection_has_every_commit(store):
     store.commit([first := batch("c", 1, start("r"), say("a"), end("r"))])
     store.reconnect()
@@ -240,11 +315,11 @@ def test_a_fresh_connection_has_every_commit(store):
     assert store.read(q.ReadHistory("c")) == ()
 
 
-@pytest.mark.parametrize("store", LOCATIONS.keys() - {"memory"}, indirect=True)
-def test_a_commit_is_seen_by_other_threads_and_by_the_next_writer(store):
+@pytest.mark.parametrize("location", sorted(LOCATIONS.keys() - {"memory"}), indirect=True)
+def test_a_commit_is_seen_by_other_threads_and_by_the_next_writer(store, location):
     commit(store, "c", say("a"))
     with ThreadPoolExecutor() as threads:
         assert texts(threads.submit(store.read_concurrently, q.ReadHistory("c")).result()) == ["a"]
     store.close()
-    with contextlib.closing(open_store(store.location)) as reopened:
+    with contextlib.closing(open_store(location)) as reopened:
         assert texts(snapshot(reopened).window) == ["a"]

@@ -20,6 +20,7 @@ from loopl_actors.storage.sqlite import file, format
 from loopl_actors.storage.sqlite.format import FORMAT
 from tests.soak import meddling
 from tests.soak.kit import Inbox
+from tests.storage import full_sample
 from tests.support.hosts import DELEGATED, GATED, office, sent
 
 CENTURY_S = 100 * 365 * 86400
@@ -64,6 +65,10 @@ def test_a_kept_store_opens_and_resumes(store, number):
         cut, *others = (result.text for result in agent.resume())
     assert "may or may not have run" in cut and sent(store) == ["once"]
     assert others == ["queued", "Not run: it was denied.", "sent"]
+
+
+def test_all_that_format_3_holds_is_kept(store):
+    full_sample.check(shutil.copy(full_sample.SAMPLE, store))
 
 
 @pytest.mark.parametrize("number", [1, 2])

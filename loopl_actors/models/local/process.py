@@ -1,6 +1,7 @@
 """Starting and ending one worker process."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 from loopl_actors.protocol.errors import ModelCrashedError
 
 # Read by native libraries as they load, so they cannot be set from inside the worker.
+_DATABASE_LOGIN = re.compile(r"(?i)^PGPASSWORD=|postgres(ql)?://")
 _DEFAULTS = {
     # Waiting threads spin for microseconds and then sleep. The usual milliseconds of spinning
     # make every step wait for the system's scheduler once another process wants a core.
@@ -39,7 +41,9 @@ def _environment() -> dict[str, str]:
     root = Path(__file__).resolve().parents[3]
     if root != Path(sysconfig.get_path("purelib")).resolve():
         path.insert(0, str(root))
-    return {**_DEFAULTS, **os.environ, "PYTHONPATH": os.pathsep.join(path)}
+    # It has no use for the store's password.
+    kept = {k: v for k, v in os.environ.items() if not _DATABASE_LOGIN.search(f"{k}={v}")}
+    return {**_DEFAULTS, **kept, "PYTHONPATH": os.pathsep.join(path)}
 
 
 class WorkerProcess:
