@@ -34,7 +34,7 @@ def full_agent(store):
 
     gated = tool(count, name="gated", needs_approval=True)
     tools = [count, gated, build, recall, *memory(lambda context: "team")]
-    return Agent(ScriptedModel(obey, vision=True), tools=tools, store=store)
+    return Agent(ScriptedModel(obey), tools=tools, store=store)
 
 
 def write(store):

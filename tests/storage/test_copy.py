@@ -48,8 +48,8 @@ def test_every_table_is_copied():
 
 
 def test_a_store_goes_there_and_back_whole(full, target, tmp_path):
-    counts = copy_store(full, target)
-    assert all(counts.values()) and copy_store(target, back := tmp_path / "back.db") == counts
+    counts, back = copy_store(full, target), tmp_path / "back.db"
+    assert all(counts.values()) and copy_store(target, back) == counts
     assert rows(back) == rows(full)
     for store in (target, back):
         full_sample.check(store)

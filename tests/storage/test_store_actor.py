@@ -74,11 +74,11 @@ def test_files_that_are_deleted_as_it_dies_are_written_again(start, store, monke
 def test_an_erasure_goes_on_after_a_restart(start, store, monkeypatch):
     agent, delete_some, steps = start(store=store), erase.delete_some, []
 
-    def stop_in_the_first_step(db, left):
+    def stop_in_the_first_step(db, left, room):
         if not steps:
             pykka.ActorRegistry.get_by_class_name("StoreActor")[-1].stop(block=False)
         steps.append(left[-1])
-        return delete_some(db, left)
+        return delete_some(db, left, room)
 
     agent("SECRET " * 200)
     monkeypatch.setattr(erase, "STEP_BYTES", 100)

@@ -6,7 +6,7 @@ import threading
 
 
 class Proxy(contextlib.AbstractContextManager):
-    """Each chunk passes `to_server` or `to_client`, which return what to pass on, or None to cut."""
+    """Each chunk passes `to_server` or `to_client`, which return what to send, or None to cut."""
 
     def __init__(self, server, url):
         self.to_server = self.to_client = lambda chunk: chunk

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from loopl_actors.protocol.errors import ModelCrashedError
 
-# Read by native libraries as they load, so they cannot be set from inside the worker.
 _DATABASE_LOGIN = re.compile(r"(?i)^PGPASSWORD=|postgres(ql)?://")
+# Read by native libraries as they load, so they cannot be set from inside the worker.
 _DEFAULTS = {
     # Waiting threads spin for microseconds and then sleep. The usual milliseconds of spinning
     # make every step wait for the system's scheduler once another process wants a core.
