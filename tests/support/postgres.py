@@ -111,7 +111,7 @@ def execute(url, sql, values=None):
     """Run SQL on a connection of its own, and return the rows if there are any."""
     with psycopg.connect(url, autocommit=True) as db:
         cursor = db.execute(sql, values)
-        return cursor.fetchall() if cursor.description else None
+        return None if cursor.description is None else cursor.fetchall()
 
 
 def cut_connections(url):

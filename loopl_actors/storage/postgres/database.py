@@ -116,6 +116,7 @@ def _parse(url: str) -> dict[str, Any] | None:
         found = conninfo_to_dict(url)
     except (psycopg.Error, ValueError):
         return None
-    forbidden = {"user": "[?=]", "host": ".@|[?=]", "port": r"[^\d,]", "dbname": "[@=]"}
+    forbidden = {"host": ".@|[?=]", "port": r"[^\d,]", "dbname": "[@=]"}
     misread = any(re.search(signs, str(found.get(key, ""))) for key, signs in forbidden.items())
-    return found if url.isprintable() and not misread else None
+    at_in_query = re.match(r"postgresql://[^/@]*\?[^/@]*=[^/@]*@", url)
+    return found if url.isprintable() and not (misread or at_in_query) else None
