@@ -12,6 +12,7 @@ from model_worker import llama
 from model_worker.engine.devices import describe_device
 from model_worker.engine.loading import Layout, prepare_chat, suits_plain, usable_context
 from model_worker.prompt.chat_format import ChatFormat
+from model_worker.weights import projectors
 
 # llama.cpp gives these sizes to C++ callers and to its log, but not through its C interface.
 _CACHE = re.compile(r": size = ([\d.]+) MiB \( ?\d+ cells")
@@ -26,9 +27,11 @@ def inspect(path: Path, command: wire.Inspect) -> wire.Inspection:
     weights = llama.Weights(path, settings.gpu_layers, simulated=True, plain=plain)
     chat = prepare_chat(vocabulary, settings)
     tokens = chat.prompt(text_only(msgspec.json.decode(command.request, type=ModelRequest)))
+    projector = projectors.find(path, settings.projector)
     return wire.Inspection(
         id=command.id,
         path=str(path),
+        projector=str(projector) if projector else None,
         dialect=chat.dialect.name,
         fallback_reason=chat.fallback_reason,
         reasoning=chat.profile.reasoning if _can_reason(chat, vocabulary, settings) else None,

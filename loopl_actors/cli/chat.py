@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.history import InMemoryHistory
@@ -22,13 +22,15 @@ from loopl_actors.cli.options import IfSuspended, Options
 from loopl_actors.cli.reply import ReplyView
 from loopl_actors.cli.screen import Screen
 from loopl_actors.cli.terminal import UsageError, can_ask, one_line
+from loopl_actors.cli.tree import tool_lines
 from loopl_actors.models.local.model import LocalModel
 from loopl_actors.protocol.config import AgentConfig
-from loopl_actors.protocol.content import printable
+from loopl_actors.protocol.content import Message, printable
 from loopl_actors.protocol.errors import LooplError
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.stream import Usage
+from loopl_actors.tools.tool_set import ToolSet
 from loopl_actors.window.sliding import trim_history
 
 TRIM_TURNS = 4
@@ -36,6 +38,8 @@ RECAP_MESSAGES = 6
 HELP = f"""\
 /continue    go on after a stop, a limit or a crash
 /trim [N]    keep the first prompt and the last N turns ({TRIM_TURNS})
+/clear       start afresh, with no messages for the model to see
+/tools       list the tools
 /exit        leave, as does Ctrl-D
 Esc, Ctrl-C  stop the run
 Alt-Enter    start a new line"""
@@ -58,17 +62,19 @@ def start_chat(options: Options) -> None:
         with Screen(sys.stderr) as screen:
             model.load(screen.loading)
         name = model.name.removesuffix(".gguf")
-    with open_agent(options, model, AgentConfig()) as agent:
+    with open_agent(options, model, AgentConfig()) as (agent, tools):
         screen = Screen(sys.stdout)
         screen.say(f"{name} · /help lists the commands")
-        asyncio.run(Chat(agent, options, model, screen).talk())
+        asyncio.run(Chat(agent, ToolSet(tools), options, model, screen).talk())
 
 
 class Chat:
-    def __init__(self, agent: Agent, options: Options, model: Model, screen: Screen) -> None:
+    def __init__(
+        self, agent: Agent, tools: ToolSet, options: Options, model: Model, screen: Screen
+    ) -> None:
         conversation = self._conversation = options.conversation
         self._agent, self._if_suspended = agent, options.suspended
-        self._model, self._screen = model, screen
+        self._tools, self._model, self._screen = tools, model, screen
         window = agent.messages(conversation)
         asked = [printable(m.text) for m in window if m.is_prompt]
         self._session = PromptSession[str](
@@ -105,9 +111,14 @@ class Chat:
             case ["/continue"]:
                 await self._run(None)
             case ["/trim"]:
-                self._trim(TRIM_TURNS)
+                self._cut(lambda window: trim_history(window, TRIM_TURNS))
             case ["/trim", turns] if re.fullmatch("[0-9]{1,9}", turns):
-                self._trim(int(turns))
+                self._cut(lambda window: trim_history(window, int(turns)))
+            case ["/clear"]:
+                self._cut(lambda window: [])
+            case ["/tools"]:
+                lines = tool_lines(self._tools.by_name.values())
+                self._screen.say("\n".join(lines) or "The model has no tools.")
             case ["/exit" | "/quit"]:
                 raise EOFError
             case ["/help"]:
@@ -141,9 +152,9 @@ class Chat:
             self._screen.say(_usage_line(result, view.usage, self._model.context_length))
         return result.final and not follower.stopped
 
-    def _trim(self, turns: int) -> None:
+    def _cut(self, keep: Callable[[list[Message]], Sequence[Message]]) -> None:
         window = self._agent.messages(self._conversation)
-        kept = trim_history(window, turns)
+        kept = keep(window)
         if len(kept) < len(window):
             self._agent.replace_messages(self._conversation, kept)
         self._screen.say(f"The model now sees {len(kept)} of {len(window)} messages.")

@@ -28,6 +28,7 @@ def _facts(found: Inspection) -> dict[str, str]:
     fits = found.prompt_tokens < found.context_length
     return {
         "File": found.path,
+        "Projector": found.projector or "none, so it reads only text",
         "Dialect": ", because ".join(filter(None, (found.dialect, found.fallback_reason))),
         "Reasoning": _reasoning(found.reasoning),
         "Device": found.device,

@@ -22,8 +22,10 @@ from loopl_actors.tools import calculator, current_time
 
 
 @contextlib.contextmanager
-def open_agent(options: Options, model: Model, config: AgentConfig) -> Iterator[Agent]:
-    """Raises `UsageError` if an option, or a file that one names, is wrong."""
+def open_agent(
+    options: Options, model: Model, config: AgentConfig
+) -> Iterator[tuple[Agent, list[Tool]]]:
+    """The agent and its tools. Raises `UsageError` for a bad option, or a bad file in one."""
     if options.verbose:
         logger = logging.getLogger("loopl_actors")
         logger.setLevel(logging.DEBUG)
@@ -41,7 +43,7 @@ def open_agent(options: Options, model: Model, config: AgentConfig) -> Iterator[
             Stop(options.conversation)  # Never sent: making a command checks the name.
             tools, hooks = open_tools(options, stack)
             agent = stack.enter_context(make(model, tools=tools, hooks=hooks, **settings))
-        yield agent
+        yield agent, tools
 
 
 def open_tools(options: Options, stack: contextlib.ExitStack) -> tuple[list[Tool], list[Any]]:

@@ -15,6 +15,8 @@ from loopl_actors.protocol.stream import Usage
 class ReplyView(View):
     """Text as Markdown. `usage` is that of the latest model call that reported any."""
 
+    how_to_stop = "press Esc"
+
     def __init__(self, screen: Screen) -> None:
         super().__init__(screen)
         self.usage: Usage | None = None

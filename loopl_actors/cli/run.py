@@ -42,7 +42,7 @@ def answer(options: Options, prompt: str | None, files: list[Path], json: bool) 
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot use an image: {error}") from None
     model = choose_model(options)
-    with claim_stdout() as out, open_agent(options, model, config) as agent:
+    with claim_stdout() as out, open_agent(options, model, config) as (agent, _):
         try:
             result = asyncio.run(
                 _run(agent, options, prompt, images, JsonView if json else AnswerView, out)

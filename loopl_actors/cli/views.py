@@ -9,6 +9,7 @@ from loopl_actors import events
 from loopl_actors.cli import formatting
 from loopl_actors.cli.screen import Screen
 from loopl_actors.cli.terminal import one_line, write
+from loopl_actors.cli.tree import CallTree
 from loopl_actors.protocol.content import ToolUse
 
 # Where there is no spinner, a call's progress gets a line this often at most.
@@ -18,8 +19,11 @@ PROGRESS_LINE_S = 1
 class View(ABC):
     """Shows calls, results and notices. A subclass decides what becomes of the model's text."""
 
+    # How the user stops a run that repeats itself. With none, the loop detector halts it.
+    how_to_stop = ""
+
     def __init__(self, screen: Screen) -> None:
-        self.screen = screen
+        self.screen, self._tree = screen, CallTree()
         self._running: dict[tuple[str, str], ToolUse] = {}
         self._reported: dict[str, tuple[str, float]] = {}
 
@@ -32,6 +36,13 @@ class View(ABC):
 
     def spin(self, label: str) -> None:
         self.screen.spin(formatting.brief(label))
+
+    def say(self, event: events.Event, line: str, style: str = "dim") -> None:
+        """Print a line on the branch of the agent that the event is from."""
+        headings, indent = self._tree.place(event)
+        for heading in headings:
+            self.screen.say(heading)
+        self.screen.say(indent + line, style)
 
     def show(self, event: events.Event) -> None:
         if not isinstance(event, events.Delta):
@@ -51,21 +62,25 @@ class View(ABC):
                 self.spin(f"Waiting for the result of {use.name}")
             case events.ToolProgress():
                 self._show_progress(event)
+            case events.LoopWarning(tools, repeats) if self.how_to_stop:
+                what = f"The model has made the same call of {', '.join(tools)} {repeats} times"
+                advice = f"If it is stuck, {self.how_to_stop}, and tell it what to do instead."
+                self.say(event, one_line(f"{what} in a row. {advice}"), "yellow")
             case _ if notice := _notice(event):
-                self.screen.say(one_line(notice), "yellow")
+                self.say(event, one_line(notice), "yellow")
 
     def _show_tool(self, event: events.ToolStarted | events.ToolFinished) -> None:
-        use, indent = event.tool_use, "  " if event.parent else ""
+        use = event.tool_use
         if self._running.pop((event.run_id, use.id), None) is None:
-            self.screen.say(f"{indent}→ {formatting.brief(formatting.call(use))}", "cyan")
+            self.say(event, f"→ {formatting.brief(formatting.call(use))}", "cyan")
         if isinstance(event, events.ToolStarted):
             self._running[event.run_id, use.id] = use
         else:
             self._reported.pop(use.id, None)
             result = event.result
             text = formatting.brief(f"{use.name}: {formatting.content(result)}")
-            line = f"{indent}{formatting.mark(result)} {text}"
-            self.screen.say(line, "dim" if result.status == "success" else "red")
+            line = f"{formatting.mark(result)} {text}"
+            self.say(event, line, "dim" if result.status == "success" else "red")
         names = ", ".join(dict.fromkeys(each.name for each in self._running.values()))
         self.spin(f"Running {names}" if names else "Thinking")
 
@@ -77,7 +92,7 @@ class View(ABC):
             self.spin(f"Running {line}")
         elif line != last and now - since >= PROGRESS_LINE_S:
             self._reported[use.id] = line, now
-            self.screen.say(f"  {formatting.brief(line)}")
+            self.say(event, f"  {formatting.brief(line)}")
 
 
 def _notice(event: events.Event) -> str | None:
@@ -90,8 +105,6 @@ def _notice(event: events.Event) -> str | None:
             return f"Trying again in {delay:g} s: {cause}"
         case events.ContextReduced(before, after):
             return f"The context was cut from about {before:,} to {after:,} tokens."
-        case events.LoopWarning(tools, repeats):
-            return f"The same call of {', '.join(tools)} came {repeats} times in a row."
     return None
 
 

@@ -131,6 +131,7 @@ class Inspection(msgspec.Struct, frozen=True, tag=True, kw_only=True):
 
     id: int
     path: str
+    projector: str | None
     dialect: str
     fallback_reason: str | None
     reasoning: bool | int | None

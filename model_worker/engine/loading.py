@@ -118,14 +118,13 @@ def _vision(
     path: Path, weights: llama.Weights, settings: wire.Settings, threads: int, alive: Alive
 ) -> Vision | None:
     """A model with no projector does not even import what images need."""
-    given = settings.projector
-    if not (found := projectors.beside(path) if given is True else given):
+    if not (found := projectors.find(path, settings.projector)):
         return None
     from model_worker.engine.vision import Vision
     from model_worker.mtmd import Projector
 
     with alive():
-        return Vision(Projector(Path(found), weights, threads, settings.max_image_tokens), alive)
+        return Vision(Projector(found, weights, threads, settings.max_image_tokens), alive)
 
 
 def suits_plain(path: Path, metadata: Mapping[str, str], settings: wire.Settings) -> bool:

@@ -27,6 +27,13 @@ def choose(model: str, names: Collection[str], one_model: bool) -> str | None:
     return min(fitting, key=rank, default=None)
 
 
+def find(model: Path, setting: str | bool) -> Path | None:
+    """The projector that a model's `projector` setting stands for."""
+    if isinstance(setting, str):
+        return Path(setting)
+    return beside(model) if setting else None
+
+
 def beside(model: Path) -> Path | None:
     """Repositories keep a quantisation of several parts in a folder of its name, below the rest."""
     nested = re.fullmatch(_QUANT, model.parent.name.lower())

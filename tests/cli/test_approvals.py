@@ -64,8 +64,9 @@ def test_a_sub_agent_asks_at_the_same_terminal(server, tool_flags):
         "Approval needed for the sub-agent clerk:",
         '  send(text="hi")',
         f"{QUESTION} y",
-        '  → send(text="hi")',
-        "  ← send: sent",
+        "├─ clerk",
+        '│  → send(text="hi")',
+        "│  ← send: sent",
         "← clerk: The clerk's own words.",
         "Done.",
     ]

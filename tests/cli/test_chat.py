@@ -87,6 +87,22 @@ def test_it_resumes_trims_and_outlives_a_failure(server, tmp_path):
     assert len(exported(tmp_path / "a.db", "ops")) == 6
 
 
+def test_it_lists_the_tools_warns_of_a_loop_and_clears(server, tool_flags, store):
+    server.replies = [*([call("echo", text="hi")] for _ in range(3)), ["Done."], ["Fresh."]]
+    with Terminal("chat", *server.flags, *tool_flags, "--store", store, columns=200) as terminal:
+        terminal.at_prompt()
+        for keys, sign in [
+            ("/tools", "clerk: Sends letters.\n└─ send (needs approval): Send a letter.\n"),
+            ("Go", "the same call of echo 3 times in a row. If it is stuck, press Esc"),
+            ("/clear", "sees 0 of 8 messages"),
+            ("Again", "Fresh."),
+        ]:
+            terminal.type(f"{keys}\r")
+            terminal.at_prompt(sign)
+    assert said(server) == ["Again"]
+    assert len(exported(store)) == 10
+
+
 def test_it_runs_a_local_model(tiny_gguf):
     with Terminal("chat", "--model", tiny_gguf, "--max-tokens", 2, "--threads", 1) as terminal:
         terminal.at_prompt(tiny_gguf.stem)

@@ -8,7 +8,7 @@ from loopl_actors import events
 from loopl_actors.cli.screen import Screen
 from model_worker import llama
 from tests.cli.harness import HOSTILE, OBEYED, Terminal, loopl
-from tests.worker.toys import TEMPLATE, write_toy
+from tests.worker.toys import TEMPLATE, write_projector, write_toy
 
 THINKING = TEMPLATE.replace(
     "assistant\n{%", "assistant\n{% if enable_thinking %}<think>\n{% endif %}{%"
@@ -40,6 +40,12 @@ def test_inspect_describes_a_real_model(tiny_gguf):
     assert "(weights 104 MB, cache 94 MB, buffers " in facts["Memory"]
     assert '"calculator"' in prompt and '"current_time"' in prompt
     assert prompt.endswith("Hello.<|im_end|>\n<|im_start|>assistant\n\n")
+
+
+def test_inspect_names_the_projector_that_would_be_loaded(plain):
+    assert inspected(plain)[0]["Projector"] == "none, so it reads only text"
+    projector = write_projector(plain.with_name("mmproj-plain-F16.gguf"))
+    assert inspected(plain)[0]["Projector"] == str(projector)
 
 
 def test_inspect_takes_the_options_of_run_and_obeys_no_text(tmp_path, tool_flags):

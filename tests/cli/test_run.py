@@ -2,6 +2,7 @@ import contextlib
 import json
 import signal
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -262,6 +263,11 @@ def test_pull_prints_the_path_and_says_when_there_is_no_network(tiny_gguf, tmp_p
     assert (done.returncode, done.stdout) == (1, "")
     (line,) = done.stderr.splitlines()
     assert "org/other" in line
+
+
+def test_the_version_is_that_of_the_package():
+    done = loopl("--version")
+    assert (done.returncode, done.stdout) == (0, f"loopl {metadata.version('loopl-actors')}\n")
 
 
 def test_help_imports_none_of_the_work():
