@@ -139,8 +139,8 @@ class Supervisor(Actor):
 
     def on_start(self) -> None:
         # A hook may redact the request, so the model gets nothing that has not passed it.
-        takes_hints = self._models.by_name[DEFAULT_MODEL].takes_hints
-        if takes_hints and BeforeModelCallEvent not in self._hooks.by_event:
+        prepares = self._models.by_name[DEFAULT_MODEL].prepares
+        if prepares and BeforeModelCallEvent not in self._hooks.by_event:
             specs = first_specs(_current_spec(self._spec, self._models, self._tools, self._hooks))
             hint = effects.Prepare(ModelRequest("", (), self._spec.system_prompt, specs))
             self._children.request(ModelActor, hint, lambda reply: None)

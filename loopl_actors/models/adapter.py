@@ -98,7 +98,7 @@ class ModelAdapter:
             raise TypeError(f"{model!r} is not a model; pass one such as LocalModel(...)")
         self.model = model
         self.is_async = inspect.isasyncgenfunction(model.stream)
-        self._prepares = getattr(type(model), "prepare", Model.prepare) is not Model.prepare
+        self.prepares = getattr(type(model), "prepare", Model.prepare) is not Model.prepare
         # A test double promises this, so that its calls keep the ids that a script gives them.
         self.unique_call_ids: bool = getattr(model, "unique_call_ids", False)
 
@@ -115,7 +115,7 @@ class ModelAdapter:
     @property
     def takes_hints(self) -> bool:
         """Whether it has a `prepare`. One that passes hints on says whether they are of use now."""
-        return self._prepares and bool(getattr(self.model, "takes_hints", True))
+        return self.prepares and bool(getattr(self.model, "takes_hints", True))
 
     def suited(self, request: ModelRequest) -> ModelRequest:
         """The request, with notes for its images if the model cannot see. See `text_only`."""

@@ -130,7 +130,9 @@ class FallbackModel(Model):
             opened.pop_all()
 
     def prepare(self, request: ModelRequest) -> None:
-        self._choices[0].call("prepare", self._choices[0].suited(request))
+        """Each model reads the system prompt ahead, so that an outage does not begin with that."""
+        for choice in self._choices[:1] if request.messages else self._choices:
+            choice.call("prepare", choice.suited(request))
 
     def forget(self, conversation: str, store: str | None) -> None:
         self._call_all("forget", conversation, store)

@@ -1,5 +1,6 @@
 """`FallbackModel` uses the first of its models that works."""
 
+import queue
 import threading
 
 import pytest
@@ -214,6 +215,15 @@ def test_a_window_is_cut_early_only_for_a_first_model_that_reads_ahead(kind, dow
         agent.replace_messages("default", [Message("user", "go"), Message("assistant", reply)])
         agent("go")
         assert (Message("assistant", reply) not in agent.messages()[:-1]) == cut
+
+
+def test_a_later_model_reads_the_system_prompt_ahead_and_no_conversation():
+    later, hints = Reading([]), queue.SimpleQueue()
+    later.prepare = hints.put
+    with Agent(FallbackModel(ScriptedModel(["Hello."]), later), system_prompt="Be brief.") as agent:
+        hint = hints.get(timeout=60)
+        agent("Hi")
+    assert (hint.system_prompt, hint.messages, hints.empty()) == ("Be brief.", (), True)
 
 
 def test_a_summary_holds_nothing_of_the_model_that_failed():
