@@ -1,0 +1,1 @@
+"""Commands for the supervisor of another process, and their replies, over the store's channel."""
