@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import os
+import threading
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator, Sequence
 from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, cast
@@ -10,6 +12,7 @@ import pykka
 from msgspec.structs import replace
 
 from loopl_actors.actors.messages import CommandInbox, Leave, UseLoop
+from loopl_actors.actors.remoting.client import Client
 from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.hooks import register
 from loopl_actors.mailbox import Mailbox
@@ -79,10 +82,20 @@ class Agent:
 
     @_signature_of(Supervisor)
     def __init__(self, model: Model, **options: Any) -> None:
-        self.supervisor: pykka.ActorRef[Supervisor] = self._start_supervisor(model, **options)
-        self._inbox = cast(CommandInbox, self.supervisor.actor_inbox)
+        self._drive(self._start_supervisor(model, **options), options.get("loop"))
+
+    def _drive(self, ref: pykka.ActorRef[Any], loop: asyncio.AbstractEventLoop | None) -> None:
+        self.supervisor: pykka.ActorRef[Supervisor] = ref
+        self._inbox, self._loop = cast(CommandInbox, ref.actor_inbox), loop
         self.hooks, self.tools = Hooks(self._send), Tools(self._ask)
-        self._loop: asyncio.AbstractEventLoop | None = options.get("loop")
+
+    @staticmethod
+    def connect(store: str | os.PathLike[str]) -> "Agent":
+        """An agent whose commands go to the daemon that runs this store, a path or a URL.
+
+        Raises `NoDaemonError` if there is none. Its `shutdown` leaves the daemon running.
+        """
+        return _ConnectedAgent(store)
 
     @_signature_of(Prompt)
     def __call__(self, text: str | None = None, **options: Any) -> AgentResult:
@@ -318,6 +331,25 @@ class Agent:
                 "a blocking call would stall the event loop that async tools and hooks run on; "
                 "await invoke_async, stream_async or resume_async instead"
             )
+
+
+class _ConnectedAgent(Agent):
+    def __init__(self, store: str | os.PathLike[str]) -> None:
+        self._drive(Client.start(store), None)
+        try:
+            self.status()
+        except BaseException:
+            self.supervisor.stop()
+            raise
+
+    def _send(self, command: Command) -> None:
+        """A command with no answer is followed by one that has, to learn that it has arrived."""
+        super()._send(command)
+        unanswered = type(command) in (commands.Stop, commands.Subscribe) or (
+            isinstance(command, commands.Resume) and command.reply_to is None
+        )
+        if unanswered and threading.current_thread() is not self._inbox.thread:
+            self.status()
 
 
 def _is_exiting(error: BaseException | None) -> bool:

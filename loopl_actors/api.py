@@ -85,6 +85,7 @@ from loopl_actors.protocol.errors import (
     ModelCrashedError as ModelCrashedError,
     ModelThrottledError as ModelThrottledError,
     ModelUnavailableError as ModelUnavailableError,
+    NoDaemonError as NoDaemonError,
     NoVisionError as NoVisionError,
     RefusedError as RefusedError,
     RequestRejectedError as RequestRejectedError,

@@ -26,6 +26,7 @@ from loopl_actors.actors.eraser import Eraser
 from loopl_actors.actors.hook_bus import HookBus, HookRegistry
 from loopl_actors.actors.messages import AskStore, Envelope, StartOrAttach
 from loopl_actors.actors.model.actor import ModelActor, ModelRegistry
+from loopl_actors.actors.remoting.remoting import Remoting
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.actors.tool_pool import ToolPool, ToolRegistry
 from loopl_actors.cycle import effects, results
@@ -50,7 +51,8 @@ from loopl_actors.runtime.clock import Clock, SystemClock
 from loopl_actors.runtime.job import Job, JobFailed
 from loopl_actors.runtime.subscribers import Subscribers, answer, refuse
 from loopl_actors.runtime.threads import DaemonThreadPool, LoopThread
-from loopl_actors.storage import open_store
+from loopl_actors.storage import open_channel, open_store
+from loopl_actors.storage.channel import Daemons, Letter, Lost
 from loopl_actors.window.sliding import SlidingWindowConversationManager
 
 SHUTTING_DOWN = "the supervisor is shutting down; send it to a new one"
@@ -120,6 +122,10 @@ class Supervisor(Actor):
         for resource in (self._models, *pools, self._tools.searcher.threads, self._loop):
             resources.callback(resource.close)
         store = self._store = resources.enter_context(contextlib.closing(open_store(location)))
+        channel = open_channel(location, daemon=True) if store.location else None
+        if channel:
+            channel.start(self.actor_inbox.post)
+            resources.callback(channel.close)
         resources.callback(readers.close)
         self._spec = replace(self._spec, durable=bool(store.location), state_path=store.state_path)
         self._dormant = Dormant(store.read(queries.CountUnfinished()))
@@ -133,6 +139,7 @@ class Supervisor(Actor):
         self._children.start(ModelActor, self._models)
         self._children.start(ToolPool, self._tools)
         self._children.start(HookBus, self._hooks)
+        self._remoting = Remoting(channel, self._children, self.on_receive) if channel else None
 
     def new_inbox(self) -> messages.CommandInbox:
         return messages.CommandInbox()
@@ -161,6 +168,8 @@ class Supervisor(Actor):
                     self._on_command(message)
                 except BaseException as error:
                     refuse(message, error)
+            case Letter() | Lost() | Daemons() if self._remoting:
+                self._remoting.take(message)
             case ChildDied():
                 try:
                     self._children.restart(message)

@@ -1,5 +1,7 @@
 """The phase that checks an answer against the output type, and lets the model correct it."""
 
+from msgspec.structs import replace
+
 from loopl_actors.cycle import results
 from loopl_actors.cycle.effects import CheckOutput, Start
 from loopl_actors.cycle.inputs import OutputChecked
@@ -32,3 +34,11 @@ def on_checked(ctx: StepContext, reply: OutputChecked) -> Outcome:
         what = "The model's answer never fitted the output type, so simplify or describe it"
         ctx.end(results.failed("invalid_output", what, reply.error), reply.error)
     return "ending"
+
+
+def with_output(result: AgentResult, parsed: OutputChecked) -> AgentResult:
+    """A finished run's result, once its answer has been parsed as a sender's output type."""
+    if parsed.error is None:
+        return replace(result, output=parsed.output)
+    what = "The stored answer does not fit the output type"
+    return results.failed("invalid_output", what, parsed.error)

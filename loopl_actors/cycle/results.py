@@ -41,6 +41,16 @@ OVERFLOW = AgentResult(
 NOTHING_TO_CONTINUE = AgentResult(
     "failed", "empty", "The conversation has nothing to continue. Give the prompt a text."
 )
+DISCONNECTED = AgentResult(
+    "halted",
+    "shutdown",
+    "This process disconnected before the run's end. Send the prompt again with its run_id.",
+)
+
+
+def no_daemon(why: str) -> AgentResult:
+    summary = f"The prompt has no result yet: {why}. Then send it again with its run_id."
+    return AgentResult("failed", "no_daemon", summary)
 
 
 def out_of_budget(limit: str) -> AgentResult:

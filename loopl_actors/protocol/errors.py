@@ -62,6 +62,10 @@ class StoreError(LooplError):
     """The store cannot be opened, read or written."""
 
 
+class NoDaemonError(LooplError):
+    """A connected agent has no daemon. If its command may have been carried out, this says so."""
+
+
 class RefusedError(LooplError):
     """A command was not carried out, and changed nothing."""
 

@@ -162,6 +162,12 @@ class StateChanged(Event, frozen=True):
     detail: str = ""
 
 
+class EventsMissed(Event, frozen=True):
+    """For a connected agent's subscribers, of no run. `connected` is whether it has a daemon."""
+
+    connected: bool
+
+
 class Terminal(Event, frozen=True):
     result: AgentResult
 

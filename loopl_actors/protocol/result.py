@@ -53,6 +53,7 @@ class AgentResult(msgspec.Struct, frozen=True):
         """False if the same prompt, sent again with its `run_id`, may yet get another result."""
         return not self.suspended and self.reason not in (
             "shutdown",
+            "no_daemon",
             "store_error",
             "internal_error",
             "busy",

@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from loopl_actors.extras import require
-from loopl_actors.protocol.errors import StoreError
+from loopl_actors.protocol.errors import NoDaemonError, StoreError
 from loopl_actors.protocol.queries import Query, Reply
+from loopl_actors.storage.channel import Channel
 from loopl_actors.storage.interface import Store
+from loopl_actors.storage.sqlite.channel import ClientChannel, DaemonChannel
 from loopl_actors.storage.sqlite.store import SQLiteStore, read_file
 
 if TYPE_CHECKING:
@@ -46,6 +48,17 @@ def open_store(location: str | os.PathLike[str] | None) -> Store:
     from loopl_actors.storage.postgres.store import PostgresStore
 
     return PostgresStore(place)
+
+
+def open_channel(location: str | os.PathLike[str] | None, daemon: bool) -> Channel:
+    """This process's end of a store's channel, to be started. A `daemon` has the store open."""
+    if location is None or os.fspath(location) == ":memory:":
+        raise NoDaemonError("a store in memory cannot be connected to; give a path or a URL")
+    if isinstance(place := locate(location), Path):
+        return DaemonChannel(place) if daemon else ClientChannel(place)
+    from loopl_actors.storage.postgres.channel import PostgresChannel
+
+    return PostgresChannel(place, daemon)
 
 
 def read_store(location: str | os.PathLike[str], query: Query[Reply]) -> Reply:

@@ -16,7 +16,7 @@ from loopl_actors.protocol.content import new_id
 
 Address = str
 
-# A process is heard from this often, and counts as dead once it has been silent for `SILENCE_S`.
+# A process shows this often that it lives, and counts as dead once silent for `SILENCE_S`.
 HEARTBEAT_S, SILENCE_S = 1.0, 5.0
 # A recipient that leaves a letter waiting for this long is cut off, and what waits is dropped.
 MAX_LAG_S = 15.0
@@ -59,19 +59,23 @@ class Channel(abc.ABC):
     def __init__(self) -> None:
         self.address: Address = new_id()
         self._outgoing: deque[tuple[Address, bytes]] = deque()
-        self._asked = self._closing = self._woken = False
+        self._closing = self._woken = False
+        # Whether `find_daemons` was called, and whether the thread has seen that and not answered.
+        self._asked = self._owed = False
         self._thread = threading.Thread(target=self._run, name="loopl-channel", daemon=True)
+        self._resources = contextlib.ExitStack()
 
     def start(self, post: Callable[[Notice], None]) -> None:
         """From now on, `post` is called in the channel's thread. It must not block."""
         self._post = post
-        self._alarm, self._bell = os.pipe()
-        try:
-            os.set_blocking(self._alarm, False)
+        with self._resources as resources:
+            resources.callback(self._release)
+            self._wake_reader, self._wake_writer = os.pipe()
+            resources.callback(os.close, self._wake_reader)
+            resources.callback(os.close, self._wake_writer)
+            os.set_blocking(self._wake_reader, False)
             self._thread.start()
-        except RuntimeError:
-            self._close_all()
-            raise
+            self._resources = resources.pop_all()
 
     def send(self, recipient: Address, body: bytes) -> None:
         """If the recipient is dead, `Lost` follows."""
@@ -86,25 +90,29 @@ class Channel(abc.ABC):
     def close(self) -> None:
         """Send what is left to send, and give up the address."""
         self._closing = True
-        os.write(self._bell, b"!")
+        os.write(self._wake_writer, b"!")
         self._thread.join()
-        self._close_all()
+        self._resources.close()
+
+    def _take_question(self) -> bool:
+        if asked := self._asked:
+            self._asked, self._owed = False, True
+        return asked
+
+    def _answer(self, daemons: Daemons) -> None:
+        self._owed = False
+        self._post(daemons)
 
     def _wake(self) -> None:
         if not (self._woken or self._closing):
             self._woken = True
-            os.write(self._bell, b"!")
+            os.write(self._wake_writer, b"!")
 
-    def _silence_alarm(self) -> None:
-        """Call this once `_alarm` is readable, and only then look for work."""
+    def _clear_wake(self) -> None:
+        """Call this once `_wake_reader` is readable, and only then look for work."""
         with contextlib.suppress(BlockingIOError):
-            os.read(self._alarm, 64)
+            os.read(self._wake_reader, 64)
         self._woken = False
-
-    def _close_all(self) -> None:
-        self._release()
-        os.close(self._alarm)
-        os.close(self._bell)
 
     @abc.abstractmethod
     def _run(self) -> None:

@@ -9,7 +9,7 @@ from loopl_actors.actors.messages import StartOrAttach
 from loopl_actors.cycle import results
 from loopl_actors.protocol import events
 from loopl_actors.protocol.answers import RunInfo
-from loopl_actors.protocol.commands import Resume
+from loopl_actors.protocol.commands import Recipient, Resume
 from loopl_actors.protocol.queries import FindUnfinished
 from loopl_actors.protocol.records import RunSpec
 from loopl_actors.protocol.result import AgentResult
@@ -17,6 +17,16 @@ from loopl_actors.runtime.subscribers import deliver
 
 PAGE = 100
 FORGOTTEN = results.refused("refused", "its conversation was forgotten before it was resumed")
+
+
+def wake(
+    run: RunInfo | events.RunRef, listener: Recipient | None, scope: contextvars.Context
+) -> StartOrAttach:
+    """The command that picks up a stored run, and never starts one."""
+    spec = RunSpec(run.run_id)
+    return StartOrAttach(
+        run.conversation, spec, listener, scope, refusal=FORGOTTEN, purpose="resume"
+    )
 
 
 @dataclass(eq=False)
@@ -48,10 +58,7 @@ class Resuming:
     def next_page(self) -> list[StartOrAttach]:
         wakes = []
         for run in [self.left.popleft() for _ in range(min(PAGE, len(self.left)))]:
-            spec, listener = RunSpec(run.run_id), self.command.reply_to
-            wake = StartOrAttach(run.conversation, spec, listener, self.scope)
-            wake.refusal, wake.purpose = FORGOTTEN, "resume"
-            wakes.append(wake)
+            wakes.append(wake(run, self.command.reply_to, self.scope))
             self.opening.add(run.conversation)
         return wakes
 

@@ -33,6 +33,7 @@ from loopl_actors.actors.store import StoreActor
 from loopl_actors.cycle import effects, inputs, parking, results
 from loopl_actors.cycle.agent_spec import AgentSpec, config_for
 from loopl_actors.cycle.linked_list import unroll
+from loopl_actors.cycle.output import with_output
 from loopl_actors.cycle.state import Conversation, State, restore
 from loopl_actors.cycle.step import step
 from loopl_actors.log import log
@@ -313,11 +314,7 @@ class ConversationRunner:
         if command.output and result.output is not None and not self._children.closing:
             parse = ParseOutput("", command.output, json_in(result.text))
             checked = yield from self._ask(HookBus, parse)
-            if (cause := checked.error) is None:
-                result = replace(result, output=checked.output)
-            else:
-                what = "The stored answer does not fit the output type"
-                result = results.failed("invalid_output", what, cause)
+            result, cause = with_output(result, checked), checked.error
         deliver(command.listener, events.Accepted(conversation=self.name, run_id=spec.run_id))
         deliver(command.listener, self._runs.terminal(spec, result, cause))
 

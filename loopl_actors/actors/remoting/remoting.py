@@ -13,6 +13,7 @@ from loopl_actors.actors.remoting import encoding
 from loopl_actors.actors.remoting.encoding import Reply, Request
 from loopl_actors.actors.remoting.replies import follows_events, innermost, recipient_of, refusal
 from loopl_actors.actors.remoting.serving import Server
+from loopl_actors.cycle import results
 from loopl_actors.cycle.inputs import OutputChecked
 from loopl_actors.cycle.output import with_output
 from loopl_actors.log import log
@@ -33,8 +34,8 @@ class _Sent:
     id: int
     address: Address
     command: Any
-    on_lost: Callable[[], None]
-    on_done: Callable[[], None]
+    on_lost: Callable[[], object]
+    on_done: Callable[[], object]
 
 
 class Remoting:
@@ -60,8 +61,8 @@ class Remoting:
         self,
         address: Address,
         command: Any,
-        on_lost: Callable[[], None],
-        on_done: Callable[[], None] = lambda: None,
+        on_lost: Callable[[], object],
+        on_done: Callable[[], object] = lambda: None,
     ) -> None:
         """Have another process carry out a command, in one of the forms of `encoding.KINDS`.
 
@@ -166,7 +167,9 @@ class Remoting:
             sent.on_done()
 
         def parsed(checked: OutputChecked | JobFailed) -> None:
-            result = with_output(last.result, checked)
+            result = results.DISCONNECTED  # Only a shutdown fails the job itself.
+            if isinstance(checked, OutputChecked):
+                result = with_output(last.result, checked)
             run = events.RunRef(last.conversation, last.run_id)
             finish(events.terminal(result, run, last.parent, checked.error))
 

@@ -7,7 +7,7 @@ from typing import Any
 from loopl_actors.actors.messages import Leave
 from loopl_actors.actors.remoting import encoding
 from loopl_actors.actors.remoting.encoding import Reply, Request
-from loopl_actors.actors.remoting.replies import Owed, innermost, recipient_of
+from loopl_actors.actors.remoting.replies import Owed, recipient_of
 from loopl_actors.log import log
 from loopl_actors.protocol import answers, events
 from loopl_actors.protocol.commands import Subscribe, Unsubscribe
@@ -33,13 +33,15 @@ class Relay(Waiter):
         if last := self.owed.is_last(message):
             del self._relays[self._id]
         try:
-            packed = None if message is None else encoding.pack(message)
-            body = encoding.encode(Reply(self._id, packed, last, _error_of(message)))
+            self.send(message, last, _error_of(message))
         except Exception as error:
             log.error("reply_not_sent", message=type(message).__name__, exc_info=error)
-            failure = RefusedError(f"its reply could not be sent: {describe(error)}")
-            body = encoding.encode(Reply(self._id, None, last, encoding.pack_error(failure)))
-        self._channel.send(self._sender, body)
+            self.send(None, last, RefusedError(f"its reply could not be sent: {describe(error)}"))
+
+    def send(self, message: object, last: bool, error: BaseException | None) -> None:
+        packed = None if message is None else encoding.pack(message)
+        reply = Reply(self._id, packed, last, encoding.pack_error(error))
+        self._channel.send(self._sender, encoding.encode(reply))
 
 
 class Server:
@@ -58,18 +60,18 @@ class Server:
         if orphaned and request.command.kind != Leave.__name__:
             log.warning("orphaned_command", command=request.command.kind)
             return
-        relays = self._relays.get(sender, {}) if orphaned else self._relays.setdefault(sender, {})
-        relay = relays.setdefault(request.id, Relay(self._channel, sender, request, relays))
+        relays = self._relays.get(sender, {})
+        relay = relays.get(request.id) or Relay(self._channel, sender, request, relays)
         try:
             local = {"reply_to": relay, "listener": relay, "scope": self._scope}
             command = encoding.unpack(request.command, local)
         except RefusedError as error:
-            relay.tell(answers.Refused(Unsubscribe(relay), error))
+            relay.send(None, last=True, error=error)
             return
-        if not isinstance(inner := innermost(command), Leave | Unsubscribe):
-            relay.owed = Owed(command)
-        elif not (isinstance(inner, Leave) and inner.passes_on):
-            del relays[request.id]
+        if not isinstance(command, Leave | Unsubscribe):
+            relay.owed, relays[request.id], self._relays[sender] = Owed(command), relay, relays
+        elif not (isinstance(command, Leave) and command.passes_on):
+            relays.pop(request.id, None)
         self._carry_out(command)
         if recipient_of(command) is None:
             relay.tell(None)
@@ -83,7 +85,7 @@ class Server:
                     self._carry_out(Unsubscribe(relay))
 
 
-def _error_of(message: object) -> encoding.PackedError | None:
+def _error_of(message: object) -> BaseException | None:
     if isinstance(message, events.ForceStop):
-        return encoding.pack_error(message.error.__cause__)
-    return encoding.pack_error(message.error) if isinstance(message, answers.Refused) else None
+        return message.error.__cause__
+    return message.error if isinstance(message, answers.Refused) else None

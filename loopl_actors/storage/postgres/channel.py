@@ -12,10 +12,11 @@ from collections import defaultdict
 
 from loopl_actors.log import log
 from loopl_actors.protocol.content import new_id
-from loopl_actors.protocol.errors import NoDaemonError, StoreError
+from loopl_actors.protocol.errors import NoDaemonError, StoreError, describe
 from loopl_actors.storage import channel
 from loopl_actors.storage.channel import Address, Channel, Daemons, Letter, Lost
-from loopl_actors.storage.postgres.database import Database, UnreachableError
+from loopl_actors.storage.interface import Connection, UnreachableError
+from loopl_actors.storage.postgres.database import Database
 
 RETRY_S = 0.25
 # How long `find_daemons` waits for the database to come back, and then for a daemon to.
@@ -48,6 +49,14 @@ LOOK = """WITH live AS MATERIALIZED (
     ) SELECT address, session, daemon FROM live"""
 
 
+def waiting_letters(db: Connection) -> range:
+    """The ids among which are those of all letters that have not been taken or given up."""
+    sql = f"""SELECT coalesce(min(id), 0), coalesce(max(id) + 1, 0) FROM letters
+        WHERE sent > now() - interval '{channel.MAX_LAG_S + channel.SILENCE_S} s'"""
+    ((first, end),) = db.execute(sql).fetchall()
+    return range(first, end)
+
+
 class PostgresChannel(Channel):
     """A daemon's end or a client's. It is alive as soon as it is made, or raises `StoreError`."""
 
@@ -58,14 +67,13 @@ class PostgresChannel(Channel):
         self._sessions: dict[Address, str] = {}
         self._daemons: dict[Address, str] = {}
         self._next_look = self._expect_daemon_until = -math.inf
-        self._owed = False
         self._join()
 
     def _join(self) -> None:
         self._me = {"address": self.address, "session": new_id(), "daemon": self._daemon}
         # A table that is empty whenever it is analysed would be read whole, dead rows and all.
         self._db = db = self._database.connect(
-            idle_session_timeout=f"{channel.SILENCE_S}s", enable_seqscan="off"
+            idle_session_timeout=f"{channel.SILENCE_S:g}s", enable_seqscan="off"
         )
         with self._database.errors(), contextlib.ExitStack() as undo:
             undo.callback(db.close)
@@ -85,7 +93,7 @@ class PostgresChannel(Channel):
             try:
                 with self._database.errors():
                     self._turn()
-            except StoreError as error:
+            except Exception as error:
                 self._rejoin(error)
         with contextlib.suppress(StoreError), self._database.errors():
             self._send_all()
@@ -96,10 +104,7 @@ class PostgresChannel(Channel):
 
     def _turn(self) -> None:
         notes = {note.payload for note in self._db.notifies(timeout=0)}
-        if self._asked:
-            self._asked, self._owed = False, True
-            notes.add("peers")
-        if "peers" in notes or time.monotonic() >= self._next_look:
+        if self._take_question() or "peers" in notes or time.monotonic() >= self._next_look:
             self._look()
         elif notes:
             self._take()
@@ -109,10 +114,10 @@ class PostgresChannel(Channel):
 
     def _wait(self, timeout: float, *descriptors: int) -> None:
         with selectors.PollSelector() as selector:
-            for descriptor in (self._alarm, *descriptors):
+            for descriptor in (self._wake_reader, *descriptors):
                 selector.register(descriptor, selectors.EVENT_READ)
             selector.select(timeout)
-        self._silence_alarm()
+        self._clear_wake()
 
     def _send_all(self) -> None:
         by_recipient: defaultdict[Address, list[bytes]] = defaultdict(list)
@@ -150,12 +155,12 @@ class PostgresChannel(Channel):
         for address in (self._sessions.keys() | live.keys()) - self._take():
             self._note_session(address, live.get(address))
         daemons = {address: session for address, session, daemon in rows if daemon}
-        if daemons or self._daemons:
+        if daemons:
             self._expect_daemon_until = now + GRACE_S
         if daemons and (self._owed or daemons != self._daemons):
-            self._report(Daemons(tuple(daemons)))
+            self._answer(Daemons(tuple(daemons)))
         elif self._owed and now > self._expect_daemon_until:
-            self._report(Daemons((), f"no daemon runs the store {self._database}; start one"))
+            self._answer(Daemons((), f"no daemon runs the store {self._database}; start one"))
         self._daemons = daemons
 
     def _note_session(self, address: Address, session: str | None) -> None:
@@ -165,13 +170,9 @@ class PostgresChannel(Channel):
         if session:
             self._sessions[address] = session
 
-    def _report(self, daemons: Daemons) -> None:
-        self._owed = False
-        self._post(daemons)
-
     def _rejoin(self, error: Exception) -> None:
         """Connect again, however long that takes. Letters that are sent meanwhile are lost."""
-        log.warning("channel_lost", error=str(error))
+        log.warning("channel_lost", error=describe(error))
         self._db.close()
         self._sessions, self._daemons, since = {}, {}, time.monotonic()
         self._post(Lost(None))
@@ -180,9 +181,9 @@ class PostgresChannel(Channel):
             try:
                 self._join()
             except (StoreError, NoDaemonError) as failure:
-                if (self._asked or self._owed) and time.monotonic() > since + OUTAGE_S:
-                    self._asked = False
-                    self._report(Daemons((), str(failure)))
+                self._take_question()
+                if self._owed and time.monotonic() > since + OUTAGE_S:
+                    self._answer(Daemons((), str(failure)))
             if self._outgoing or not self._db.closed:
                 self._outgoing.clear()
                 self._post(Lost(None))

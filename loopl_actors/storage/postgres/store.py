@@ -12,6 +12,7 @@ from loopl_actors.protocol.records import Batch
 from loopl_actors.storage import erase, reads, writes
 from loopl_actors.storage.interface import CommitResult, UnreachableError
 from loopl_actors.storage.postgres import format
+from loopl_actors.storage.postgres.channel import waiting_letters
 from loopl_actors.storage.postgres.database import SCHEMA, Database, RolledBackError
 from loopl_actors.storage.postgres.outage import Outage
 from loopl_actors.storage.postgres.session import Session
@@ -20,6 +21,7 @@ from loopl_actors.storage.search import updates
 # Writers lock the rows that they depend on. A query may take many statements, and sees one moment.
 WRITE, READ = "BEGIN", "BEGIN ISOLATION LEVEL REPEATABLE READ"
 MOST_ROLLBACKS = 10
+LETTER_POLL_S = 0.005
 # Each conversation takes several round trips to erase, so a step does less than in SQLite.
 ERASE_STEP_BYTES = erase.STEP_BYTES // 8
 
@@ -66,8 +68,12 @@ class PostgresStore:
             yield
 
     def scrub(self) -> Iterator[None]:
-        """A client cannot reach the server's files."""
-        return iter(())
+        """We cannot reach the server's files. But a letter may quote the text, so wait for it."""
+        earlier = left = self.transact(waiting_letters)
+        while left and left.start < earlier.stop:
+            time.sleep(LETTER_POLL_S)
+            yield
+            left = self.transact(waiting_letters)
 
     def verify(self) -> None:
         """What the server has acknowledged is where all will find it."""

@@ -1,7 +1,8 @@
 """The channel of a store file: a Unix socket beside it, on which its one daemon listens.
 
 Rows in the file would need its write lock, and a client that froze with that would stop every run.
-Each connection has an address of its own. A frame is a length and a letter, or empty as a heartbeat.
+Each connection has an address of its own. A frame is a length and a letter, and an empty one is
+the daemon's heartbeat.
 """
 
 import abc
@@ -86,14 +87,20 @@ class _SocketChannel(Channel):
         self._selector = selectors.PollSelector()
 
     def _run(self) -> None:
-        self._selector.register(self._alarm, selectors.EVENT_READ, self._silence_alarm)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ, self._clear_wake)
         beat = time.monotonic()
         while not self._closing:
-            if (now := time.monotonic()) >= beat or self._asked:
-                self._turn(0)
-                self._heartbeat(now)
-                beat = now + channel.HEARTBEAT_S
-            self._turn(beat - now)
+            try:
+                if self._take_question() or time.monotonic() >= beat:
+                    beat = (now := time.monotonic()) + channel.HEARTBEAT_S
+                    self._turn(0)
+                    self._heartbeat(now)
+                else:
+                    self._turn(beat - time.monotonic())
+            except Exception as error:  # Memory has run out, and these hold most of ours.
+                log.error("channel_lost", exc_info=error)
+                for connection in list(self._connections.values()):
+                    self._drop(connection)
         deadline = time.monotonic() + channel.FLUSH_S
         self._send_all()
         while any(each.unsent for each in self._connections.values()):
@@ -248,15 +255,11 @@ class ClientChannel(_SocketChannel):
             raise NoDaemonError(f"there is no store file at {store}; check the path")
         if not os.access(store, os.R_OK | os.W_OK):
             raise StoreError(f"only a user who may write {store} can connect to its daemon")
-        # Whether `Daemons` is owed, once the connection has been heard or has failed.
-        self._owed = False
 
     def _heartbeat(self, now: float) -> None:
         for connection in list(self._connections.values()):
             if (connection.heard or connection.opened) < now - channel.SILENCE_S:
                 self._drop(connection)
-        if self._asked:
-            self._asked, self._owed = False, True
         if not self._connections:
             self._connect()
         elif self._owed:
@@ -288,13 +291,11 @@ class ClientChannel(_SocketChannel):
 
     def _report(self) -> None:
         if heard := tuple(each.address for each in self._connections.values() if each.heard):
-            self._owed = False
-            self._post(Daemons(heard))
+            self._answer(Daemons(heard))
 
     def _report_none(self, why: str) -> None:
         if self._owed:
-            self._owed = False
-            self._post(Daemons((), why))
+            self._answer(Daemons((), why))
 
 
 def _permissions(file: os.stat_result) -> tuple[int, int, int]:

@@ -1,0 +1,147 @@
+"""A client's command, from when it is given to its last reply, however often it is sent."""
+
+import dataclasses
+import time
+from collections import deque
+from typing import Any
+
+from msgspec.structs import replace
+
+from loopl_actors.actors.conversation.resuming import wake
+from loopl_actors.actors.messages import Envelope, StartOrAttach
+from loopl_actors.actors.remoting.replies import Owed, follows_events, innermost, recipient_of
+from loopl_actors.actors.supervisor import SHUTTING_DOWN
+from loopl_actors.cycle import results
+from loopl_actors.log import log
+from loopl_actors.protocol import answers, events
+from loopl_actors.protocol.commands import Stop, Unschedule
+from loopl_actors.protocol.errors import NoDaemonError
+from loopl_actors.protocol.result import AgentResult
+from loopl_actors.runtime.subscribers import Waiter, deliver
+from loopl_actors.storage.channel import Address
+
+# A command that is lost this often within so many seconds may itself be the cause.
+MAX_LOSSES, LOSSES_WITHIN_S = 10, 30
+UNSURE = "contact with the daemon was lost, so the command may or may not have been carried out"
+
+
+class Call(Waiter):
+    """Stands in for the command's recipient, who is told nothing twice and gets one last reply.
+
+    `command` is what to send. The last reply is kept back until `finish`.
+    """
+
+    def __init__(self, command: Any) -> None:
+        self._original, self.recipient = innermost(command), recipient_of(command)
+        self.follows_events = follows_events(self.recipient)
+        self.command = _with_recipient(command, self)
+        self.turned_away_by: set[Address] = set()
+        # Whether its sender has left, and the `Stop` that has been sent for its run.
+        self.left = False
+        self.stop: Stop | None = None
+        self._owed = Owed(command)
+        self._last: Any = None
+        self._losses: deque[float] = deque(maxlen=MAX_LOSSES)
+        self._told: set[object] = set()
+
+    def tell(self, message: Any) -> None:
+        if self._owed.is_last(message):
+            self._last = message
+        elif (key := _told_again_as(message)) not in self._told:
+            self._told |= {key} if key else set()
+            deliver(self.recipient, message)
+
+    def note_stop(self, stop: Stop) -> None:
+        if isinstance(prompt := self._original, StartOrAttach):
+            run_id = prompt.spec.run_id
+            if stop.conversation == prompt.conversation and stop.run_id in (None, run_id):
+                self.stop = Stop(prompt.conversation, run_id)
+
+    @property
+    def is_turned_away(self) -> bool:
+        """Whether the last reply only says that its daemon is shutting down."""
+        match self._original, self._last:
+            case StartOrAttach(), events.Terminal(result):
+                return result.reason == "shutdown" or SHUTTING_DOWN in result.summary
+            case _, answers.Refused(_, error):
+                return SHUTTING_DOWN in str(error)
+        return False
+
+    def after_loss(self) -> list["Call"]:
+        """What to send now that its daemon is lost. If that is nothing, it has ended."""
+        self._losses.append(now := time.monotonic())
+        self._last = None
+        if self.left:
+            self.disconnect()
+        elif len(self._losses) == MAX_LOSSES and self._losses[0] > now - LOSSES_WITHIN_S:
+            self.fail(f"that happened {MAX_LOSSES} times, so see the daemon's log")
+        elif self._owed.runs:
+            return [Call(wake(run, self.recipient, self.command.scope)) for run in self._owed.runs]
+        else:
+            return [self]
+        return []
+
+    # The three ways to end
+
+    def finish(self) -> None:
+        """Pass on the last reply."""
+        last = self._last
+        if self._losses and self._may_have_met_itself():
+            error = NoDaemonError(f"{UNSURE}; sent again, it found nothing left to do")
+            last = answers.Refused(self._original, error)
+        if isinstance(last, answers.Done | answers.Refused):
+            last = replace(last, command=self._original)
+        if last is not None:
+            deliver(self.recipient, last)
+
+    def fail(self, why: str) -> None:
+        """There is no daemon to send it to."""
+        if self._last is None:
+            why = f"{UNSURE}: {why}" if self._losses else why
+            log.warning("no_daemon", command=type(self._original).__name__)
+            self._give_up(NoDaemonError(why), results.no_daemon(why))
+        else:
+            self.finish()
+
+    def disconnect(self) -> None:
+        """The client itself is going."""
+        why = "this agent was disconnected, and the command may or may not have been carried out"
+        self._give_up(NoDaemonError(why), results.DISCONNECTED)
+
+    def _give_up(self, error: NoDaemonError, ending: AgentResult) -> None:
+        runs = list(self._owed.runs)
+        if isinstance(prompt := self._original, StartOrAttach):
+            runs = [events.RunRef(prompt.conversation, prompt.spec.run_id)]
+        for run in runs:
+            deliver(self.recipient, events.terminal(ending, run, cause=error))
+        if not runs:
+            deliver(self.recipient, answers.Refused(self._original, error))
+
+    def _may_have_met_itself(self) -> bool:
+        """Whether the answer is the one that follows if the command was carried out before."""
+        match self._original, self._last:
+            case _, answers.Decided(_, "expired") | answers.Delivered(_, "expired"):
+                return True
+            case Unschedule(), answers.Schedules(()):
+                return True
+        return False
+
+
+def _with_recipient(command: Any, recipient: Call) -> Any:
+    if isinstance(command, StartOrAttach):
+        return dataclasses.replace(command, listener=recipient)
+    if isinstance(command, Envelope):
+        return command._replace(command=_with_recipient(command.command, recipient))
+    return replace(command, reply_to=recipient) if hasattr(command, "reply_to") else command
+
+
+def _told_again_as(message: object) -> object:
+    """What identifies an event that a daemon repeats for a sender who joins a run."""
+    match message:
+        case events.Accepted():
+            return events.RunRef(message.conversation, message.run_id)
+        case events.ApprovalNeeded(approval_id):
+            return approval_id
+        case events.ResultNeeded():
+            return message.tool_use_id, message.deadline
+    return None
