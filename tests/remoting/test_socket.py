@@ -1,0 +1,55 @@
+"""The socket beside a store file."""
+
+import socket
+import stat
+from pathlib import Path
+
+import pytest
+
+from loopl_actors import Agent, NoDaemonError
+from loopl_actors.storage.sqlite.channel import LENGTH
+from tests.soak.kit import until
+
+
+def socket_of(store):
+    return Path(f"{store}-socket")
+
+
+def test_those_may_connect_who_may_write_the_store(store, start):
+    agent = start(store=store)
+    for of_store, of_socket in (0o600, 0o600), (0o664, 0o660), (0o642, 0o600):
+        store.chmod(of_store)
+        until(lambda mode=of_socket: stat.S_IMODE(socket_of(store).stat().st_mode) == mode)
+    agent.shutdown()
+    assert not socket_of(store).exists()
+
+
+def test_a_path_of_any_length_and_a_link_to_it_work(tmp_path, start, connect):
+    start(store=(store := tmp_path / ("f" * 200) / f"{'é' * 100}.db"))
+    (link := tmp_path / "link.db").symlink_to(store)
+    assert connect(store)("one").text == "one" and connect(link)("two").text == "two"
+
+
+def test_a_deleted_socket_is_made_again(store, start, connect):
+    start(store=store)
+    socket_of(store).unlink()
+    until(socket_of(store).exists)
+    assert connect(store)("hello").text == "hello"
+
+
+def test_a_daemon_that_cannot_listen_still_runs(store, start, caplog):
+    socket_of(store).mkdir()
+    assert start(store=store)("hello").text == "hello" and "cannot_listen" in caplog.text
+    with pytest.raises(NoDaemonError):
+        Agent.connect(store)
+    assert not list(store.parent.glob(".*"))
+
+
+@pytest.mark.parametrize("sent", [b"GET / HTTP/1.1\r\n\r\n", LENGTH.pack(3) + b"[[[", b"\0"])
+def test_another_programs_bytes_do_no_harm(store, start, connect, monkeypatch, sent):
+    start(store=store)
+    monkeypatch.chdir(store.parent)
+    with socket.socket(socket.AF_UNIX) as stranger:
+        stranger.connect(socket_of(store).name)
+        stranger.sendall(sent)
+        assert connect(store)("hello").text == "hello"
