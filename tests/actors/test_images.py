@@ -33,6 +33,7 @@ from loopl_actors import (
 from loopl_actors.protocol import vision
 from loopl_actors.storage import images as stored_images
 from loopl_actors.testing import RecordingAgent, ScriptedModel, replay
+from tests.support import lookups
 from tests.support.helpers import call_then_echo, results
 from tests.support.pictures import BLUE, RED, look, noise, picture, saved
 
@@ -55,7 +56,7 @@ def stored(store):
 
 
 def on_disk(store, image):
-    return any(image.data[200:300] in file.read_bytes() for file in store.parent.glob("*.db*"))
+    return image.data[200:300] in lookups.on_disk(store)
 
 
 def test_only_the_model_gets_the_bytes_and_also_after_a_restart(store):

@@ -25,6 +25,7 @@ from loopl_actors import (
 from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing import RecordingAgent, ScriptedModel, VirtualClock, replay
 from tests.soak.kit import Inbox, first_result, obey, until_parked
+from tests.support.lookups import on_disk
 
 DELEGATED = 'call helper {"task": "call build"}'
 
@@ -290,7 +291,7 @@ def test_forgetting_erases_decisions_and_late_results(start, store, inbox):
     inbox.result()
     assert [each.by for each in agent.decisions("default")] == ["secret name"]
     agent.forget("default")
-    assert not any(b"secret" in file.read_bytes() for file in store.parent.glob("agent.db*"))
+    assert b"secret" not in on_disk(store)
     agent.shutdown()
     with contextlib.closing(sqlite3.connect(store)) as db:
         for table in "waits", "parked", "decisions":

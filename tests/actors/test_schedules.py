@@ -31,6 +31,7 @@ from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing import RecordingAgent, ScriptedModel, VirtualClock, replay
 from tests.soak.kit import PATIENCE_S, obey
 from tests.storage.test_format import SAMPLES, sample
+from tests.support.lookups import on_disk
 
 SENDER = contextvars.ContextVar("sender", default="the daemon")
 
@@ -156,9 +157,9 @@ def test_forget_leaves_no_byte_of_a_schedule_in_a_migrated_store(start, store, n
     agent = start(store=store)
     agent.schedule("SECRET text", conversation="x", schedule_id="SECRET id", every=1000)
     agent.schedule("Mine.", conversation="y", every=1000)
-    assert b"SECRET" in b"".join(file.read_bytes() for file in store.parent.glob("agent.db*"))
+    assert b"SECRET" in on_disk(store)
     agent.forget("x")
-    assert b"SECRET" not in b"".join(file.read_bytes() for file in store.parent.glob("agent.db*"))
+    assert b"SECRET" not in on_disk(store)
     assert [each.text for each in agent.schedules()] == ["Mine."]
 
 

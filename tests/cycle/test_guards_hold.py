@@ -56,7 +56,9 @@ def test_what_a_hook_takes_out_of_a_prompt_leaves_the_store(tmp_path, then, if_b
         inbox.result()
         assert agent.runs(run_id="card")[0].text == "Use XXXX."
         assert CARD not in repr((agent.runs(), agent.history(), inbox.seen))
-    assert not any(CARD.encode() in path.read_bytes() for path in tmp_path.iterdir())
+    assert not any(
+        CARD.encode() in path.read_bytes() for path in tmp_path.iterdir() if path.is_file()
+    )
 
 
 @pytest.mark.parametrize(

@@ -320,7 +320,7 @@ def test_a_key_that_the_server_echoes_reaches_no_log_event_or_store(wire, api, t
         for event in agent.stream("go"):
             seen.append(event)
     assert raised.value.__cause__.__context__ is None
-    stored = [file.read_bytes() for file in tmp_path.iterdir()]
+    stored = [file.read_bytes() for file in tmp_path.iterdir() if file.is_file()]
     assert "sk-very" not in str(
         [seen, caplog.text, stored, traceback.format_exception(raised.value)]
     )

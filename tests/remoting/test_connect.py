@@ -67,7 +67,7 @@ def test_a_client_needs_no_model_code_and_leaves_the_daemon_running(shared, daem
 
 def test_a_stream_has_the_local_events_but_for_deltas(shared, start, connect):
     own = start(store=shared, tools=[tool(name="echo")(lambda: "echoed")])
-    local = [e for e in own.stream("call echo", conversation="a")]
+    local = list(own.stream("call echo", conversation="a"))
     remote = list(connect(shared).stream("call echo", conversation="b"))
     assert [type(e) for e in remote] == [type(e) for e in local if not isinstance(e, events.Delta)]
     assert remote[-1].result.messages == tuple(own.messages("b"))

@@ -102,7 +102,7 @@ class Daemon:
             jobs = {p["run_id"] for p, _ in self.sent if p["conversation"] == conversation}
             jobs |= {job for job, name in self.ticks.items() if name == conversation}
             self.forgotten |= jobs | {job + TICK for job in jobs}
-            for path in self.store.parent.glob("agent.db*"):
+            for path in (each for each in self.store.parent.glob("agent.db*") if each.is_file()):
                 assert not jobs & set(JOB.findall(path.read_bytes().decode("latin-1"))), path
 
     def switch_model(self, down):

@@ -26,6 +26,7 @@ from loopl_actors.testing import ScriptedModel
 from tests.soak import forgets
 from tests.soak.kit import Inbox, obey, until
 from tests.support.hosts import DELEGATED, GATED, office
+from tests.support.lookups import on_disk
 
 
 def names(agent):
@@ -100,7 +101,7 @@ def test_stop_then_forget_takes_a_sub_agent_that_is_just_starting(start, store, 
     hang.release()
     assert inbox.result().reason == "cancelled"
     agent.forget("default")
-    assert not any(b"SECRET" in path.read_bytes() for path in store.parent.iterdir())
+    assert b"SECRET" not in on_disk(store)
 
 
 def test_a_sub_agents_run_names_its_parent(store, inbox):

@@ -9,6 +9,7 @@ from loopl_actors import StoreError
 from loopl_actors.storage import erase, open_store
 from loopl_actors.storage.sqlite.store import SQLiteStore
 from tests.soak import meddling
+from tests.support.lookups import on_disk
 
 
 def crash_next_read(monkeypatch, first=lambda store: None):
@@ -85,4 +86,4 @@ def test_an_erasure_goes_on_after_a_restart(start, store, monkeypatch):
     monkeypatch.setattr(erase, "delete_some", stop_in_the_first_step)
     agent.forget("default")
     assert len(steps) > 1 and agent.status().restarts["StoreActor"] == 1
-    assert not any(b"SECRET" in path.read_bytes() for path in store.parent.iterdir())
+    assert b"SECRET" not in on_disk(store)

@@ -82,7 +82,7 @@ def test_the_store_and_its_side_files_are_private(start, store, made_empty_first
     finally:
         os.umask(umask)
     modes = {path.name: path.stat().st_mode & 0o777 for path in store.parent.iterdir()}
-    assert modes == {f"agent.db{side}": 0o600 for side in ("", "-wal", "-shm", "-lock")}
+    assert modes == {f"agent.db{side}": 0o600 for side in ("", "-wal", "-shm", "-lock", "-socket")}
 
 
 def test_a_second_writer_is_refused_by_name_until_the_first_dies(start, host, store):

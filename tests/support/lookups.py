@@ -27,4 +27,5 @@ def offers(messages):
 
 
 def on_disk(store):
-    return b"".join(path.read_bytes() for path in store.parent.glob(f"{store.name}*"))
+    """The bytes of every file in a store's folder."""
+    return b"".join(path.read_bytes() for path in store.parent.iterdir() if path.is_file())

@@ -32,6 +32,7 @@ from loopl_actors.testing import RecordingAgent, ScriptedModel, VirtualClock, re
 from loopl_actors.tools.progress import INTERVAL_S, UNTHROTTLED
 from tests.soak.kit import first_result, obey
 from tests.storage.test_format import SAMPLES, sample
+from tests.support.lookups import on_disk
 
 
 def put(key: str, value: Any, ctx: ToolContext) -> Any:
@@ -73,7 +74,7 @@ def test_state_is_for_one_conversation_until_it_is_forgotten(start, store, numbe
         assert agent.state("finished") == {"note": "marmalade"}
         agent.forget("finished")
         assert agent.state("finished") == {} and agent.state() == {"a": 1}
-        assert not any(b"marmalade" in file.read_bytes() for file in store.parent.iterdir())
+        assert b"marmalade" not in on_disk(store)
 
 
 def test_concurrent_calls_keep_each_others_changes(start):

@@ -14,7 +14,7 @@ from loopl_actors.actors.supervisor import SHUTTING_DOWN
 from loopl_actors.cycle import results
 from loopl_actors.log import log
 from loopl_actors.protocol import answers, events
-from loopl_actors.protocol.commands import Stop, Unschedule
+from loopl_actors.protocol.commands import Unschedule
 from loopl_actors.protocol.errors import NoDaemonError
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.subscribers import Waiter, deliver
@@ -35,10 +35,12 @@ class Call(Waiter):
         self._original, self.recipient = innermost(command), recipient_of(command)
         self.follows_events = follows_events(self.recipient)
         self.command = _with_recipient(command, self)
+        self.run: events.RunRef | None = None
+        if isinstance(command, StartOrAttach):
+            self.run = events.RunRef(command.conversation, command.spec.run_id)
         self.turned_away_by: set[Address] = set()
-        # Whether its sender has left, and the `Stop` that has been sent for its run.
-        self.left = False
-        self.stop: Stop | None = None
+        # Whether its sender has left, and whether a `Stop` has been sent for its run.
+        self.left = self.stopped = False
         self._owed = Owed(command)
         self._last: Any = None
         self._losses: deque[float] = deque(maxlen=MAX_LOSSES)
@@ -50,12 +52,6 @@ class Call(Waiter):
         elif (key := _told_again_as(message)) not in self._told:
             self._told |= {key} if key else set()
             deliver(self.recipient, message)
-
-    def note_stop(self, stop: Stop) -> None:
-        if isinstance(prompt := self._original, StartOrAttach):
-            run_id = prompt.spec.run_id
-            if stop.conversation == prompt.conversation and stop.run_id in (None, run_id):
-                self.stop = Stop(prompt.conversation, run_id)
 
     @property
     def is_turned_away(self) -> bool:
@@ -109,9 +105,7 @@ class Call(Waiter):
         self._give_up(NoDaemonError(why), results.DISCONNECTED)
 
     def _give_up(self, error: NoDaemonError, ending: AgentResult) -> None:
-        runs = list(self._owed.runs)
-        if isinstance(prompt := self._original, StartOrAttach):
-            runs = [events.RunRef(prompt.conversation, prompt.spec.run_id)]
+        runs = [self.run] if self.run else list(self._owed.runs)
         for run in runs:
             deliver(self.recipient, events.terminal(ending, run, cause=error))
         if not runs:
@@ -130,7 +124,7 @@ class Call(Waiter):
 def _with_recipient(command: Any, recipient: Call) -> Any:
     if isinstance(command, StartOrAttach):
         return dataclasses.replace(command, listener=recipient)
-    if isinstance(command, Envelope):
+    if isinstance(command, Envelope) and command.command.reply_to is not None:
         return command._replace(command=_with_recipient(command.command, recipient))
     return replace(command, reply_to=recipient) if hasattr(command, "reply_to") else command
 

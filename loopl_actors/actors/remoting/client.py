@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import pykka
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from loopl_actors.actors.hook_bus import HookBus, HookRegistry
 from loopl_actors.actors.messages import CommandInbox, Envelope, Leave, StartOrAttach, UseLoop
@@ -74,6 +74,7 @@ class Client(Actor):
         # The commands that have not ended, oldest first, and those of them that no daemon has.
         self._calls: dict[Call, None] = {}
         self._held: set[Call] = set()
+        self._prompts: dict[str, set[Call]] = {}
         self._shutdowns: list[commands.Shutdown] = []
         self._last_call: Call | None = None
 
@@ -111,12 +112,18 @@ class Client(Actor):
             case Leave():
                 self._leave(command)
             case _:
-                for earlier in self._calls if isinstance(command, commands.Stop) else ():
-                    earlier.note_stop(command)
+                for prompt in self._meant_by(command) if isinstance(command, commands.Stop) else ():
+                    prompt.stopped = True
                 self._begin(Call(command))
+
+    def _meant_by(self, stop: commands.Stop) -> list[Call]:
+        prompts = self._prompts.get(stop.conversation, ())
+        return [each for each in prompts if each.run and stop.run_id in (None, each.run.run_id)]
 
     def _begin(self, call: Call) -> None:
         self._calls[call] = None
+        if call.run:
+            self._prompts.setdefault(call.run.conversation, set()).add(call)
         if self._held or not self._send(call):
             self._hold(call)
 
@@ -129,8 +136,8 @@ class Client(Actor):
             self._daemon = random.choice(daemons)
         lost, done = partial(self._on_lost, call), partial(self._on_done, call, self._daemon)
         self._remoting.send(self._daemon, call.command, lost, done)
-        if call.stop:  # Its last daemon may have died with that not yet stored.
-            self._remoting.send(self._daemon, call.stop, lambda: None)
+        if call.run and call.stopped:  # Its last daemon may have died with that not yet stored.
+            self._remoting.send(self._daemon, commands.Stop(*astuple(call.run)), lambda: None)
         return True
 
     def _hold(self, call: Call) -> None:
@@ -144,11 +151,12 @@ class Client(Actor):
                 self._end(call).fail(why)
 
     def _on_lost(self, call: Call) -> None:
-        if call not in (rest := call.after_loss()):
+        if call in (rest := call.after_loss()):
+            self._hold(call)
+        else:
             self._end(call)
-        for each in rest:
-            self._calls[each] = None
-            self._hold(each)
+            for wake in rest:
+                self._begin(wake)
 
     def _on_done(self, call: Call, daemon: Address) -> None:
         if call.is_turned_away and not call.left:
@@ -158,7 +166,7 @@ class Client(Actor):
             self._end(call).finish()
 
     def _leave(self, command: Leave) -> None:
-        for call in [each for each in self._calls if each.recipient is command.listener]:
+        for call in [c for c in self._meant_by(command) if c.recipient is command.listener]:
             call.left = True
             if call in self._held:
                 self._end(call).disconnect()
@@ -168,6 +176,10 @@ class Client(Actor):
     def _end(self, call: Call) -> Call:
         del self._calls[call]
         self._held.discard(call)
+        if call.run:
+            self._prompts[name := call.run.conversation].remove(call)
+            if not self._prompts[name]:
+                del self._prompts[name]
         return call
 
     # Stopping

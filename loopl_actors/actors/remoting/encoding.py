@@ -32,11 +32,12 @@ class PackedError(msgspec.Struct, array_like=True):
 
 
 class Request(msgspec.Struct, tag=True):
-    """A command. `id` stands for its recipient, who may want no events but the terminal one."""
+    """A command. `id` stands for its recipient, if it has one, who may want only the last reply."""
 
     id: int
     command: Packed
-    follows_events: bool
+    has_recipient: bool = True
+    follows_events: bool = False
 
 
 class Reply(msgspec.Struct, tag=True):

@@ -135,7 +135,8 @@ class Remoting:
         return [sent for sent in candidates if matches(innermost(sent.command))]
 
     def _request(self, sent: _Sent, command: Any) -> None:
-        request = Request(sent.id, encoding.pack(command), follows_events(recipient_of(command)))
+        recipient, packed = recipient_of(command), encoding.pack(command)
+        request = Request(sent.id, packed, recipient is not None, follows_events(recipient))
         self._channel.send(sent.address, encoding.encode(request))
 
     def _forget(self, sent: _Sent) -> None:
@@ -148,7 +149,7 @@ class Remoting:
     def _on_reply(self, sender: Address, reply: Reply) -> None:
         if (sent := self._sent.get(reply.id)) is None:
             if not reply.last:  # The sender has not learnt that its recipient has gone.
-                request = Request(reply.id, encoding.Packed(Unsubscribe.__name__, {}), False)
+                request = Request(reply.id, encoding.Packed(Unsubscribe.__name__, {}))
                 self._channel.send(sender, encoding.encode(request))
             return
         command, recipient = innermost(sent.command), recipient_of(sent.command)
@@ -174,7 +175,8 @@ class Remoting:
             finish(events.terminal(result, run, last.parent, checked.error))
 
         command = innermost(sent.command)
-        if isinstance(command, StartOrAttach) and command.output and last.result.output is not None:
+        has_output = isinstance(last, events.Terminal) and last.result.output is not None
+        if has_output and isinstance(command, StartOrAttach) and command.output:
             parse = ParseOutput("", command.output, json_in(last.result.text))
             self._children.send(HookBus, self._children.new_job(parse, parsed, "", command.scope))
         else:

@@ -7,7 +7,7 @@ from typing import Any
 from loopl_actors.actors.messages import Leave
 from loopl_actors.actors.remoting import encoding
 from loopl_actors.actors.remoting.encoding import Reply, Request
-from loopl_actors.actors.remoting.replies import Owed, recipient_of
+from loopl_actors.actors.remoting.replies import Owed
 from loopl_actors.log import log
 from loopl_actors.protocol import answers, events
 from loopl_actors.protocol.commands import Subscribe, Unsubscribe
@@ -63,7 +63,8 @@ class Server:
         relays = self._relays.get(sender, {})
         relay = relays.get(request.id) or Relay(self._channel, sender, request, relays)
         try:
-            local = {"reply_to": relay, "listener": relay, "scope": self._scope}
+            recipient = relay if request.has_recipient else None
+            local = {"reply_to": recipient, "listener": recipient, "scope": self._scope}
             command = encoding.unpack(request.command, local)
         except RefusedError as error:
             relay.send(None, last=True, error=error)
@@ -73,7 +74,7 @@ class Server:
         elif not (isinstance(command, Leave) and command.passes_on):
             relays.pop(request.id, None)
         self._carry_out(command)
-        if recipient_of(command) is None:
+        if recipient is None:
             relay.tell(None)
 
     def drop(self, address: Address | None) -> None:

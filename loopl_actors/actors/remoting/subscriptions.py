@@ -1,5 +1,6 @@
 """A client's subscriptions, which every daemon must have, since each tells only of its own runs."""
 
+import itertools
 from functools import partial
 
 from loopl_actors.actors.remoting.remoting import Remoting
@@ -16,11 +17,10 @@ class _Subscriber:
         self.recipient = recipient
         self.wishes: dict[str | None, Subscribe] = {}
         self.daemons: set[Address] = set()
-        self.has_missed = False
 
 
 class Subscriptions:
-    """A subscriber gets `EventsMissed` when a daemon is lost, and when the next one is found."""
+    """A subscriber gets `EventsMissed` whenever a daemon is lost or another is found."""
 
     def __init__(self, remoting: Remoting) -> None:
         self._remoting = remoting
@@ -34,29 +34,22 @@ class Subscriptions:
         else:
             subscriber = self._subscribers.setdefault(id(recipient), _Subscriber(recipient))
             subscriber.wishes[command.conversation] = command
-            for address in subscriber.daemons:
+            for address in self._remoting.daemons:
                 self._send(subscriber, address, command)
-            self._renew(subscriber)
 
     def renew(self) -> None:
         """Subscribe at the daemons that are new."""
         for subscriber in list(self._subscribers.values()):
-            self._renew(subscriber)
-
-    def _renew(self, subscriber: _Subscriber) -> None:
-        for address in set(self._remoting.daemons) - subscriber.daemons:
-            subscriber.daemons.add(address)
-            for wish in subscriber.wishes.values():
-                self._send(subscriber, address, wish)
-            if subscriber.has_missed:
-                subscriber.has_missed = False
+            if new := set(self._remoting.daemons) - subscriber.daemons:
+                for address, wish in itertools.product(new, subscriber.wishes.values()):
+                    self._send(subscriber, address, wish)
                 deliver(subscriber.recipient, events.EventsMissed(connected=True))
 
     def _send(self, subscriber: _Subscriber, address: Address, wish: Subscribe) -> None:
+        subscriber.daemons.add(address)
         ended = partial(self._subscribers.pop, id(subscriber.recipient), None)
         self._remoting.send(address, wish, partial(self._on_lost, subscriber, address), ended)
 
     def _on_lost(self, subscriber: _Subscriber, address: Address) -> None:
         subscriber.daemons.remove(address)
-        subscriber.has_missed = True
-        deliver(subscriber.recipient, events.EventsMissed(connected=bool(subscriber.daemons)))
+        deliver(subscriber.recipient, events.EventsMissed(connected=bool(self._remoting.daemons)))
