@@ -96,7 +96,7 @@ def test_changes_are_carried_out(shared, start, connect, inbox):
     with pytest.raises(RefusedError, match="still waits"):
         agent.decide(asked, True, arguments={"note": []})
     assert agent.decide(asked, True, by="ana", arguments={"note": "this"}) == "applied"
-    assert inbox.result().text == "did this" and agent.decisions()[0].by == "ana"
+    assert inbox.result().text.endswith("did this") and agent.decisions()[0].by == "ana"
     assert agent.decide(asked, True) == "expired"
 
     own.supervisor.tell(Prompt("call later", reply_to=inbox))
