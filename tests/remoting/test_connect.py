@@ -101,7 +101,7 @@ def test_changes_are_carried_out(shared, start, connect, inbox):
 
     own.supervisor.tell(Prompt("call later", reply_to=inbox))
     assert agent.deliver(inbox.take(events.ResultNeeded).tool_use_id, {"a": 1}) == "applied"
-    assert inbox.result().text == '{"a": 1}'
+    assert inbox.result().text == '{"a":1}'
 
     agent.replace_messages("default", [Message("user", "short")])
     assert own.messages() == [Message("user", "short")]

@@ -56,7 +56,7 @@ def _classes(module: ModuleType, base: type) -> dict[str, type[Any]]:
 
 # What changes one process's code or ends it, and so must be sent in that process.
 STAYS_LOCAL = (commands.AddHook, commands.AddTool, commands.RemoveTool, commands.Shutdown)
-KINDS = (
+KINDS: dict[str, type] = (
     {k: v for k, v in _classes(commands, commands.Command).items() if v not in STAYS_LOCAL}
     | _classes(answers, msgspec.Struct)
     | _classes(events, events.Event)

@@ -59,7 +59,8 @@ class _Connection:
 
     def read(self) -> tuple[list[bytes], bool]:
         """The letters that have come, and whether the connection has ended."""
-        unread, bodies, ended = self._unread, [], True
+        unread, ended = self._unread, True
+        bodies: list[bytes] = []
         try:
             while chunk := self.socket.recv(2**16):
                 unread += chunk
