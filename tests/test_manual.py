@@ -168,6 +168,7 @@ def test_commands_parse(words, monkeypatch):
     reached = []
     monkeypatch.setattr(TyperCommand, "invoke", lambda command, _: reached.append(command.name))
     monkeypatch.setattr(sys, "argv", words[:end])
+    monkeypatch.setenv("LOOPL_STORE", "agent.db")
     with contextlib.suppress(SystemExit):
         main()
     assert reached == [words[1]]

@@ -4,7 +4,9 @@ import io
 import signal
 import sys
 
-from loopl_actors.cli.terminal import FAILED, INTERRUPTED, USAGE, UsageError, print_error
+from typer import TyperException
+
+from loopl_actors.cli import terminal
 from loopl_actors.protocol.errors import LooplError
 
 
@@ -17,10 +19,13 @@ def main() -> int:
     try:
         from loopl_actors.cli.app import app
 
-        app(prog_name="loopl")
+        return app(prog_name="loopl", standalone_mode=False) or 0
     except KeyboardInterrupt:
-        return INTERRUPTED
+        return terminal.INTERRUPTED
+    except TyperException as error:
+        error.message = terminal.without_passwords(error.message)
+        error.show()  # type: ignore[attr-defined]
+        return error.exit_code
     except (LooplError, OSError) as error:
-        print_error(str(error))
-        return USAGE if isinstance(error, UsageError) else FAILED
-    return 0
+        terminal.print_error(str(error))
+        return terminal.EXIT_STATUSES.get(type(error), terminal.FAILED)

@@ -7,7 +7,8 @@ from typing import Annotated
 from typer import Argument, Exit, Option, Typer
 
 from loopl_actors.cli.copy import copy
-from loopl_actors.cli.options import Options, with_options
+from loopl_actors.cli.daemon import commands as daemon
+from loopl_actors.cli.options import IMAGE, JSON_EVENTS, STORE, Options, with_options
 from loopl_actors.cli.replay import replay
 
 app = Typer(
@@ -45,10 +46,8 @@ def run(
         str | None,
         Argument(metavar="PROMPT", help="Use - to read it from stdin. With none, continue."),
     ] = None,
-    image: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="An image to ask about. It may be repeated.")
-    ] = None,
-    json: Annotated[bool, Option("--json", help="Print each event as a line of JSON.")] = False,
+    image: Annotated[list[Path] | None, IMAGE] = None,
+    json: Annotated[bool, JSON_EVENTS] = False,
 ) -> None:
     """Answer one prompt.
 
@@ -88,13 +87,14 @@ def inspect(
     show_model(replace(options, model=name or options.model), prompt)
 
 
+app.add_typer(daemon.app)
 app.command()(replay)
 app.command()(copy)
 
 
 @app.command()
 def history(
-    store: Annotated[Path, Option(metavar="FILE", help="The store to read.")],
+    store: Annotated[str, STORE],
     name: Annotated[
         str | None, Argument(metavar="CONVERSATION", help="The one to show. With none, list all.")
     ] = None,

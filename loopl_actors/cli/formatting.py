@@ -1,9 +1,11 @@
 """Calls, results and messages as text. Control characters are left for `printable` to mask."""
 
 import json
+import time
 from collections.abc import Iterator
 
 from loopl_actors.cli.terminal import one_line
+from loopl_actors.protocol.answers import RunInfo
 from loopl_actors.protocol.content import Message, ReasoningBlock, ToolResult, ToolUse
 from loopl_actors.protocol.image import Image
 
@@ -34,6 +36,15 @@ def brief(text: str) -> str:
     """The start of a text on one line, and how much more there is."""
     more = len(text) - BRIEF_CHARS
     return one_line(text[:BRIEF_CHARS]) + (f"… ({more:,} more characters)" if more > 0 else "")
+
+
+def prompt_of(run: RunInfo) -> str:
+    return brief(run.text or "(continue)")
+
+
+def local_time(seconds: float | None) -> str:
+    """To the minute. An old store has no times."""
+    return "" if seconds is None else time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))
 
 
 def transcript(message: Message) -> Iterator[str]:

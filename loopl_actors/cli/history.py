@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Iterable
-from pathlib import Path
 
 import msgspec
 
@@ -13,12 +12,12 @@ from loopl_actors.protocol.answers import ConversationInfo
 from loopl_actors.protocol.content import StoredMessage
 from loopl_actors.protocol.errors import LooplError
 from loopl_actors.protocol.queries import FindConversations, ReadStoredMessages
-from loopl_actors.storage import read_store
+from loopl_actors.storage import locate, read_store
 
 PAGE = 500
 
 
-def list_conversations(store: Path, last: int | None, json: bool) -> None:
+def list_conversations(store: str, last: int | None, json: bool) -> None:
     found = read_store(store, FindConversations())[-last if last else 0 :]
     if json:
         _print(map(_json, found))
@@ -26,11 +25,12 @@ def list_conversations(store: Path, last: int | None, json: bool) -> None:
         _print([f"{'UPDATED':16}  MESSAGES  UNFINISHED  CONVERSATION", *map(_row, found)])
 
 
-def show_conversation(store: Path, name: str, last: int | None, json: bool) -> None:
+def show_conversation(store: str, name: str, last: int | None, json: bool) -> None:
     found = read_store(store, FindConversations())
     count = next((c.messages for c in found if c.conversation == name), None)
     if count is None:
-        raise LooplError(f"{store} has no conversation {name!r}; leave the name out to list them")
+        missing = f"{locate(store)} has no conversation {name!r}"
+        raise LooplError(f"{missing}; leave the name out to list them")
     # The store is closed between pages, so that a pager left open holds up no writer.
     for first in range(max(count - last, 0) if last else 0, count, PAGE):
         page = read_store(store, ReadStoredMessages(name, first, min(first + PAGE, count)))
@@ -43,7 +43,7 @@ def _lines(message: StoredMessage) -> Iterable[str]:
 
 
 def _row(info: ConversationInfo) -> str:
-    updated = time.strftime("%Y-%m-%d %H:%M", time.localtime(info.updated))
+    updated = formatting.local_time(info.updated)
     return f"{updated}  {info.messages:8}  {info.unfinished_runs:10}  {info.conversation}"
 
 

@@ -1,4 +1,4 @@
-"""The options that `run`, `chat` and `inspect` share."""
+"""The options that several commands share. `Options` has those of `run`, `chat` and `inspect`."""
 
 import dataclasses
 import enum
@@ -8,6 +8,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
+
+STORE = Option(
+    "--store", envvar="LOOPL_STORE", metavar="STORE", help="A SQLite file, or a postgresql:// URL."
+)
+CONVERSATION = Option("--conversation", "-c", metavar="NAME", help="The conversation to add to.")
+IMAGE = Option(metavar="FILE", help="An image to ask about. It may be repeated.")
+JSON_EVENTS = Option("--json", help="Print each event as a line of JSON.")
 
 
 class IfSuspended(enum.StrEnum):
@@ -49,12 +56,8 @@ class Options:
         Option(metavar="PATTERN", help="Ask before MCP tools such as 'write_*' run. Repeatable."),
     ] = None
     system: Annotated[str, Option(metavar="TEXT", help="The system prompt.")] = ""
-    store: Annotated[
-        Path | None, Option(metavar="FILE", help="Keep the conversation in this SQLite file.")
-    ] = None
-    conversation: Annotated[
-        str, Option("--conversation", "-c", metavar="NAME", help="The conversation to add to.")
-    ] = "default"
+    store: Annotated[str | None, STORE] = None
+    conversation: Annotated[str, CONVERSATION] = "default"
     suspended: Annotated[
         IfSuspended, Option(help="What a new prompt does with the conversation's suspended runs.")
     ] = IfSuspended.ASK

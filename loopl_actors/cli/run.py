@@ -8,6 +8,7 @@ from typing import IO
 from loopl_actors.agent import Agent
 from loopl_actors.cli import suspended
 from loopl_actors.cli.follow import Follower
+from loopl_actors.cli.inputs import read_prompt
 from loopl_actors.cli.launch import open_agent
 from loopl_actors.cli.models import choose_model
 from loopl_actors.cli.options import IfSuspended, Options
@@ -24,24 +25,15 @@ from loopl_actors.cli.views import AnswerView, JsonView
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.storage import locate
 
 
 def answer(options: Options, prompt: str | None, files: list[Path], json: bool) -> int:
     """Run one prompt, and return the exit status."""
-    config = AgentConfig.guarded()
-    if prompt == "-":
-        prompt = _read_stdin(config.limits.max_prompt_chars)
-    if prompt is None and not (options.store and options.store.expanduser().exists()):
+    if prompt is None and not _may_exist(options.store):
         raise UsageError("give a prompt, - to read one from stdin, or a --store file that exists")
-    if prompt is not None and not prompt.strip():
-        raise UsageError("the prompt is blank; write one, or leave it out to continue")
-    if files and prompt is None:
-        raise UsageError("--image needs a prompt, such as a question about it")
-    try:
-        images = [Image.open(file) for file in files]
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot use an image: {error}") from None
-    model = choose_model(options)
+    prompt, images = read_prompt(prompt, files)
+    model, config = choose_model(options), AgentConfig.guarded()
     with claim_stdout() as out, open_agent(options, model, config) as (agent, _):
         try:
             result = asyncio.run(
@@ -55,6 +47,12 @@ def answer(options: Options, prompt: str | None, files: list[Path], json: bool) 
     if result.reason == "cancelled":
         return INTERRUPTED
     return HALTED if result.outcome == "halted" else FAILED
+
+
+def _may_exist(store: str | None) -> bool:
+    if store is None:
+        return False
+    return not isinstance(place := locate(store), Path) or place.exists()
 
 
 async def _run(
@@ -82,14 +80,3 @@ async def _run(
             if prompt is None or follower.stopped or not result.final:
                 return result
     return await Follower(agent, name, view(screen, out)).follow(prompt, images)
-
-
-def _read_stdin(limit: int) -> str:
-    try:
-        with open(0, encoding="utf-8-sig", closefd=False) as stdin:
-            text = stdin.read(limit + 1)
-    except UnicodeDecodeError:
-        raise UsageError("stdin is not UTF-8 text; convert it first") from None
-    if len(text) > limit:
-        raise UsageError(f"stdin has more than {limit:,} characters; shorten the prompt")
-    return text.rstrip("\n")

@@ -6,7 +6,7 @@ from loopl_actors.agent import Agent
 from loopl_actors.cli import formatting
 from loopl_actors.cli.options import IfSuspended
 from loopl_actors.cli.screen import Screen
-from loopl_actors.cli.terminal import UsageError, can_ask, one_line
+from loopl_actors.cli.terminal import UsageError, can_ask
 from loopl_actors.protocol.answers import RunInfo
 
 MOST_NAMED = 10
@@ -18,7 +18,7 @@ def show_runs(agent: Agent, conversation: str, screen: Screen) -> Sequence[RunIn
     if runs:
         screen.say(f"Suspended in {conversation}:", "yellow")
     for run in runs[:MOST_NAMED]:
-        screen.say(f"  {formatting.brief(one_line(run.text or '(continue)'))}", "yellow")
+        screen.say(f"  {formatting.prompt_of(run)}", "yellow")
     if len(runs) > MOST_NAMED:
         screen.say(f"  and {len(runs) - MOST_NAMED} more", "yellow")
     return runs

@@ -9,11 +9,26 @@ from typing import IO
 from loopl_actors.protocol.content import printable
 from loopl_actors.protocol.errors import LooplError
 
-FAILED, USAGE, HALTED, INTERRUPTED, PIPE_CLOSED = 1, 2, 3, 130, 141
+FAILED, USAGE, HALTED, TRY_AGAIN, TOO_LATE, INTERRUPTED, PIPE_CLOSED = 1, 2, 3, 4, 5, 130, 141
 
 
 class UsageError(LooplError):
     """The command line, or a file that it names, is wrong. Nothing was run."""
+
+
+class TryAgainError(LooplError):
+    """There is no daemon, or it has no final result for now."""
+
+
+class TooLateError(LooplError):
+    """What the command is meant for has stopped waiting or running."""
+
+
+EXIT_STATUSES: dict[type, int] = {
+    UsageError: USAGE,
+    TryAgainError: TRY_AGAIN,
+    TooLateError: TOO_LATE,
+}
 
 
 @contextlib.contextmanager
@@ -29,7 +44,17 @@ def one_line(text: str) -> str:
 
 
 def print_error(message: str) -> None:
-    print(f"loopl: {printable(one_line(message))}", file=sys.stderr)
+    print(f"loopl: {printable(one_line(without_passwords(message)))}", file=sys.stderr)
+
+
+def without_passwords(message: str) -> str:
+    """An error may quote an argument, and that may be a store's URL in the wrong place."""
+    for word in sys.argv[1:]:
+        if "://" in word and word in message:
+            from loopl_actors.tools.redaction import masked
+
+            message = message.replace(word, masked(word))
+    return message
 
 
 def can_ask(screen: IO[str]) -> bool:

@@ -37,12 +37,12 @@ class View(ABC):
     def spin(self, label: str) -> None:
         self.screen.spin(formatting.brief(label))
 
-    def say(self, event: events.Event, line: str, style: str = "dim") -> None:
+    def say(self, event: events.Event, line: str, style: str = "dim", exact: bool = False) -> None:
         """Print a line on the branch of the agent that the event is from."""
         headings, indent = self._tree.place(event)
         for heading in headings:
             self.screen.say(heading)
-        self.screen.say(indent + line, style)
+        self.screen.say(indent + line, style, exact)
 
     def show(self, event: events.Event) -> None:
         if not isinstance(event, events.Delta):

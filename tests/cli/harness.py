@@ -21,7 +21,8 @@ OBEYED = ("\x1b]", "\x1b[2J", "\x9b", "\x07", "\u202e")
 
 
 def environment(**extra):
-    theirs = ("LOOPL_MODEL", "LOOPL_API_KEY", "OPENAI_", "ANTHROPIC_", "COLUMNS", "LINES")
+    settings = ("LOOPL_MODEL", "LOOPL_API_KEY", "LOOPL_STORE")
+    theirs = (*settings, "OPENAI_", "ANTHROPIC_", "COLUMNS", "LINES")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
     return kept | {"TERM": "xterm-256color", "PROMPT_TOOLKIT_NO_CPR": "1"} | extra
 

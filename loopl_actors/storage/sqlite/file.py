@@ -203,5 +203,6 @@ def _claim(file: LockedFile, where: tuple[int, int], store: Path, holder: str) -
     except (BlockingIOError, PermissionError):
         raise StoreError(
             f"{store} is in use by {holder}; "
-            "a store has one writer, so stop that one or use another file"
+            "a store has one writer, so reach that one with Agent.connect or loopl send, stop it, "
+            "or use another file"
         ) from None

@@ -1,0 +1,1 @@
+"""The commands that go to a running daemon, through `Agent.connect`."""

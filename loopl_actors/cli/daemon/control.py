@@ -1,0 +1,112 @@
+"""`loopl approve`, `loopl deliver` and `loopl stop`."""
+
+import getpass
+import sys
+from typing import cast
+
+from loopl_actors.agent import Agent
+from loopl_actors.cli import formatting
+from loopl_actors.cli.daemon.connection import unfinished_runs, with_daemon
+from loopl_actors.cli.inputs import parse_json, read_stdin
+from loopl_actors.cli.terminal import TooLateError, UsageError, as_usage_errors, write
+from loopl_actors.protocol.answers import Decision, RunInfo
+from loopl_actors.protocol.commands import Decide, Deliver, Prompt, Stop
+from loopl_actors.protocol.config import Limits
+from loopl_actors.protocol.content import ToolUse
+from loopl_actors.protocol.errors import LooplError, NoDaemonError
+from loopl_actors.protocol.events import Terminal
+
+
+def decide(
+    store: str,
+    retry: float,
+    approval_id: str,
+    allow: bool,
+    reason: str,
+    by: str | None,
+    arguments: str | None,
+) -> None:
+    """The same decision may be made twice, since the answer to the first may have been lost."""
+    if reason and allow:
+        raise UsageError("a reason is for a denial; add --deny, or leave the reason out")
+    by, corrected = _login() if by is None else by, parse_json(arguments, "--arguments")
+    with as_usage_errors():
+        ours = Decide(approval_id, allow, reason, by=by, arguments=corrected)
+
+    def work(agent: Agent) -> list[Decision]:
+        status = agent.decide(approval_id, allow, ours.reason, by=ours.by, arguments=ours.arguments)
+        if status == "unknown":
+            raise LooplError(f"there is no approval {approval_id!r}; loopl status lists them")
+        return agent.decisions(approval_id=approval_id)
+
+    if not (made := with_daemon(store, retry, work)):
+        raise TooLateError("that call was stopped or passed its deadline, so it was not run")
+    decision = made[-1]
+    if _verdict(decision, decision.tool_use) != _verdict(ours, decision.tool_use):
+        raise TooLateError(f"that call was decided already. {_describe(decision)}")
+    write(sys.stdout, f"{_describe(decision)}\n")
+
+
+def _login() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        raise UsageError("this user has no login name; say who decides with --by") from None
+
+
+def _verdict(decision: Decide | Decision, asked: ToolUse) -> tuple[object, ...]:
+    return decision.allow, decision.reason, decision.by, _corrected(decision, asked).input
+
+
+def _corrected(decision: Decide | Decision, asked: ToolUse) -> ToolUse:
+    return asked if decision.arguments is None else ToolUse(asked.name, decision.arguments)
+
+
+def _describe(decision: Decision) -> str:
+    use = _corrected(decision, decision.tool_use)
+    who = f" by {decision.by}" if decision.by else ""
+    verdict = "Allowed" if decision.allow else "Denied"
+    return f"{verdict}{who} in {decision.conversation}: {formatting.call(use)}"
+
+
+def deliver_result(store: str, retry: float, call_id: str, result: str, error: bool) -> None:
+    with as_usage_errors():
+        Deliver(call_id, "")  # Never sent: making a command checks the id.
+    if result == "-":
+        # A stray byte in a job's output must not cost it its report.
+        result = read_stdin(Limits().max_stored_result_chars, errors="replace")
+    status = with_daemon(store, retry, lambda agent: agent.deliver(call_id, result, error))
+    if status == "unknown":
+        raise LooplError(f"no call {call_id!r} waits for a result; loopl status lists them")
+    if status == "expired":
+        raise TooLateError("that call has a result already, was stopped or passed its deadline")
+    write(sys.stdout, "Delivered.\n")
+
+
+def stop_runs(store: str, retry: float, conversation: str, run_id: str | None) -> None:
+    """Returns once the runs have ended, which their hooks may delay."""
+    with as_usage_errors():
+        Stop(conversation, run_id)  # Never sent: making a command checks the names.
+    found: dict[str, RunInfo] = {}
+
+    def work(agent: Agent) -> list[RunInfo]:
+        runs = unfinished_runs(agent, conversation)
+        found.update({run.run_id: run for run in runs if run_id in (None, run.run_id)})
+        if found:
+            agent.stop(conversation, run_id)
+        return [run for run in found.values() if _was_cancelled(agent, run)]
+
+    if not (stopped := with_daemon(store, retry, work)):
+        what = "run" if run_id is None else f"run {run_id!r}"
+        raise TooLateError(f"{conversation!r} has no unfinished {what}; loopl status lists them")
+    for run in stopped:
+        write(sys.stdout, f"Stopped {run.run_id}: {formatting.prompt_of(run)}\n")
+
+
+def _was_cancelled(agent: Agent, run: RunInfo) -> bool:
+    """A prompt with a run's id waits for that run's end."""
+    last = agent.supervisor.ask(Prompt(None, run.conversation, run_id=run.run_id))
+    result = cast(Terminal, last).result
+    if not result.final:
+        raise NoDaemonError(f"the run {run.run_id!r} may not have stopped: {result.summary}")
+    return result.reason == "cancelled"

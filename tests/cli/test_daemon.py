@@ -1,0 +1,223 @@
+"""`loopl send`, `status`, `approve`, `deliver` and `stop`, against a daemon in this process."""
+
+import getpass
+import json
+import signal
+
+import pytest
+
+from loopl_actors import Deferred, Prompt, ToolContext, ToolUse, events, sub_agent, tool
+from loopl_actors.testing import ScriptedModel
+from tests.cli import harness
+from tests.cli.harness import HOSTILE, OBEYED, Terminal, loopl
+from tests.support.helpers import Heard
+
+
+@tool(needs_approval=True)
+def pay(to: str) -> str:
+    return f"Paid {to}."
+
+
+@tool
+def build() -> Deferred:
+    return Deferred()
+
+
+@tool
+def whoami(ctx: ToolContext) -> str:
+    return ctx.context["user"]
+
+
+def script(request):
+    """A prompt is a tool's name and its one argument. The answer is the result."""
+    last = request.messages[-1]
+    if last.tool_results:
+        return last.tool_results[0].content
+    name, _, argument = last.text.partition(" ")
+    inputs = {"pay": {"to": argument}, "clerk": {"task": argument}, "build": {}, "whoami": {}}
+    return ["One moment.", ToolUse(name, inputs[name])] if name in inputs else f"Echo: {last.text}"
+
+
+@pytest.fixture
+def daemon(start):
+    tools = [pay, build, whoami, sub_agent("clerk", "Pays.", tools=[pay])]
+    return lambda store: start(ScriptedModel(script), tools=tools, store=store)
+
+
+@pytest.fixture
+def shell(store):
+    return lambda *words, **more: loopl(*words, env={"LOOPL_STORE": str(store)}, **more)
+
+
+def waiting(agent, text, kind, conversation="default"):
+    agent.supervisor.tell(Prompt(text, conversation, heard := Heard()))
+    return heard.until(kind), heard
+
+
+def line_with(words, stream):
+    return next(line for line in stream if words in line)
+
+
+def test_send_gives_the_answer_or_the_events_and_runs_an_id_once(daemon, store, shell):
+    agent, named = daemon(store), ("-c", "ana", "--run-id", "first")
+    done = shell("send", "-", *named, "--context", '{"user": "ana"}', stdin="\ufeffwhoami\r\n")
+    assert (done.returncode, done.stdout) == (0, "ana\n")
+    assert done.stderr.splitlines() == ["One moment.", "→ whoami()", "← whoami: ana"]
+    assert shell("send", "Other words", *named).stdout == "ana\n"
+    assert len(agent.runs("ana")) == 1
+    done = shell("send", HOSTILE, "--json")
+    first, *_, last = map(events.decode, done.stdout.splitlines())
+    assert isinstance(first, events.Accepted) and last.result.text == f"Echo: {HOSTILE}"
+    assert not any(code in done.stdout for code in OBEYED)
+
+
+def test_a_run_that_is_not_waited_for_can_be_followed_later(daemon, store, shell):
+    (agent := daemon(store)).subscribe(heard := Heard())
+    run_id = shell("send", "build", "--no-wait").stdout.strip()
+    needed = heard.until(events.ResultNeeded)
+    assert needed.run_id == run_id
+    done = shell("send", "Hello", "--if-busy", "reject", "--run-id", "late", "--no-wait")
+    assert (done.returncode, done.stdout) == (4, "")
+    assert done.stderr.endswith("(--run-id late)\n")
+    with harness.start("send", "--run-id", run_id, "--store", store) as sender:
+        command = line_with("loopl deliver", sender.stderr).partition("loopl ")[2].split()
+        assert command == ["deliver", needed.tool_use_id, "RESULT"]
+        assert shell(*command[:2], "-", "--error", stdin="It broke.\r\n").returncode == 0
+        assert "It broke." in sender.stdout.read() and sender.wait() == 0
+    assert agent.history()[2].tool_results[0].status == "error"
+    assert shell(*command).returncode == 5
+
+
+def test_status_lists_what_waits_with_ids_and_whole_calls(daemon, store, shell):
+    agent, payee = daemon(store), f"{'long ' * 100}\nforged row {HOSTILE} the end"
+    approval, _ = waiting(agent, f"clerk pay {payee}", events.ApprovalNeeded, "ana")
+    needed, _ = waiting(agent, "build", events.ResultNeeded, "ben")
+    queued, _ = waiting(agent, "Next", events.Accepted, "ben")
+    agent.schedule("Good morning", conversation="ana", schedule_id="morning", every=86400)
+    done = shell("status")
+    rows = {words[0]: " ".join(words) for words in map(str.split, done.stdout.split("\n")) if words}
+    assert done.returncode == 0 and "forged" not in rows
+    assert rows["The"] == "The daemon is up, with 3 running and 1 queued."
+    assert " ana > clerk " in rows[approval.approval_id]
+    assert rows[approval.approval_id].endswith('the end")')
+    assert rows[needed.tool_use_id].endswith("build()")
+    assert " ben queued " in rows[queued.run_id] and rows["morning"].endswith("Good morning")
+    assert not any(code in done.stdout for code in OBEYED)
+    report = json.loads(shell("status", "--json").stdout)
+    assert report["approvals"][0]["tool_use"]["input"] == {"to": payee}
+    assert (len(report["runs"]), report["status"]["accepting"]) == (4, True)
+
+
+def test_approve_records_who_and_a_repeat_changes_nothing(daemon, store, shell):
+    agent = daemon(store)
+    approval, heard = waiting(agent, "pay Eve", events.ApprovalNeeded)
+    denial = ("approve", approval.approval_id, "--deny", "Not her.")
+    said = f'Denied by {getpass.getuser()} in default: pay(to="Eve")\n'
+    assert [shell(*denial).stdout for _ in range(2)] == [said, said]
+    assert heard.until().result.text.endswith("denied. Not her.")
+    done = shell("approve", approval.approval_id)
+    assert done.returncode == 5 and done.stderr.endswith(said)
+
+    approval, heard = waiting(agent, "pay Eve", events.ApprovalNeeded)
+    correction = ("approve", approval.approval_id, "--by", "ana", "--arguments")
+    assert shell(*correction, '{"whom": "Bob"}').returncode == 1
+    done = shell(*correction, '{"to": "Bob"}')
+    assert (done.returncode, done.stdout) == (0, 'Allowed by ana in default: pay(to="Bob")\n')
+    assert heard.until().result.text.endswith("Paid Bob.")
+
+    approval, _ = waiting(agent, "pay Eve", events.ApprovalNeeded)
+    assert shell("approve", approval.approval_id, "--arguments", '{"to": "Eve"}').returncode == 0
+
+
+def test_a_sender_that_leaves_stops_nothing_and_stop_does(daemon, store, shell):
+    agent = daemon(store)
+    with Terminal("send", f"pay {HOSTILE}", "--store", store, "--run-id", "first") as terminal:
+        terminal.expect("loopl approve ")
+        terminal.type("y\r\x03")
+        assert terminal.status() == 130
+    assert terminal.text.endswith("To stop it: loopl stop default --run-id first")
+    assert not any(code in terminal.raw for code in OBEYED)
+    with harness.start("send", "Next", "--store", store, "--run-id", "second") as sender:
+        line_with("Queued behind", sender.stderr)
+        assert shell("stop", "default", "--run-id", "second").stdout == "Stopped second: Next\n"
+        assert (sender.stdout.read(), sender.wait()) == ("", 3)
+    (approval,) = agent.approvals()
+    assert shell("stop", "default").stdout.startswith("Stopped first: pay \\u001b")
+    assert [run.result.reason for run in agent.runs()] == ["cancelled", "cancelled"]
+    assert shell("stop", "default").returncode == 5
+    assert shell("approve", approval.approval_id).returncode == 5
+
+
+def test_retry_waits_for_a_daemon_that_is_restarted(daemon, store):
+    agent = daemon(store)
+    with (
+        harness.start("send", "build", "--store", store, "--retry", 60) as patient,
+        harness.start("send", "pay Bob", "-c", "b", "--store", store, "--run-id", "x") as hasty,
+    ):
+        call_id = line_with("loopl deliver", patient.stderr).split()[-2]
+        line_with("loopl approve", hasty.stderr)
+        agent.shutdown()
+        assert hasty.wait() == 4 and hasty.stderr.read().endswith("(--run-id x)\n")
+        line_with("Waiting up to 60 s", patient.stderr)
+        with harness.start("deliver", call_id, "Green", "--store", store, "--retry", 60) as job:
+            line_with("Waiting up to 60 s", job.stderr)
+            agent = daemon(store)
+            assert (job.stdout.read(), job.wait()) == ("Delivered.\n", 0)
+        assert (patient.stdout.read(), patient.wait()) == ("Green\n", 0)
+    assert len(agent.runs("default")) == 1
+
+
+def test_sigterm_leaves_the_run_to_the_daemon(daemon, store):
+    agent = daemon(store)
+    with harness.start("send", "build", "--store", store) as sender:
+        line_with("loopl deliver", sender.stderr)
+        sender.send_signal(signal.SIGTERM)
+        assert sender.wait() == 143
+    assert [run.state for run in agent.runs()] == ["running"]
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "cause"),
+    [
+        (("send", "Hi", "--context", "{user: ana}"), 2, "--context takes JSON"),
+        (("send", "--run-id", "typo"), 1, "has no run 'typo'"),
+        (("approve", "x", "Too much."), 2, "add --deny"),
+        (("approve", "x", "--arguments", "[1]"), 2, "arguments"),
+        (("approve", "x"), 1, "no approval 'x'"),
+        (("deliver", "x", "Done"), 1, "no call 'x'"),
+        (("stop", "a\x1b[2J"), 2, "conversation must be"),
+        (("status", "--store", "gone.db"), 4, "gone.db"),
+    ],
+)
+def test_a_fault_is_one_line(daemon, store, shell, monkeypatch, words, status, cause):
+    monkeypatch.chdir(store.parent)
+    agent = daemon(store)
+    done = shell(*words)
+    assert (done.returncode, done.stdout, agent.runs()) == (status, "", [])
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("loopl: ") and line.isprintable() and cause in line
+
+
+def test_each_command_takes_a_postgres_url_and_hides_its_password(
+    daemon, server, postgres_server, postgres_url
+):
+    def shell(*words, url=postgres_url):
+        done = loopl(*words, env={"LOOPL_STORE": url})
+        assert postgres_server.password not in done.stdout + done.stderr
+        return done.returncode, done.stdout or done.stderr
+
+    server.replies = [["Hello."]]
+    assert shell("run", "Hi", "--verbose", *server.flags) == (0, "Hello.\n")
+    assert shell("status")[0] == 4
+    agent = daemon(postgres_url)
+    assert shell("send", "Hi") == (0, "Echo: Hi\n")
+    approval, _ = waiting(agent, "pay Bob", events.ApprovalNeeded)
+    assert approval.approval_id in shell("status")[1]
+    assert shell("approve", approval.approval_id)[0] == 0
+    assert "assistant: Hello." in shell("history", "default")[1]
+    assert "with loopl send" in shell("run", "Hi", *server.flags)[1]
+    for misplaced, status in [("history", 1), ("status", 2), ("stop", 5)]:
+        assert shell(misplaced, postgres_url)[0] == status
+    agent.shutdown()
+    postgres_server.stop()
+    assert shell("status")[0] == 4
