@@ -287,6 +287,11 @@ class Agent:
     def unsubscribe(self, recipient: Recipient) -> None:
         self._send(commands.Unsubscribe(recipient))
 
+    def wait(self) -> None:
+        """Block until the agent has stopped, or a signal handler raises, as on Ctrl-C."""
+        # A join that is interrupted takes its thread for ended, and `shutdown` would not wait.
+        self.supervisor.actor_stopped.wait()
+
     def shutdown(self, drain: float = 0) -> None:
         """Wait up to `drain` seconds for the runs, suspend the rest, and release everything."""
         self._inbox.refuse_deadlock(command := commands.Shutdown(drain))
