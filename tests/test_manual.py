@@ -42,6 +42,10 @@ GIVEN = {
         from PIL import Image as pillow
         pillow.new("RGB", (8, 8)).save("parcel.jpg")
     """,
+    "Agent.connect(": """
+        from loopl_actors import Agent, LocalModel
+        daemon = Agent(LocalModel(), store="agent.db")
+    """,
     "logging.basicConfig": "import logging",
     "tracer.start": f"""{textwrap.dedent(DISK_FREE)}
 from opentelemetry.trace import get_tracer
