@@ -83,12 +83,16 @@ class FindMatches(Start, frozen=True):
 
 
 class Delegate(Start, frozen=True):
-    """Run `child` in another conversation, or attach to it if it has been accepted before."""
+    """Run `child` in another conversation, or attach to it if it has been accepted before.
+
+    It is stopped at `deadline`, which is `timeout_s` after it first began.
+    """
 
     use: ToolUse
     conversation: str
     child: RunSpec
     timeout_s: float | None
+    deadline: float
 
 
 class StopChild(Start, frozen=True):

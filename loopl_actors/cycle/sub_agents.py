@@ -1,5 +1,7 @@
 """Turns a call of a sub-agent into the run of another conversation."""
 
+import math
+
 from loopl_actors.cycle import budget
 from loopl_actors.cycle.effects import Delegate
 from loopl_actors.cycle.step_context import StepContext
@@ -37,7 +39,9 @@ def delegate(ctx: StepContext, job: str, tool: Tool, call: Call) -> Delegate:
         model=run.spec.model if agent.model is None else agent.model,
         lineage=Lineage(parent, (*_path(ctx), tool.name), run.config.denied),
     )
-    return Delegate(job, run.spec, call.use, call.child.conversation, child, tool.timeout)
+    assert call.delegated is not None
+    deadline = call.delegated + (tool.timeout or math.inf)
+    return Delegate(job, run.spec, call.use, call.child.conversation, child, tool.timeout, deadline)
 
 
 def _path(ctx: StepContext) -> tuple[str, ...]:

@@ -198,6 +198,8 @@ def run(call: CallContext) -> Outcome | Start:
         if why := sub_agents.obstacle(ctx, tool, use):
             return call.refuse(f"Not run: {why}.")
         call.update(child=child or events.RunRef(f"{tool.name}/{job}", job))
+        if call.record.delegated is None:
+            call.update(delegated=ctx.now)
         effect = sub_agents.delegate(ctx, job, tool, call.record)
     elif tool.may_defer:
         call.expect_result()

@@ -163,7 +163,7 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     """One tool call of the newest reply. `job` is what it waits for.
 
     `allowed` is the decision on its `approval`, and `denial` the reason why it may not run.
-    `child` is its sub-agent's run, and `spent` what that has used, once it has ended.
+    `child` is its sub-agent's run, `delegated` when that began, and `spent` what it used in all.
     `attempts` counts its starts if its tool is idempotent. `changes` wait for its result's commit.
     `corrected` are the arguments that came with the decision, and `rechecked` is whether its Before
     hooks were given those. `deferral` is set once its tool has deferred the result.
@@ -177,6 +177,7 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True):
     allowed: bool | None = None
     denial: str = ""
     child: RunRef | None = None
+    delegated: float | None = None
     spent: Metrics | None = None
     corrected: dict[str, Any] | None = None
     rechecked: bool = False

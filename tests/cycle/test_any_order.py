@@ -58,7 +58,7 @@ TOOLS = {
     "again": Tool("again", "", {}, print, idempotent=True),
     "recall": Tool("recall", "", {}, print, offer=print),
     "later": Tool("later", "", {}, print),
-    "child": sub_agent("child", ""),
+    "child": sub_agent("child", "", timeout=500),
 }
 PAIRS = {
     hooks.AfterInvocationEvent: hooks.BeforeInvocationEvent,
@@ -100,7 +100,7 @@ class AnyOrder(RuleBasedStateMachine):
         self.task_texts, self.finished = [], {}
         self.senders, self.children, self.offered, self.banned = {}, {}, set(), set()
         self.announced, self.started, self.delivered = Counter(), [], set()
-        self.cut_short, self.jobs = set(), {}
+        self.cut_short, self.jobs, self.deadlines = set(), {}, {}
         self.crash()
 
     def teardown(self):
@@ -173,6 +173,8 @@ class AnyOrder(RuleBasedStateMachine):
                 assert effect.run_id in {ticket.spec.run_id for ticket in self.stored_tickets()}
             case effects.Delegate(spec=task, child=child):
                 assert child.context == task.context
+                deadline = self.deadlines.setdefault(child.run_id, self.now + 500)
+                assert effect.deadline == deadline, "a sub-agent's timeout began again"
                 self.children.setdefault(child.run_id, task.run_id)
             case events.Terminal(result):
                 self.ended.add(effect.run_id)

@@ -107,10 +107,7 @@ class RunJobs:
             case effects.Delegate():
                 self._delegate(effect, job, run)
             case effects.StopChild(child=child):
-                parent = _Parent(SubAgentCall(effect.job, child), job)
-                stop = StartOrAttach(child.conversation, RunSpec(child.run_id), parent, job.scope)
-                stop.refusal, stop.purpose = results.CANCELLED, "stop"
-                self.outgoing.append(stop)
+                self._stop_child(SubAgentCall(effect.job, child), job)
 
     def prepare(self, hint: effects.Prepare) -> None:
         """Pass a hint to the model. Nothing waits for it, and it may fail."""
@@ -125,13 +122,22 @@ class RunJobs:
             job.when_over(clock.call_at(timer.deadline, ring))
 
     def _delegate(self, effect: effects.Delegate, job: Job[SubAgentCall], run: LiveRun) -> None:
+        """A sub-agent whose time ran out while it was suspended does no more work."""
         call, parent = job.message, _Parent(job.message, job)
-        call.deadline = self._children.clock.now() + (call.timeout_s or math.inf)
         job.when_over(call.detach)
         self.attach(job, run)
-        self.outgoing.append(
-            StartOrAttach(effect.conversation, effect.child, parent, job.scope, purpose="resume")
-        )
+        call.timed_out = call.deadline <= self._children.clock.now()
+        if call.timed_out:
+            self._stop_child(call, job)
+        else:
+            name, spec = effect.conversation, effect.child
+            self.outgoing.append(StartOrAttach(name, spec, parent, job.scope, purpose="resume"))
+
+    def _stop_child(self, call: SubAgentCall, job: Job[object]) -> None:
+        name, spec = call.child.conversation, RunSpec(call.child.run_id)
+        stop = StartOrAttach(name, spec, _Parent(call, job), job.scope)
+        stop.refusal, stop.purpose = results.CANCELLED, "stop"
+        self.outgoing.append(stop)
 
     def attach(self, job: Job[SubAgentCall], run: LiveRun) -> None:
         """Pass a sub-agent's events to the run's listeners, and stop it at its deadline."""
@@ -202,7 +208,7 @@ def _message_for(effect: effects.Start, run: LiveRun) -> object:
         return TimedHooks(*astuple(effect), times=run.hook_times)
     if isinstance(effect, effects.Delegate):
         child = events.RunRef(effect.conversation, effect.child.run_id)
-        return SubAgentCall(effect.job, child, effect.timeout_s)
+        return SubAgentCall(effect.job, child, effect.timeout_s, effect.deadline)
     return effect
 
 
