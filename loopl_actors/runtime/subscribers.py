@@ -90,6 +90,15 @@ class Subscribers:
                     if not deliver(wish.reply_to, event):
                         self.unsubscribe(wish.reply_to)
 
+    def forward(self, event: events.Event, parent: str, listeners: Sequence[Recipient]) -> None:
+        """Send a sub-agent's event to a parent's listeners, and subscribers who have not had it."""
+        recipients = {id(each): each for each in listeners}
+        for key, wish in self._subscribers.get(parent, {}).items():
+            if self._followed[key].isdisjoint((None, event.conversation)):
+                recipients[key] = wish.reply_to
+        for recipient in recipients.values():
+            deliver(recipient, event)
+
 
 def _log(event: events.Event) -> None:
     """Names and numbers only: no text of a prompt, a reply or a result."""

@@ -1,5 +1,7 @@
 """Schedules, late results, sub-agents and the rest, met in one run."""
 
+import json
+
 import pytest
 
 from loopl_actors import (
@@ -25,6 +27,10 @@ def build(ctx: ToolContext) -> Deferred:
     """Start a build."""
     ctx.state["builds"] = ctx.state.get("builds", 0) + 1
     return Deferred(timeout=1000)
+
+
+def delegated(name, task):
+    return f"call {name} {json.dumps({'task': task})}"
 
 
 def other() -> None:
@@ -101,3 +107,22 @@ def test_the_model_cannot_tell_that_a_run_was_parked(start, monkeypatch):
     assert parked == requests(parks=False)
     texts, images, tools = parked[-1]
     assert "Then stop." in texts and images == [PICTURE.data] and len(tools) < 99
+
+
+@pytest.mark.parametrize("follows", [["default"], [None], ["default", None]])
+def test_whoever_follows_a_schedule_hears_its_sub_agents_questions_once(start, inbox, follows):
+    inner = sub_agent("inner", "Help.", tools=[tool(build.handler, needs_approval=True)])
+    agent = start(tools=[sub_agent("outer", "Help.", tools=[inner])])
+    agent.subscribe(stranger := Inbox(), "another")
+    for conversation in follows:
+        agent.subscribe(inbox, conversation)
+    agent.schedule(delegated("outer", delegated("inner", "call build")), at=0)
+    assert agent.decide(inbox.take(events.ApprovalNeeded).approval_id, True) == "applied"
+    needed = inbox.take(events.ResultNeeded)
+    until_parked(agent)
+    assert agent.deliver(needed.tool_use_id, "green") == "applied"
+    while inbox.take(events.Terminal).parent:
+        pass
+    assert len(inbox.all(events.ApprovalNeeded | events.ResultNeeded)) == 2
+    assert [e.result.content for e in inbox.all(events.ToolFinished)] == ["green"] * 3
+    assert not stranger.seen

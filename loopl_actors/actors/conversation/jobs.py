@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import astuple, replace
 
-from loopl_actors.actors.conversation.live_runs import LiveRun
+from loopl_actors.actors.conversation.live_runs import LiveRun, LiveRuns
 from loopl_actors.actors.hook_bus import HookBus, TimedHooks
 from loopl_actors.actors.messages import ParseOutput, StartOrAttach, SuspendChild
 from loopl_actors.actors.model.actor import ModelActor
@@ -26,7 +26,7 @@ from loopl_actors.runtime.children import ChildSupervisor
 from loopl_actors.runtime.job import Job, JobFailed, PartialReply
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 
-# What the parent's `reply_to` sees of a child. Its text or its end would pass for the parent's.
+# What those who follow a parent see of a child. Its text or its end would pass for the parent's.
 FORWARDED = (
     events.ApprovalNeeded,
     events.ResultNeeded,
@@ -73,8 +73,8 @@ class RunJobs:
     A sub-agent is another conversation, so its commands wait in `outgoing` for the supervisor.
     """
 
-    def __init__(self, conversation: str, children: ChildSupervisor) -> None:
-        self._conversation, self._children = conversation, children
+    def __init__(self, conversation: str, children: ChildSupervisor, runs: LiveRuns) -> None:
+        self._conversation, self._children, self._runs = conversation, children, runs
         self.by_id: dict[str, Job[object]] = {}
         self.outgoing: list[SubAgentCommand] = []
 
@@ -142,7 +142,7 @@ class RunJobs:
     def attach(self, job: Job[SubAgentCall], run: LiveRun) -> None:
         """Pass a sub-agent's events to the run's listeners, and stop it at its deadline."""
         call = job.message
-        self.by_id[call.job], call.forward = job, run.forward
+        self.by_id[call.job], call.forward = job, partial(self._runs.forward, run)
 
         def time_out() -> None:
             if not job.over:

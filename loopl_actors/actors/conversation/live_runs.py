@@ -71,12 +71,6 @@ class LiveRun:
         elif self.asking and isinstance(event, events.ToolStarted | events.ToolFinished):
             self.asking.pop(event.tool_use.id, None)
 
-    def forward(self, event: events.Event) -> None:
-        """Pass on a sub-agent's event."""
-        self.note(event)
-        for listener in {id(each): each for each in self.listeners}.values():
-            deliver(listener, event)
-
     def unstored(self, conversation: str, default: contextvars.Context) -> dict[str, Any]:
         """The fields that say something that the store does not. The spec is only its names."""
         base, scopes = default if self.scope is None else self.scope, {}
@@ -183,6 +177,11 @@ class LiveRuns:
         elif isinstance(event, events.StateChanged) and event.state == State.IDLE:
             self._ended.clear()
         self._subscribers.publish(event, run.listeners if run else ())
+
+    def forward(self, run: LiveRun, event: events.Event) -> None:
+        """Pass on an event of one of the run's sub-agents."""
+        run.note(event)
+        self._subscribers.forward(event, self._conversation, run.listeners)
 
     def _note_end(self, event: events.Terminal, run: LiveRun | None) -> None:
         if run:

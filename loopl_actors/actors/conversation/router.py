@@ -71,7 +71,7 @@ class Router:
 
     def _new_runner(self, name: str) -> ConversationRunner:
         runs = LiveRuns(name, self._subscribers, self._dormant, self._scope)
-        jobs = RunJobs(name, self._children)
+        jobs = RunJobs(name, self._children, runs)
         spec = self._agent_spec
         runner = ConversationRunner(name, spec, self._children, runs, jobs, self._is_parked)
         self.runners[name] = runner
