@@ -69,8 +69,11 @@ def on_reduced(ctx: StepContext, reply: Reduced) -> Outcome:
 
 
 def take_if_smaller(ctx: StepContext, messages: tuple[Message, ...]) -> bool:
+    """Smaller in tokens, since a summary may have more bytes than the images that it replaces."""
     hinted = tuple(map(recall.hinter(ctx), messages))
-    if smaller := sum(map(size_of, hinted)) < ctx.conversation.size:
+    text = sum(map(size_of, hinted)) * ctx.conversation.estimate.rate
+    images = sum(map(image_tokens, hinted)) if ctx.model.vision else 0
+    if smaller := text + images < ctx.window_tokens():
         before = ctx.request_tokens()
         ctx.set_window(hinted, _find_pinned(ctx, messages))
         recall.index_history(ctx)

@@ -5,9 +5,11 @@ import json
 import pytest
 
 from loopl_actors import (
+    AgentConfig,
     BusyError,
     Deferred,
     Prompt,
+    SummarizingConversationManager,
     ToolContext,
     ToolUse,
     events,
@@ -126,3 +128,22 @@ def test_whoever_follows_a_schedule_hears_its_sub_agents_questions_once(start, i
     assert len(inbox.all(events.ApprovalNeeded | events.ResultNeeded)) == 2
     assert [e.result.content for e in inbox.all(events.ToolFinished)] == ["green"] * 3
     assert not stranger.seen
+
+
+def test_a_summary_takes_the_place_of_images_though_it_has_more_text(start):
+    summary, shown = "They showed some photos. " * 20, []
+
+    def script(request):
+        if request.conversation.endswith("/summary"):
+            assert "An image is left out" in request.messages[0].text
+            return summary
+        shown.append(sum(len(message.images) for message in request.messages))
+        return "Nice."
+
+    config = AgentConfig(conversation_manager=SummarizingConversationManager())
+    agent = start(ScriptedModel(script), config=config)
+    photo = picture(size=(1500, 1000))  # 2,000 tokens, so three of them fill the window.
+    for _ in range(8):
+        agent("See.", images=[photo])
+    assert max(shown) == 3 and summary.strip() in agent.messages()[0].text
+    assert sum(len(message.images) for message in agent.history()) == 8
