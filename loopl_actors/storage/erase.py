@@ -15,6 +15,8 @@ LARGE_TABLES = [
     ("messages", "position", "message"),
     ("runs", "number", "task || coalesce(result, '')"),
 ]
+# These grow with it too, but their rows have no order, and each has an `id`.
+UNORDERED_TABLES = ["waits", "decisions"]
 
 
 def delete_some(db: Connection, left: list[str], room: int) -> list[str]:
@@ -40,6 +42,11 @@ def delete_some(db: Connection, left: list[str], room: int) -> list[str]:
                 while room > 0 and (row := next(rows, None)):
                     last, room = row[0], room - row[1] - ROW_BYTES
             db.execute(f"DELETE {its_rows} AND {key} <= ?", (name, last))
+        for table in UNORDERED_TABLES:
+            some = f"SELECT id FROM {table} WHERE conversation = ? LIMIT ?"
+            most = max(room // ROW_BYTES + 1, 0)
+            deleted = db.execute(f"DELETE FROM {table} WHERE id IN ({some})", (name, most))
+            room -= deleted.rowcount * ROW_BYTES
         while room > 0 and (freed := images.release_one(db, name)) is not None:
             room -= freed + ROW_BYTES
         if room > 0:

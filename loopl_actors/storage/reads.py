@@ -5,7 +5,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import singledispatch
+from functools import cache, partial, singledispatch
 from itertools import islice
 from typing import Any
 
@@ -251,7 +251,8 @@ def schedules(query: queries.FindSchedules, db: Connection) -> tuple[records.Sto
     where, names = (
         ("AND conversation = ?", [query.conversation]) if query.conversation else ("", [])
     )
-    sql = f"SELECT schedule FROM schedules, waits WHERE id = wait {where} ORDER BY deadline, id"
+    sql = f"""SELECT schedule FROM schedules, waits
+        WHERE id = wait AND deadline IS NOT NULL {where} ORDER BY deadline, id"""
     return tuple(decode(row, type=records.StoredSchedule) for (row,) in db.execute(sql, names))
 
 
@@ -271,13 +272,13 @@ def count_schedules(query: queries.CountSchedules, db: Connection) -> int:
 @answer.register
 def erasable(query: queries.FindErasable, db: Connection) -> tuple[str, ...]:
     """They come in the order that they were stored, in which deleting them touches fewest pages."""
-    found: list[str] = []
+    found: dict[str, bool] = {}
+    family = cache(partial(_descendants, db))
+    is_busy = cache(lambda top: any(family(top).values()))
     sql = "SELECT coalesce(min(number), 0) FROM runs WHERE conversation = ?"
     for name in sorted(query.conversations, key=lambda name: db.execute(sql, (name,)).fetchone()):
-        top = lineage(db, name)[-1]
-        family = _descendants(db, top)
-        if not any(family.values()):
-            found += family if top == name else _descendants(db, name)
+        if name not in found and not is_busy(lineage(db, name)[-1]):
+            found |= family(name)
     return tuple(found)
 
 
