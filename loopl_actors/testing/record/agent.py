@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from loopl_actors.actors.messages import StartOrAttach
+from loopl_actors.actors.messages import Envelope, StartOrAttach
 from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.agent import Agent
 from loopl_actors.cycle.effects import StartTimer
@@ -63,6 +63,8 @@ class _RecordedSupervisor(Supervisor):
     def on_receive(self, message: object) -> None:
         if isinstance(message, Command | StartOrAttach):
             self._recorder.command(message)
+        elif isinstance(message, Envelope):
+            self._recorder.command(message.command)
         elif isinstance(message, Job) and isinstance(message.message, StartTimer):
             self._recorder.stamp(message.owner.conversation)
         super().on_receive(message)

@@ -45,6 +45,7 @@ def describe_tools(tools: Iterable[Tool]) -> Data:
         fields: Data = {"real": True, "description": tool.spec.description or None}
         fields |= {"timeout": tool.timeout, "exclusive": tool.exclusive or None}
         fields["idempotent"] = tool.idempotent or None
+        fields["always_shown"] = tool.always_shown or None
         # Such a tool's calls take turns, as those of a script with a `state` do.
         fields["state"] = {} if tool.exclusive and tool.context_parameter else None
         fields["needs_approval"] = [] if callable(tool.needs_approval) else tool.needs_approval

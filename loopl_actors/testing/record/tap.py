@@ -63,6 +63,7 @@ class Recorder:
         self._running: set[tuple[str, str]] = set()
         self._schedule_ids: set[str] = set()
         self._accepted: set[tuple[str, str]] = set()
+        self._suspended: set[tuple[str, str]] = set()
 
     def stamp(self, conversation: str) -> float:
         """The time since the start. No two are equal, so that a replay keeps their order."""
@@ -74,10 +75,16 @@ class Recorder:
     def command(self, command: commands.Command | StartOrAttach) -> None:
         name, conversation = self.trace.name, getattr(command, "conversation", "")
         match command:
+            case StartOrAttach(spec=spec) if (conversation, spec.run_id) in self._suspended:
+                self._suspended.remove((conversation, spec.run_id))
+                step, fields = "prompt", self._prompt(command) | {"run_id": name(spec.run_id)}
             case StartOrAttach(spec=spec):
                 if (key := (conversation, spec.run_id)) in self._running or key in self._accepted:
                     return  # A repeated prompt starts no run.
                 step, fields = "prompt", self._prompt(command)
+            case commands.Resume(chosen) if self._suspended:
+                step, fields = "resume", {"conversation": chosen and name(chosen)}
+                conversation = chosen or ""
             case commands.Stop(_, run_id):
                 step, fields = "stop", {"run_id": run_id and name(run_id)}
             case commands.Decide(approval_id, allow, reason) if approval_id in self._approvals:
@@ -93,8 +100,8 @@ class Recorder:
             case commands.ReplaceMessages(_, messages):
                 step, fields = "replace_messages", {"messages": [*map(script_of, messages)]}
                 self._called.add(conversation)
-            case commands.Forget():
-                step, fields = "forget", {}
+            case commands.Forget(more=more):
+                step, fields = "forget", {"more": [*map(name, more)] or None}
             case commands.ForgetNotes(scope):
                 step, fields = "forget_notes", {"scope": scope}
             case commands.Schedule():
@@ -164,6 +171,7 @@ class Recorder:
         """Events start the entry of a turn or a call, since one that is stopped may have no job."""
         name = event.conversation
         self.trace.add_message(event, 0)
+        self._suspended.discard((name, event.run_id))
         if isinstance(event, events.Accepted) and event.parent and event.sub_agent:
             parent = event.parent.conversation
             self._roots[name] = self._roots.get(parent, parent)
@@ -187,6 +195,8 @@ class Recorder:
                 self._accepted.add((name, event.run_id))
                 if self.is_tick(event.run_id):
                     self.stamp(name)
+            case events.Terminal(result) if result.suspended:
+                self._suspended.add((name, event.run_id))
             case events.Terminal():
                 self._running.discard((name, event.run_id))
 

@@ -141,6 +141,7 @@ class ToolScript(Outcome, frozen=True):
     timeout: float | None = None
     exclusive: bool = False
     idempotent: bool = False
+    always_shown: bool = False
     needs_approval: bool | list[dict[str, Any]] = False
     agent: AgentScript | None = None
 
@@ -159,7 +160,7 @@ class ToolScript(Outcome, frozen=True):
             "is_async",
             "exclusive",
         )
-        names += ("idempotent", "progress", "state", "unset", "defer")
+        names += ("idempotent", "always_shown", "progress", "state", "unset", "defer")
         if own and any(getattr(self, name) != getattr(own, name) for name in names):
             raise ValueError("an agent takes only description, timeout and needs_approval")
 

@@ -75,6 +75,7 @@ class ToolDoubles:
             return sub_agent(name, script.description, model=agent_script.model, **options)
         bind = functools.partial(_bind, script, TypeAdapter(script.schema))
         options |= {"exclusive": script.exclusive, "bind": bind, "idempotent": script.idempotent}
+        options["always_shown"] = script.always_shown
         if any(
             o.progress or o.unset or o.defer or o.state is not None for o in (script, *script.calls)
         ):
