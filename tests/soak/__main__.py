@@ -21,8 +21,8 @@ CHECKS = (
     "year",
     "ticks",
 )
-# These need Ollama and a build of llama-server, SmolLM3, and a model that can see.
-ON_REQUEST = ("servers", "unattended", "vision")
+# These need Ollama and a build of llama-server, SmolLM3, a model that can see, and half an hour.
+ON_REQUEST = ("servers", "unattended", "vision", "million")
 
 
 def run(name):

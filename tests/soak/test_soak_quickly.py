@@ -5,6 +5,7 @@ from tests.soak import (
     crashes,
     forgets,
     inputs,
+    million,
     scale,
     senders,
     stops,
@@ -57,3 +58,7 @@ def test_waiting_runs_go_on_waiting_after_a_restart(tmp_path):
 
 def test_a_killed_daemon_repeats_no_tick_and_loses_no_result(tmp_path):
     ticks.check(tmp_path, kills=10)
+
+
+def test_runs_of_every_kind_go_on_while_old_users_are_forgotten(tmp_path):
+    million.check(tmp_path, runs=600, groups=3)
