@@ -22,6 +22,7 @@ from loopl_actors import (
     Deliver,
     Limits,
     LoopDetector,
+    Message,
     MessageStop,
     Metrics,
     ModelThrottledError,
@@ -300,6 +301,7 @@ class AnyOrder(RuleBasedStateMachine):
     def reply(self, job, kind, names, mischief):
         del self.jobs[job.job]
         error = ValueError("x") if mischief == "raise" else None
+        shrinks = False
         match job:
             case effects.CallModel():
                 reply = self.stream(job, kind, names)
@@ -317,6 +319,10 @@ class AnyOrder(RuleBasedStateMachine):
                 messages = tuple(SlidingWindowConversationManager().reduce_context(window))
                 assert history_fault(messages) is None, "the manager splits a pair"
                 assert all(window.messages[index] in messages for index in window.task)
+                if kind == "calls":
+                    messages = (Message("user", "summary " * 20 * len(names)), *messages)
+                old, new = (sum(map(window.tokens, each)) for each in (window.messages, messages))
+                shrinks = not mischief and new < old - 1
                 # A careless manager must not get a broken window past the core either.
                 reply = inputs.Reduced(job.job, messages[1:] if mischief else messages, error)
             case effects.FindMatches():
@@ -335,7 +341,8 @@ class AnyOrder(RuleBasedStateMachine):
                 reply = inputs.ToolDone(job.job, content, bool(error), error, changes=changes)
                 reply = msgspec.structs.replace(reply, images=(PICTURE,) * (len(names) == 2))
                 reply = replace(reply, deferred_s=50) if use.name == "later" else reply
-        self.send(reply)
+        taken = any(isinstance(effect, events.ContextReduced) for effect in self.send(reply))
+        assert taken or not shrinks, "a window of fewer tokens was not taken"
         self.answered.append(reply)
 
     def skips(self, kind):

@@ -86,7 +86,7 @@ def hundred_runs(number):
         note | {"tools": ["keep_note", "find_notes"]},
         {"text": "See.", "images": [picture((number % 256, number // 256 % 256, 0))]},
         {"text": "Hello.", "model": "unreliable"},
-        {"text": f"{number} is a long story. " * 12, "model": "small"},
+        {"text": f"{number} is a long story. " * 24, "model": "small"},
     ]
 
 

@@ -38,6 +38,12 @@ def as_user(name, action, *arguments):
     return scope.run(action, *arguments)
 
 
+def _calls(inbox):
+    """How often it heard each event of a call, with the conversation that heads its family."""
+    heard = inbox.all(events.ApprovalNeeded | events.ToolStarted | events.ToolFinished)
+    return Counter(((e.parent or e).conversation, type(e), e.tool_use.id) for e in heard)
+
+
 class Daemon:
     """The actions, and `finish`, which checks every promise that was made during them."""
 
@@ -47,12 +53,14 @@ class Daemon:
         self.sent, self.forgotten, self.mistakes = [], set(), []
         self.model_is_down, self._numbers = False, itertools.count()
         self.heard, self.ticks = Inbox(), {}
+        self.follower = Inbox()
         self._start()
 
     def _start(self):
         parts = {"tools": workload.tools(self.log), "hooks": [self], "store": self.store}
         self.agent = Agent(ScriptedModel(self._script), **parts)
         self.agent.subscribe(self.heard)
+        self.agent.subscribe(self.follower, CONVERSATIONS[0])
 
     def _script(self, request):
         return ModelUnavailableError() if self.model_is_down else workload.script(request)
@@ -154,6 +162,9 @@ class Daemon:
         finally:
             self.agent.shutdown()
         assert not self.mistakes, "a hook ran as the wrong sender"
+        followed, everything = (_calls(each) for each in (self.follower, self.heard))
+        assert followed <= everything, "a subscriber heard of a call twice"
+        assert {name for name, *_ in followed} <= {CONVERSATIONS[0]}, "it heard another family"
         assert all(len(inbox.all(events.Terminal)) == 1 for _, inbox in self.sent)
         assert not [k for k, times in workload.effects(self.log).items() if times > 1], "ran twice"
         with Agent(ScriptedModel([]), store=copy) as next_start:
