@@ -187,7 +187,7 @@ def _block(data: Data, indent: str) -> Iterator[str]:
             yield from (f"{indent}  - {item}" for item in items)
         elif (
             value
-            or key in ("budget", "vision")
+            or key in ("budget", "vision", "schema")
             or (key, value) in (("needs_approval", []), ("state", {}))
         ):
             yield f"{indent}{key}: {flow(value)}"

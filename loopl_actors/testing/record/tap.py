@@ -61,16 +61,20 @@ class Recorder:
         # By event: the step that gave it its first hook, from which a replay counts `nth`.
         self._first_added: dict[str, Data] = {}
         self._running: set[tuple[str, str]] = set()
-        self._schedule_ids: set[str] = set()
+        # By schedule: how far the stamps were ahead of the clock, which its ticks will be too.
+        self._schedules: dict[str, float] = {}
         self._accepted: set[tuple[str, str]] = set()
         self._suspended: set[tuple[str, str]] = set()
 
-    def stamp(self, conversation: str) -> float:
+    def stamp(self, conversation: str, ahead: float = 0) -> float:
         """The time since the start. No two are equal, so that a replay keeps their order."""
-        self._began = self._clock.now() if self._began is None else self._began
-        self._latest = round(max(self._latest + 0.001, self._clock.now() - self._began, 0), 3)
+        self._latest = round(max(self._latest + 0.001, self._elapsed() + ahead, 0), 3)
         self._moved[self._roots.get(conversation, conversation)] = self._latest
         return self._latest
+
+    def _elapsed(self) -> float:
+        self._began = self._clock.now() if self._began is None else self._began
+        return self._clock.now() - self._began
 
     def command(self, command: commands.Command | StartOrAttach) -> None:
         name, conversation = self.trace.name, getattr(command, "conversation", "")
@@ -108,7 +112,7 @@ class Recorder:
                 step, fields = "schedule", self._schedule(command)
             case commands.Unschedule(schedule_id):
                 step, fields = "unschedule", {"schedule_id": schedule_id}
-            case commands.Shutdown(drain) if self._running or self._schedule_ids:
+            case commands.Shutdown(drain) if self._running or self._schedules:
                 step, fields = "shutdown", {"drain": drain or None}
             case commands.AddTool(tool):
                 step, script = "add_tool", scripts.describe_tools([tool])[tool.name]
@@ -148,15 +152,16 @@ class Recorder:
         }
 
     def is_tick(self, run_id: str) -> bool:
-        return run_id.rpartition("@")[0] in self._schedule_ids
+        return run_id.rpartition("@")[0] in self._schedules
 
     def _schedule(self, command: commands.Schedule) -> Data:
         """Before the first schedule, the replay's clock is set to the real one's time."""
-        if not self._schedule_ids:
+        if not self._schedules:
             at = self.stamp("")
             time = iso((self._began or 0) + at)
             self.steps.append({"set_clock": without_none({"time": time, "at": at or None})})
-        self._schedule_ids.add(command.schedule_id)
+        ahead = max(self._latest + 0.001 - self._elapsed(), 0)
+        self._schedules.setdefault(command.schedule_id, ahead)
         timing = command.timing
         return {
             "text": command.text,
@@ -194,7 +199,7 @@ class Recorder:
             case events.Accepted():
                 self._accepted.add((name, event.run_id))
                 if self.is_tick(event.run_id):
-                    self.stamp(name)
+                    self.stamp(name, self._schedules[event.run_id.rpartition("@")[0]])
             case events.Terminal(result) if result.suspended:
                 self._suspended.add((name, event.run_id))
             case events.Terminal():
