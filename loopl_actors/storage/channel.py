@@ -103,6 +103,10 @@ class Channel(abc.ABC):
         self._owed = False
         self._post(daemons)
 
+    def _report_none(self, why: str) -> None:
+        if self._owed:
+            self._answer(Daemons((), why))
+
     def _wake(self) -> None:
         if not (self._woken or self._closing):
             self._woken = True

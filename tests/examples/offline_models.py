@@ -37,10 +37,17 @@ def mocked(name):
     return lambda *args, **settings: real(*args, **settings | {"base_url": MOCK})
 
 
+def is_ours(address):
+    """The mock server, or the socket of the block's own daemon."""
+    if isinstance(address, str):
+        return os.path.realpath(address) == os.path.realpath("agent.db-socket")
+    return address == ("127.0.0.1", urlsplit(MOCK).port)
+
+
 def stay_at_home(event, args):
     if event in ("socket.getaddrinfo", "socket.gethostbyname") and args[0] != "127.0.0.1":
         raise SystemExit(f"The block looks up {args[0]}; give it a stand-in.")
-    if event == "socket.connect" and args[1] != ("127.0.0.1", urlsplit(MOCK).port):
+    if event == "socket.connect" and not is_ours(args[1]):
         raise SystemExit(f"The block connects to {args[1]}; give it a stand-in.")
 
 

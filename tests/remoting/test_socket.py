@@ -53,3 +53,14 @@ def test_another_programs_bytes_do_no_harm(store, start, connect, monkeypatch, s
         stranger.connect(socket_of(store).name)
         stranger.sendall(sent)
         assert connect(store)("hello").text == "hello"
+
+
+@pytest.mark.parametrize("fault", [SystemExit, MemoryError])
+def test_a_fault_in_the_channels_thread_is_an_error_and_no_hang(store, start, monkeypatch, fault):
+    def connect(*_):
+        raise fault
+
+    start(store=store)
+    monkeypatch.setattr(socket.socket, "connect", connect)
+    with pytest.raises(NoDaemonError, match=fault.__name__):
+        Agent.connect(store)

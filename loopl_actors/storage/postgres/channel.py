@@ -93,7 +93,7 @@ class PostgresChannel(Channel):
             try:
                 with self._database.errors():
                     self._turn()
-            except Exception as error:
+            except BaseException as error:  # If this thread ended, all would wait for ever.
                 self._rejoin(error)
         with contextlib.suppress(StoreError), self._database.errors():
             self._send_all()
@@ -159,8 +159,8 @@ class PostgresChannel(Channel):
             self._expect_daemon_until = now + GRACE_S
         if daemons and (self._owed or daemons != self._daemons):
             self._answer(Daemons(tuple(daemons)))
-        elif self._owed and now > self._expect_daemon_until:
-            self._answer(Daemons((), f"no daemon runs the store {self._database}; start one"))
+        elif now > self._expect_daemon_until:
+            self._report_none(f"no daemon runs the store {self._database}; start one")
         self._daemons = daemons
 
     def _note_session(self, address: Address, session: str | None) -> None:
@@ -170,7 +170,7 @@ class PostgresChannel(Channel):
         if session:
             self._sessions[address] = session
 
-    def _rejoin(self, error: Exception) -> None:
+    def _rejoin(self, error: BaseException) -> None:
         """Connect again, however long that takes. Letters that are sent meanwhile are lost."""
         log.warning("channel_lost", error=describe(error))
         self._db.close()
@@ -180,10 +180,10 @@ class PostgresChannel(Channel):
             time.sleep(RETRY_S)
             try:
                 self._join()
-            except (StoreError, NoDaemonError) as failure:
+            except BaseException as failure:
                 self._take_question()
-                if self._owed and time.monotonic() > since + OUTAGE_S:
-                    self._answer(Daemons((), str(failure)))
+                if time.monotonic() > since + OUTAGE_S:
+                    self._report_none(describe(failure))
             if self._outgoing or not self._db.closed:
                 self._outgoing.clear()
                 self._post(Lost(None))

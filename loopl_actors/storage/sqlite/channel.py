@@ -98,10 +98,11 @@ class _SocketChannel(Channel):
                     self._heartbeat(now)
                 else:
                     self._turn(beat - time.monotonic())
-            except Exception as error:  # Memory has run out, and these hold most of ours.
+            except BaseException as error:  # If this thread ended, all would wait for ever.
                 log.error("channel_lost", exc_info=error)
                 for connection in list(self._connections.values()):
                     self._drop(connection)
+                self._report_none(f"{self._path} could not be used ({describe(error)})")
         deadline = time.monotonic() + channel.FLUSH_S
         self._send_all()
         while any(each.unsent for each in self._connections.values()):
@@ -293,10 +294,6 @@ class ClientChannel(_SocketChannel):
     def _report(self) -> None:
         if heard := tuple(each.address for each in self._connections.values() if each.heard):
             self._answer(Daemons(heard))
-
-    def _report_none(self, why: str) -> None:
-        if self._owed:
-            self._answer(Daemons((), why))
 
 
 def _permissions(file: os.stat_result) -> tuple[int, int, int]:
