@@ -44,23 +44,25 @@ def barrier(query: queries.Barrier, db: Connection) -> None:
     return None
 
 
-@answer.register
-def history(query: queries.ReadHistory, db: Connection) -> tuple[Message, ...]:
-    rows = db.execute(
-        """SELECT run_id, message FROM messages
+def _messages(
+    columns: str, query: queries.ReadHistory | queries.ReadStoredMessages, db: Connection
+) -> Any:
+    return db.execute(
+        f"""SELECT {columns} FROM messages
         WHERE conversation = ? AND position >= ? AND position < ? ORDER BY position""",
         (query.conversation, query.start, ALL if query.end is None else query.end),
     )
+
+
+@answer.register
+def history(query: queries.ReadHistory, db: Connection) -> tuple[Message, ...]:
+    rows = _messages("run_id, message", query, db)
     return tuple(decode(row, type=Message) for run, row in rows if query.run_id in (None, run))
 
 
 @answer.register
 def stored_messages(query: queries.ReadStoredMessages, db: Connection) -> tuple[StoredMessage, ...]:
-    rows = db.execute(
-        """SELECT * FROM messages
-        WHERE conversation = ? AND position >= ? AND position < ? ORDER BY position""",
-        (query.conversation, query.start, ALL if query.end is None else query.end),
-    )
+    rows = _messages("*", query, db)  # Earlier formats have no `time`.
     columns = [column[0] for column in rows.description]
     named = (dict(zip(columns, row, strict=True)) for row in rows)
     return tuple(
