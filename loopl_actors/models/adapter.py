@@ -1,11 +1,10 @@
-"""Using any object that has `stream` as a model, and reading its stream, sync or async."""
+"""Using any object that has `stream` as a model, whether that is sync or async."""
 
 import asyncio
-import contextlib
 import contextvars
 import inspect
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -13,40 +12,6 @@ from msgspec.structs import replace
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.stream import Metadata, Usage
 from loopl_actors.protocol.vision import text_only
-
-
-def read(
-    stream: Iterable[Any] | AsyncIterator[Any],
-    take: Callable[[Any], bool],
-    backlogged: Callable[[], bool] = lambda: False,
-) -> Awaitable[None] | None:
-    """Pass each event to `take` until it returns false.
-
-    A sync stream is read here and now. An async one is read by awaiting the result, which pauses
-    while `backlogged`.
-    """
-    if isinstance(stream, AsyncIterator):
-        return _read_async(stream, take, backlogged)
-    with contextlib.ExitStack() as stack:
-        if hasattr(stream, "close"):
-            stack.callback(stream.close)
-        for event in stream:
-            if not take(event):
-                break
-    return None
-
-
-async def _read_async(
-    stream: AsyncIterator[Any], take: Callable[[Any], bool], backlogged: Callable[[], bool]
-) -> None:
-    async with contextlib.AsyncExitStack() as stack:
-        if hasattr(stream, "aclose"):
-            stack.push_async_callback(stream.aclose)
-        async for event in stream:
-            if not take(event):
-                break
-            while backlogged():
-                await asyncio.sleep(0.001)
 
 
 def attributed(event: Any, model: Model) -> Any:

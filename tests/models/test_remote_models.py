@@ -14,9 +14,11 @@ import pytest
 from loopl_actors import (
     Agent,
     AgentConfig,
+    ContentBlockDelta,
     ContextWindowOverflowError,
     EventLoopError,
     Message,
+    Model,
     ModelRequest,
     ModelThrottledError,
     ModelUnavailableError,
@@ -239,7 +241,19 @@ def test_a_reply_that_breaks_off_is_discarded_and_tried_again(wire, api, ending)
     last = {"drops": [DROP], "falls silent": [STALL]}
     last["error event"] = [{"type": "error", "error": failure}]
     api.replies += [[*wire.say("Wr", "ong")[:3], *last.get(ending, ())], wire.say("Right")]
-    with Agent(wire.model(api, timeout=1), config=AT_ONCE) as agent:
+    remote = wire.model(api)
+
+    class Impatient(Model):
+        """Only the silence after the first piece is short, so a slow machine causes no other."""
+
+        async def stream(self, request):
+            remote.timeout = 600
+            async for event in remote.stream(request):
+                if ending == "falls silent" and event == ContentBlockDelta("Wr"):
+                    remote.timeout = 0.01
+                yield event
+
+    with Agent(Impatient(), config=AT_ONCE) as agent:
         seen = list(agent.stream("go"))
     assert any(isinstance(event, events.Discarded) for event in seen)
     assert seen[-1].result.text == "Right"
@@ -262,6 +276,29 @@ def test_stop_closes_the_stream(wire, api):
             if isinstance(event, events.Text):
                 agent.stop()
         assert api.hung_up.wait(30)
+
+
+@pytest.mark.parametrize("steps", range(4))
+@over(*WIRES)
+def test_a_cancellation_at_any_step_of_closing_still_closes_the_connection(wire, api, steps):
+    api.replies.append([*wire.say("too long", "b")[:3], STALL])
+
+    async def cancel(task):
+        for _ in range(steps):
+            await asyncio.sleep(0)
+        task.cancel()
+
+    async def read(tasks):
+        async for event in wire.model(api).stream(ModelRequest("c", (HI,), max_reply_chars=5)):
+            if isinstance(event, ContentBlockDelta):
+                tasks.create_task(cancel(asyncio.current_task()))
+
+    async def main():
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(read(tasks))
+        assert await asyncio.to_thread(api.hung_up.wait, 30)
+
+    asyncio.run(main())
 
 
 @over(*WIRES)

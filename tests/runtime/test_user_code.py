@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from loopl_actors import (
     AgentConfig,
+    ContentBlockDelta,
     Limits,
     LooplError,
     Model,
@@ -22,7 +23,7 @@ from loopl_actors import (
     tool,
 )
 from loopl_actors.hooks import BeforeToolCallEvent, HookEvent
-from loopl_actors.testing import ScriptedModel
+from loopl_actors.testing import ScriptedModel, VirtualClock
 from loopl_actors.testing.scripted_model import play
 from tests.soak.kit import Inbox, first_result, obey, until
 
@@ -206,27 +207,54 @@ def test_code_that_hangs_times_out_and_its_thread_is_counted(start, hang, place)
     until(lambda: agent.status().abandoned_threads == 0)
 
 
-def test_a_timeout_cancels_an_async_tool_and_flags_a_sync_one(start):
-    noticed = Inbox()
+def test_a_timeout_cancels_an_async_tool_and_flags_a_sync_one(start, inbox):
+    noticed, clock = Inbox(), VirtualClock()
 
-    @tool(timeout=0.2)
+    @tool(timeout=5)
     async def wait() -> None:
         """Wait."""
+        noticed.tell("started")
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.Event().wait()
         noticed.tell("cancelled")
 
-    @tool(timeout=0.05)
+    @tool(timeout=5)
     def poll(context: ToolContext) -> str:
         """Wait."""
+        noticed.tell("started")
         context.cancelled.wait()
         noticed.tell("flagged")
         return "too late"
 
-    agent = start(tools=[wait, poll])
-    assert "was cancelled" in agent("call wait").text and noticed.take() == "cancelled"
-    assert "may still be running" in agent("call poll").text and noticed.take() == "flagged"
+    def timed_out(name):
+        agent.supervisor.tell(Prompt(f"call {name}", reply_to=inbox))
+        assert noticed.take() == "started"
+        clock.advance(5)
+        return inbox.result().text
+
+    agent = start(tools=[wait, poll], clock=clock)
+    assert "was cancelled" in timed_out("wait") and noticed.take() == "cancelled"
+    assert "may still be running" in timed_out("poll") and noticed.take() == "flagged"
     assert "too late" not in repr(agent.history())
+
+
+def test_a_stop_between_two_events_lets_an_async_model_finish_its_cleanup(start, hang, inbox):
+    class Tidy(Model):
+        async def stream(self, request):
+            try:
+                hang()  # It holds the event loop, so the cancellation comes after the next event.
+                yield ContentBlockDelta("late")
+            finally:
+                await asyncio.sleep(0)
+                inbox.tell("closed")
+
+    agent = start(Tidy())
+    agent.supervisor.tell(Prompt("Hi", reply_to=(listener := Inbox())))
+    hang.reached()
+    agent.stop()
+    assert listener.result().reason == "cancelled"
+    hang.release()
+    assert inbox.take() == "closed"
 
 
 def test_abandoned_threads_are_replaced_up_to_a_cap(start, stuck, hang):

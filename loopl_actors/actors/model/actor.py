@@ -1,5 +1,6 @@
 """The actor that owns the models, and starts their calls and the window's reductions."""
 
+import asyncio
 import contextlib
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
@@ -13,7 +14,7 @@ from loopl_actors.cycle.agent_spec import ModelSpec
 from loopl_actors.cycle.effects import CallModel, Prepare, ReduceContext
 from loopl_actors.cycle.inputs import ModelEnded
 from loopl_actors.log import log
-from loopl_actors.models.adapter import ModelAdapter, attributed, read
+from loopl_actors.models.adapter import ModelAdapter, attributed
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import checked, clean, new_call_id
 from loopl_actors.protocol.model import DEFAULT_MODEL, Model, ModelRequest
@@ -23,7 +24,7 @@ from loopl_actors.runtime.children import CLOSE_TIMEOUT_S, Child, ChildDied
 from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.executor import Invocation, UserCodeExecutor
 from loopl_actors.runtime.job import Job, JobFailed
-from loopl_actors.runtime.threads import LoopThread
+from loopl_actors.runtime.threads import GRACE_S, LoopThread
 
 
 class ModelRegistry:
@@ -149,14 +150,39 @@ class _StreamReader:
 
     def __init__(self, job: Job[object], model: ModelAdapter, request: ModelRequest) -> None:
         self._job, self._model, self._request = job, model, request
-        self._may_block = False
 
     def run(self) -> Awaitable[None] | None:
+        """A sync stream is read here and now, and an async one by awaiting the result."""
         stream = self._model.model.stream(self._request)
-        self._may_block = not isinstance(stream, AsyncIterator)
-        return read(stream, self._take, lambda: self._job.backlogged)
+        if isinstance(stream, AsyncIterator):
+            return self._read_async(stream)
+        try:
+            for event in stream:
+                self._pass_on(event)
+                if self._job.backlogged:
+                    self._job.wait_for_room()
+                if self._job.over:
+                    break
+        finally:
+            if hasattr(stream, "close"):
+                stream.close()
+        return None
 
-    def _take(self, event: Any) -> bool:
+    async def _read_async(self, stream: AsyncIterator[Any]) -> None:
+        try:
+            async for event in stream:
+                self._pass_on(event)
+                while self._job.backlogged:
+                    await asyncio.sleep(0.001)
+                if self._job.over:
+                    # This task is about to be cancelled, which must not hit the model's cleanup.
+                    await asyncio.sleep(GRACE_S)
+                    break
+        finally:
+            if hasattr(stream, "aclose"):
+                await stream.aclose()
+
+    def _pass_on(self, event: Any) -> None:
         if isinstance(event, ContentBlockDelta):
             event = ContentBlockDelta(clean(event.delta))
         elif isinstance(event, ModelEvent):
@@ -169,6 +195,3 @@ class _StreamReader:
             theirs = "" if own else event.provider_id or event.tool_use_id
             event = replace(event, tool_use_id=own or new_call_id(), provider_id=theirs)
         self._job.stream(event)
-        if self._may_block and self._job.backlogged:
-            self._job.wait_for_room()
-        return not self._job.over

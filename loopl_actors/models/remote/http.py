@@ -1,5 +1,6 @@
 """Bounds what is read from a server. The SDKs hold a whole event, or a whole error, in memory."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from types import ModuleType
 from typing import Any
@@ -31,4 +32,6 @@ class _Bounded:
             yield data
 
     async def aclose(self) -> None:
-        await self._stream.aclose()
+        # If httpcore is cancelled as it closes, it counts the response as closed but keeps the
+        # connection, and the server goes on generating.
+        await asyncio.shield(self._stream.aclose())
