@@ -1,6 +1,8 @@
 """The whole loop on real weights: SmolLM2-1.7B for tools, and the 135M for the rest."""
 
 import threading
+from datetime import datetime
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -21,6 +23,13 @@ from tests.support.helpers import Heard, results
 
 QUESTION = "What time is it in Tokyo, and what is 3 * 17?"
 BOUNDED = AgentConfig(budget=Budget(max_iterations=4))
+
+
+@pytest.fixture(autouse=True)
+def fixed_time(monkeypatch):
+    """The model reads the same result on any day, so it gives the same answer."""
+    stopped = SimpleNamespace(now=lambda zone=None: datetime(2027, 1, 2, 20, 27, tzinfo=zone))
+    monkeypatch.setattr("loopl_actors.tools.builtin.datetime", stopped)
 
 
 @pytest.fixture(scope="module")

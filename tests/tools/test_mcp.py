@@ -14,8 +14,9 @@ from pathlib import Path
 
 import pytest
 
-from loopl_actors import Agent, Tool, ToolUse, events
-from loopl_actors.testing import ScriptedModel
+from loopl_actors import Agent, Prompt, Tool, ToolUse, events
+from loopl_actors.testing import ScriptedModel, VirtualClock
+from loopl_actors.tools.mcp import server as mcp_server
 from loopl_actors.tools.mcp.tools import MCPServerError, MCPTools
 
 FAULTY_SERVER = str(Path(__file__).with_name("faulty_mcp_server.py"))
@@ -82,6 +83,16 @@ def use(tools, name, /, **arguments):
     with Agent(ScriptedModel([ToolUse(name, arguments), "done"]), tools=tools) as agent:
         (result,) = agent("go").messages[2].tool_results
     return result.status, result.content
+
+
+def time_out(tools, calls, journal, inbox):
+    """The results of calls in a row. Time passes only once the server has the first of them."""
+    clock = VirtualClock()
+    with Agent(ScriptedModel([*map(ToolUse, calls), "done"]), tools=tools, clock=clock) as agent:
+        agent.supervisor.tell(Prompt("go", reply_to=inbox))
+        until(lambda: journal.count("tools/call"))
+        until(lambda: clock.advance(tools[0].timeout) or inbox.all(events.Terminal))
+    return [r.content for message in inbox.result().messages for r in message.tool_results]
 
 
 def stop_during(tools, name, journal):
@@ -190,7 +201,7 @@ def test_a_gated_call_is_sent_only_once_allowed(journal, allow):
 
 @pytest.mark.parametrize("modes", [(), ("parent",)], ids=["alone", "its child holds the pipes"])
 def test_a_death_mid_call_is_an_error_and_the_call_is_not_resent(journal, modes):
-    with MCPTools(journal.config(*modes), timeout=2) as tools:
+    with MCPTools(journal.config(*modes), timeout=60) as tools:
         status, why = use(tools, "die")
         assert status == "error"
         assert why.endswith("The call may or may not have run.")
@@ -214,27 +225,30 @@ def test_a_server_that_cannot_restart_is_tried_again_for_each_call(journal):
         assert use(tools, "data")[0] == "success"
 
 
-def test_a_hung_server_is_replaced(journal):
+def test_a_hung_server_is_replaced(journal, inbox):
     with MCPTools(journal.config(), timeout=0.5) as tools:
-        assert use(tools, "hang")[1] == "No result: it timed out after 0.5 s, and was cancelled."
+        (why,) = time_out(tools, ["hang"], journal, inbox)
+        assert why == "No result: it timed out after 0.5 s, and was cancelled."
         assert asyncio.run(tools[0](text="back")).content == "back"
     assert (journal.count("tools/call"), len(journal.pids())) == (2, 2)
     assert not journal.survivors()
 
 
-def test_stop_cancels_the_request_and_keeps_a_healthy_server(journal):
+def test_stop_cancels_the_request_and_keeps_a_healthy_server(journal, monkeypatch):
+    monkeypatch.setattr(mcp_server, "CANCELLED_PROBE_S", 60)
     with MCPTools(journal.config()) as tools:
         stop_during(tools, "ignore", journal)
         assert use(tools, "echo", text="still") == ("success", "still")
     assert len(journal.pids()) == 1
 
 
-def test_an_exclusive_call_that_timed_out_holds_its_tool_until_the_server_is_done(journal):
+def test_an_exclusive_call_that_timed_out_holds_its_tool_until_the_server_is_done(
+    journal, inbox, monkeypatch
+):
+    monkeypatch.setattr(mcp_server, "CANCELLED_PROBE_S", 60)
     with MCPTools(journal.config(env={"TOOLS": "work"}), timeout=0.3) as (work,):
         tools = [dataclasses.replace(work, exclusive=True)]
-        model = ScriptedModel([ToolUse("work"), ToolUse("work"), "done"])
-        with Agent(model, tools=tools) as agent:
-            first, second = (r.content for m in agent("go").messages for r in m.tool_results)
+        first, second = time_out(tools, ["work", "work"], journal, inbox)
         assert first == "No result: it timed out after 0.3 s, and may still be running."
         assert second == "Not run: an abandoned call of this tool is still running."
         assert use(tools, "work")[0] == "error"  # Another agent waits too.
@@ -371,7 +385,8 @@ def test_the_sdks_own_server_over_stdio(journal):
 
 
 @pytest.mark.parametrize("given", ["all", "some", "altered"])
-def test_an_agent_follows_a_list_that_changes(journal, given):
+def test_an_agent_follows_a_list_that_changes(journal, given, monkeypatch):
+    monkeypatch.setattr(mcp_server, "RELIST_S", 60)
     config = journal.config(env={"TOOLS": "change,page,echo"})
     change = ToolUse("change", {"names": ["change", "page", "data", "secret", "own"]})
     model, own = ScriptedModel([change, "done"]), Tool("own", "Ours.", {}, print)

@@ -23,7 +23,7 @@ from loopl_actors import (
     hook,
 )
 from loopl_actors.hooks import AfterModelCallEvent, BeforeModelCallEvent
-from loopl_actors.testing import ScriptedModel
+from loopl_actors.testing import ScriptedModel, VirtualClock
 from loopl_actors.window.summarizing import HEADING, SummarizingConversationManager
 
 CONTEXT = 1000
@@ -61,10 +61,10 @@ class Async(Model):
         self.forgotten.add(conversation)
 
 
-def agent_on(model, *, manager=None, store=None, tools=(), **settings):
+def agent_on(model, *, manager=None, store=None, tools=(), clock=None, **settings):
     manager = manager or SummarizingConversationManager()
     config = AgentConfig(conversation_manager=manager, loop_detector=None, **settings)
-    return Agent(model, config=config, store=store, tools=tools)
+    return Agent(model, config=config, store=store, tools=tools, clock=clock)
 
 
 def load(agent, turns):
@@ -150,14 +150,17 @@ def test_a_failed_summary_falls_back_to_the_sliding_window_and_keeps_the_last(tu
 
 
 @pytest.mark.parametrize(
-    "settings", [{"manager": SummarizingConversationManager(timeout=0.1)}, {"tool_timeout": 2}]
+    "settings", [{"manager": SummarizingConversationManager(timeout=0.1)}, {"tool_timeout": 0.2}]
 )
-def test_a_hung_summary_falls_back_too(settings):
-    release = threading.Event()
-    with agent_on(scripted(lambda request: str(release.wait())), **settings) as agent:
+def test_a_hung_summary_falls_back_too(settings, hang, monkeypatch):
+    waits, timeout = [], asyncio.timeout
+    monkeypatch.setattr(asyncio, "timeout", lambda delay: waits.append(delay) or timeout(delay))
+    # The agent's own clock stands still, so that its timeout does not race with the manager's.
+    with agent_on(scripted(hang), clock=VirtualClock(), **settings) as agent:
         load(agent, 20)
         assert agent("Which?").text == "none"
-        release.set()
+        hang.release()
+    assert max(waits) < 0.2
 
 
 def test_stop_cancels_the_summary_and_leaves_the_window():
