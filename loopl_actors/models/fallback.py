@@ -20,7 +20,7 @@ from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.stream import Fallback, ModelEvent
 
 
-class _Choice(ModelAdapter):
+class _Candidate(ModelAdapter):
     """A model, and what is known of it. One that failed is passed over until `retry_at`."""
 
     retry_at, cause = -math.inf, ""
@@ -43,13 +43,13 @@ class FallbackModel(Model):
         if not (isinstance(cooldown, int | float) and cooldown >= 0):
             raise ValueError(f"cooldown is a number of seconds, 0 or more, not {cooldown!r}")
         self.models, self.cooldown = models, cooldown
-        self._choices = [_Choice(model) for model in models]
+        self._candidates = [_Candidate(model) for model in models]
         self._lock = threading.Lock()
 
     @property
     def name(self) -> str:
         """The first model's. An event names any other that is asked."""
-        return self._choices[0].name
+        return self._candidates[0].name
 
     @property
     def provider(self) -> str:
@@ -63,76 +63,77 @@ class FallbackModel(Model):
     @property
     def takes_hints(self) -> bool:
         """Only the first model does, since the next prompt may come when an outage is over."""
-        return self._next() is self._choices[0] and self._choices[0].takes_hints
+        return self._next() is self._candidates[0] and self._candidates[0].takes_hints
 
     @property
     def vision(self) -> bool:  # type: ignore[override]
         """The first model's. A later one that cannot see is not asked about a prompt's image."""
-        return self._choices[0].vision
+        return self._candidates[0].vision
 
     async def stream(self, request: ModelRequest) -> AsyncGenerator[ModelEvent, None]:
-        first, errors = self._choices[0], dict[_Choice, LooplError]()
+        first, errors = self._candidates[0], dict[_Candidate, LooplError]()
         cause = ""
-        for choice in self._in_turn():
-            if errors or choice is not first:
-                yield Fallback(choice.name, cause or first.cause)
+        for candidate in self._in_turn():
+            if errors or candidate is not first:
+                yield Fallback(candidate.name, cause or first.cause)
             try:
-                reply = events_of(choice.model, choice.suited(request))
+                reply = events_of(candidate.model, candidate.suited(request))
                 async with contextlib.aclosing(reply) as events:
                     async for event in events:
                         yield event
             except (ContextWindowOverflowError, RequestRejectedError) as error:
                 # A wrong setting must not send every request elsewhere. But what a later model
                 # refuses, another may take, or the first once it is back.
-                choice.retry_at = -math.inf
-                if choice is first:
+                candidate.retry_at = -math.inf
+                if candidate is first:
                     raise
-                errors[choice] = error
+                errors[candidate] = error
             except (ModelThrottledError, ModelUnavailableError) as error:
-                errors[choice] = error
+                errors[candidate] = error
                 wait = max(self.cooldown, getattr(error, "retry_after", None) or 0)
-                choice.retry_at, choice.cause = monotonic() + wait, _said(choice, error)
+                candidate.retry_at = monotonic() + wait
+                candidate.cause = _described(candidate, error)
             else:
-                choice.retry_at = -math.inf
+                candidate.retry_at = -math.inf
                 return
-            cause = _said(choice, errors[choice])
+            cause = _described(candidate, errors[candidate])
         raise _all_failed(errors)
 
-    def _next(self) -> _Choice:
-        ready = (choice for choice in self._choices if choice.retry_at <= monotonic())
-        return next(ready, self._choices[0])
+    def _next(self) -> _Candidate:
+        ready = (candidate for candidate in self._candidates if candidate.retry_at <= monotonic())
+        return next(ready, self._candidates[0])
 
-    def _in_turn(self) -> Iterator[_Choice]:
+    def _in_turn(self) -> Iterator[_Candidate]:
         """Each model once. Those that failed lately come last, as they may yet be back."""
         passed_over = []
-        for choice in self._choices:
-            if self._claim(choice):
-                yield choice
+        for candidate in self._candidates:
+            if self._claim(candidate):
+                yield candidate
             else:
-                passed_over.append(choice)
+                passed_over.append(candidate)
         yield from passed_over
 
-    def _claim(self, choice: _Choice) -> bool:
+    def _claim(self, candidate: _Candidate) -> bool:
         """After a cooldown one request finds out whether the model is back, so no others wait."""
         with self._lock:
-            if (now := monotonic()) < choice.retry_at:
+            if (now := monotonic()) < candidate.retry_at:
                 return False
-            if choice.retry_at > -math.inf:
-                choice.retry_at = now + self.cooldown
+            if candidate.retry_at > -math.inf:
+                candidate.retry_at = now + self.cooldown
             return True
 
     def open(self) -> None:
         """Opens every model, so that a local one is loaded before it is needed."""
         with contextlib.ExitStack() as opened:
-            for choice in self._choices:
-                choice.call("open")
-                opened.callback(choice.call, "close")
+            for candidate in self._candidates:
+                candidate.call("open")
+                opened.callback(candidate.call, "close")
             opened.pop_all()
 
     def prepare(self, request: ModelRequest) -> None:
         """Each model reads the system prompt ahead, so that an outage does not begin with that."""
-        for choice in self._choices[:1] if request.messages else self._choices:
-            choice.call("prepare", choice.suited(request))
+        for candidate in self._candidates[:1] if request.messages else self._candidates:
+            candidate.call("prepare", candidate.suited(request))
 
     def forget(self, conversation: str, store: str | None) -> None:
         self._call_all("forget", conversation, store)
@@ -143,17 +144,17 @@ class FallbackModel(Model):
     def _call_all(self, method: Literal["forget", "close"], *arguments: object) -> None:
         """Reaches every model, even if one raises."""
         with contextlib.ExitStack() as calls:
-            for choice in self._choices:
-                calls.callback(choice.call, method, *arguments)
+            for candidate in self._candidates:
+                calls.callback(candidate.call, method, *arguments)
 
 
-def _said(choice: _Choice, error: LooplError) -> str:
-    return f"{choice.name}: {describe(error)}"
+def _described(candidate: _Candidate, error: LooplError) -> str:
+    return f"{candidate.name}: {describe(error)}"
 
 
-def _all_failed(errors: dict[_Choice, LooplError]) -> LooplError:
+def _all_failed(errors: dict[_Candidate, LooplError]) -> LooplError:
     """Worth a shorter window or a retry if any one of the errors is, as soon as the soonest."""
-    words = "; ".join(_said(choice, error) for choice, error in errors.items())
+    words = "; ".join(_described(candidate, error) for candidate, error in errors.items())
     waits = [e.retry_after or 0 for e in errors.values() if isinstance(e, ModelThrottledError)]
     outage = (
         ModelThrottledError(words, min(waits) or None) if waits else ModelUnavailableError(words)

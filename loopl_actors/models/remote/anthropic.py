@@ -94,10 +94,11 @@ def _block(block: Block) -> dict[str, Any] | None:
     match block:
         case TextBlock(text) if text.strip():
             return {"type": "text", "text": text}
-        case ReasoningBlock(text, seal) if seal.startswith(SIGNED):
-            return {"type": "thinking", "thinking": text, "signature": seal.removeprefix(SIGNED)}
-        case ReasoningBlock(_, seal) if seal.startswith(REDACTED):
-            return {"type": "redacted_thinking", "data": seal.removeprefix(REDACTED)}
+        case ReasoningBlock(text, signature) if signature.startswith(SIGNED):
+            signature = signature.removeprefix(SIGNED)
+            return {"type": "thinking", "thinking": text, "signature": signature}
+        case ReasoningBlock(_, signature) if signature.startswith(REDACTED):
+            return {"type": "redacted_thinking", "data": signature.removeprefix(REDACTED)}
         case ToolUse(name, _, call):
             named = {"id": safe_name(call), "name": safe_name(name)}
             return {"type": "tool_use", **named, "input": block.arguments}
@@ -128,13 +129,8 @@ class _Reader:
                 self._stop_reason = delta.get("stop_reason") or self._stop_reason
             case "content_block_start" if opened := _opened(chunk["content_block"]):
                 self._blocks[chunk["index"]] = opened
-                texts = (
-                    opened.start.name,
-                    opened.start.tool_use_id,
-                    opened.signature,
-                    *opened.unsent,
-                )
-                self.chars += 1 + sum(map(len, texts))
+                ids = opened.start.name, opened.start.tool_use_id, opened.signature
+                self.chars += 1 + sum(map(len, [*ids, *opened.unsent]))
             case "content_block_delta" if block and delta.get("signature"):
                 block.signature = (block.signature or SIGNED) + delta["signature"]
                 self.chars += len(delta["signature"])
@@ -172,8 +168,7 @@ def _opened(block: dict[str, Any]) -> OpenBlock | None:
         case "text":
             return OpenBlock(stream.ContentBlockStart("text"), [_text(block)])
         case "thinking":
-            seal = block.get("signature")
-            signature = SIGNED + seal if seal else ""
+            signature = SIGNED + block["signature"] if block.get("signature") else ""
             return OpenBlock(stream.ContentBlockStart("reasoning"), [_text(block)], signature)
         case "redacted_thinking":
             return OpenBlock(stream.ContentBlockStart("reasoning"), [], REDACTED + block["data"])

@@ -39,7 +39,7 @@ from loopl_actors.protocol.stream import (
     Metadata,
     StreamEvent,
 )
-from loopl_actors.protocol.vision import text_only
+from loopl_actors.protocol.vision import images_in, text_only
 
 CONNECT_TIMEOUT_S = 10
 LIMITS_TIMEOUT_S = 5
@@ -71,11 +71,11 @@ class Reader(Protocol):
 
 @dataclass
 class _Session:
-    """What belongs to one event loop. `keeper` closes the client when the loop's tasks end."""
+    """What belongs to one event loop. `closer` closes the client when the loop's tasks end."""
 
     client: Any
-    keeper: asyncio.Task[None]
-    asking: asyncio.Task[None] | None = None
+    closer: asyncio.Task[None]
+    limits_request: asyncio.Task[None] | None = None
 
 
 class RemoteModel(Model):
@@ -97,6 +97,8 @@ class RemoteModel(Model):
     ids_span_turns = False
     # How the API says that it will not take back reasoning that it signed.
     refuses_reasoning: re.Pattern[str] | None = None
+    # How a server says that it lacks a field for which `_body` has a placeholder, by that field.
+    missing_fields: Mapping[str, re.Pattern[str]] = {}
 
     def __init__(
         self,
@@ -128,6 +130,7 @@ class RemoteModel(Model):
         self._given_vision = checked(vision, bool | None, "vision")
         self.vision = vision is not False
         self._tries_left = LIMITS_TRIES
+        self._required_fields: frozenset[str] = frozenset()
         self._truncation = TruncationDetector()
         self._sessions: dict[asyncio.AbstractEventLoop, _Session] = {}
 
@@ -173,7 +176,7 @@ class RemoteModel(Model):
         yield MessageStart()
         await self._learn_limits()
         try:
-            async with contextlib.aclosing(self._seen(self._prepared(request, stamp))) as events:
+            async with contextlib.aclosing(self._reply(self._prepared(request, stamp))) as events:
                 async for event in events:
                     if isinstance(event, ContentBlockStart):
                         is_call = event.kind == "tool_use"
@@ -196,41 +199,36 @@ class RemoteModel(Model):
         tools = tuple(replace(t, input_schema=portable(t.input_schema)) for t in request.tools)
         return _completed(replace(request, messages=messages, tools=tools))
 
-    async def _seen(self, request: ModelRequest) -> AsyncGenerator[StreamEvent, None]:
-        """A server that refuses images is asked again with notes, and is sent none from then on."""
-        for sees in (True, False) if self.vision else (False,):
-            try:
-                reply = self._reply(request if sees else text_only(request))
-                async with contextlib.aclosing(reply) as events:
-                    async for event in events:
-                        yield event
-                return
-            except StatusError as error:
-                shown = sees and any(message.images for message in request.messages)
-                if self._given_vision or not (shown and error.refuses_images):
-                    raise
-            self.vision = False
-
     async def _reply(self, request: ModelRequest) -> AsyncGenerator[StreamEvent, None]:
-        """Signed reasoning may be refused once the window is cut, or under another key.
+        """Send the request, and send it again if the server refuses a part that can be changed.
 
-        Only the server knows whether it will be, and some models need theirs back. So a refused
-        request is repeated without any, and the reply is marked to keep that reasoning out.
+        A missing field gets a placeholder and images become notes, in later requests too. Signed
+        reasoning may be refused once the window is cut, or under another key. It is then left out,
+        and the reply is marked to keep it out.
         """
-        bare = replace(request, messages=history.without_reasoning(request.messages))
         mark: list[StreamEvent] = []
-        for attempt in (request, bare):
+        while True:
+            sees, required = self.vision, self._required_fields
+            sent = request if sees else text_only(request)
             try:
-                async with contextlib.aclosing(self._events(attempt)) as events:
+                async with contextlib.aclosing(self._events(sent)) as events:
                     async for event in events:
                         while mark:
                             yield mark.pop(0)
                         yield event
                 return
             except StatusError as error:
-                if attempt == bare or not error.rejects(self.refuses_reasoning):
+                missing = {key for key, said in self.missing_fields.items() if error.rejects(said)}
+                bare = replace(request, messages=history.without_reasoning(request.messages))
+                if missing - required:
+                    self._required_fields |= missing
+                elif error.rejects(self.refuses_reasoning) and request != bare:
+                    request = bare
+                    mark = [ContentBlockStart("reasoning"), ContentBlockStop(history.FRESH_START)]
+                elif error.refuses_images and images_in(sent.messages) and not self._given_vision:
+                    self.vision = False
+                else:
                     raise
-            mark = [ContentBlockStart("reasoning"), ContentBlockStop(history.FRESH_START)]
 
     async def _events(self, request: ModelRequest) -> AsyncGenerator[StreamEvent, None]:
         body = _merged({"model": self.name, "stream": True, **self._body(request)}, self._params)
@@ -251,9 +249,8 @@ class RemoteModel(Model):
         self._guess_limits()
         for event in reader.end(cut):
             if isinstance(event, Metadata) and not self._at_vendor:
-                await self._check_whole(
-                    request, event.usage.input_tokens if event.usage else 0, reader
-                )
+                tokens = event.usage.input_tokens if event.usage else 0
+                await self._check_truncation(request, tokens, reader)
             yield event
 
     def _full_context_length(self) -> int:
@@ -266,9 +263,9 @@ class RemoteModel(Model):
         """Requests that start together wait for one question."""
         if self._tries_left:
             session = self._session()
-            if session.asking is None or session.asking.done():
-                session.asking = asyncio.create_task(self._ask_limits())
-            await asyncio.shield(session.asking)
+            if session.limits_request is None or session.limits_request.done():
+                session.limits_request = asyncio.create_task(self._ask_limits())
+            await asyncio.shield(session.limits_request)
 
     async def _ask_limits(self) -> None:
         """Never fails: if something is wrong with the server, the request that follows says so."""
@@ -276,7 +273,7 @@ class RemoteModel(Model):
             async with asyncio.timeout(min(LIMITS_TIMEOUT_S, self.timeout)):
                 self._adopt(await self._fetch_limits())
         except (StatusError, OSError, ValueError, *WRONG_SHAPE) as error:
-            if isinstance(error, OSError) or getattr(error, "is_passing", False):
+            if isinstance(error, OSError) or getattr(error, "is_transient", False):
                 self._tries_left = max(self._tries_left - 1, 0)
                 return
         self._tries_left = 0
@@ -303,7 +300,7 @@ class RemoteModel(Model):
                 self.vision = limits.vision
             self.context_length = self._full_context_length()
 
-    async def _check_whole(self, request: ModelRequest, tokens: int, reader: Reader) -> None:
+    async def _check_truncation(self, request: ModelRequest, tokens: int, reader: Reader) -> None:
         """Raise an overflow if the server counted so few `tokens` that it must have dropped some.
 
         The loop then discards the reply, and cuts the window in a way that keeps the task.
@@ -324,7 +321,7 @@ class RemoteModel(Model):
         return self._session().client
 
     def _session(self) -> _Session:
-        async def keep(client: Any) -> None:
+        async def close_at_end(client: Any) -> None:
             try:
                 await loop.create_future()
             finally:
@@ -333,7 +330,7 @@ class RemoteModel(Model):
 
         if (loop := asyncio.get_running_loop()) not in self._sessions:
             client = self._new_client()
-            self._sessions[loop] = _Session(client, loop.create_task(keep(client)))
+            self._sessions[loop] = _Session(client, loop.create_task(close_at_end(client)))
         return self._sessions[loop]
 
     def _http_options(self, httpx: ModuleType) -> dict[str, Any]:
@@ -343,12 +340,12 @@ class RemoteModel(Model):
             "timeout": httpx.Timeout(None, connect=CONNECT_TIMEOUT_S),
             "limits": httpx.Limits(max_connections=None, max_keepalive_connections=20),
             "event_hooks": {
-                "request": [] if self._at_vendor else [self._keep_secrets],
+                "request": [] if self._at_vendor else [self._strip_private_headers],
                 "response": [bounding(httpx, self.event_ends)],
             },
         }
 
-    async def _keep_secrets(self, request: Any) -> None:
+    async def _strip_private_headers(self, request: Any) -> None:
         for header in [name for name in request.headers if not PUBLIC_HEADERS.fullmatch(name)]:
             del request.headers[header]
         if self._key:

@@ -4,13 +4,16 @@ A signature or a call's id means something only to the model that issued it, and
 refuse the whole request over it. So each signature is stored behind a stamp that names its issuer.
 """
 
+import json
 import re
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
+from msgspec.json import decode
 from msgspec.structs import replace
 
-from loopl_actors.protocol.content import Block, Message, ReasoningBlock, ToolResult, ToolUse
+from loopl_actors.protocol.content import Block, Message, ReasoningBlock, ToolResult, ToolUse, clean
 from loopl_actors.protocol.tool import portable_name
 
 STAMP = re.compile(r"@[0-9a-f]{8}:")
@@ -22,6 +25,16 @@ SHORT_ID = 9
 
 def stamp_of(*identity: str) -> str:
     return f"@{zlib.crc32(' '.join(identity).encode()):08x}:"
+
+
+def signature_of(prefix: str, fields: dict[str, Any]) -> str:
+    """A signature that holds fields which must go back to the server as they came."""
+    return prefix + clean(json.dumps(fields, ensure_ascii=False)) if fields else ""
+
+
+def fields_in(prefix: str, signature: str) -> dict[str, Any]:
+    held = signature.removeprefix(prefix) if signature.startswith(prefix) else "{}"
+    return decode(held, type=dict[str, Any])
 
 
 def prepared(messages: Sequence[Message], stamp: str, ids_span_turns: bool) -> tuple[Message, ...]:

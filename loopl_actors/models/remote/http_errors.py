@@ -62,7 +62,7 @@ class StatusError(Exception):
         return f"{self.code} {self.message:.2000}"
 
     @property
-    def is_passing(self) -> bool:
+    def is_transient(self) -> bool:
         """Whether the same request may succeed later."""
         return self.status in (408, 409, 429) or (self.status >= 500 and self.status != 501)
 
@@ -97,7 +97,7 @@ def classify(
         return None
     if OUT_OF_CREDIT.search(error.words):
         return ModelUnavailableError(said)
-    if error.is_passing:
+    if error.is_transient:
         return ModelThrottledError(said, _retry_after(error.headers))
     if status in (400, 422):
         return RequestRejectedError(said)

@@ -2,8 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Mapping
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict, Unpack
 
 from loopl_actors.models.remote import openai_chat, openai_responses
 from loopl_actors.models.remote.base import LIMITS_TIMEOUT_S, WRONG_SHAPE, Reader
@@ -14,11 +14,23 @@ from loopl_actors.models.remote.openai_responses_stream import EventReader
 from loopl_actors.models.remote.sdk import SDKModel
 from loopl_actors.models.remote.truncation import usual_tokens
 from loopl_actors.protocol.model import ModelRequest
-from loopl_actors.protocol.stream import StreamEvent
 
 PATHS = {"responses": "/responses", "chat": "/chat/completions"}
 # Ollama's smallest default, which is assumed if it does not say what it keeps.
 OLLAMA_CONTEXT_LENGTH = 4096
+
+
+class _Options(TypedDict, total=False):
+    """The keywords of `RemoteModel`, for type checkers."""
+
+    base_url: str | None
+    api_key: str | None
+    context_length: int | None
+    max_tokens: int | None
+    temperature: float | None
+    timeout: float
+    params: Mapping[str, Any] | None
+    vision: bool | None
 
 
 class OpenAIModel(SDKModel):
@@ -36,35 +48,19 @@ class OpenAIModel(SDKModel):
         name: str,
         *,
         api: Literal["responses", "chat"] | None = None,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        context_length: int | None = None,
-        max_tokens: int | None = None,
-        temperature: float | None = None,
-        timeout: float = 600,
-        params: Mapping[str, Any] | None = None,
-        vision: bool | None = None,
+        **options: Unpack[_Options],
     ) -> None:
         if api not in (None, *PATHS):
             raise ValueError(f'api is "responses" or "chat", not {api!r}')
-        super().__init__(
-            name,
-            base_url=base_url,
-            api_key=api_key,
-            context_length=context_length,
-            max_tokens=max_tokens,
-            temperature=temperature,
-            timeout=timeout,
-            params=params,
-            vision=vision,
-        )
+        super().__init__(name, **options)
         self.api = api or ("responses" if self._at_vendor else "chat")
         self.path = PATHS[self.api]
         self._asked_ollama = False
-        self._demands: frozenset[str] = frozenset()
         if self.api == "responses":
             self.ids_span_turns, self.refuses_reasoning = True, openai_responses.REFUSED_REASONING
             self._params = openai_responses.params(self._params)
+        else:
+            self.missing_fields = openai_chat.MISSING_FIELDS
 
     def _new_client(self) -> Any:
         return self._sdk.AsyncOpenAI(**self._client_options())
@@ -75,34 +71,19 @@ class OpenAIModel(SDKModel):
     def _body(self, request: ModelRequest) -> dict[str, Any]:
         if self.api == "responses":
             body = openai_responses.body(request) | {"max_output_tokens": self.max_tokens}
-        elif self._at_vendor:
-            # A project's settings can make OpenAI store a request that does not forbid it.
-            own = {"store": False, "max_completion_tokens": self.max_tokens}
-            body = openai_chat.body(request, self._demands) | own
         else:
-            body = openai_chat.body(request, self._demands) | {"max_tokens": self.max_tokens}
+            body = openai_chat.body(request, self._required_fields)
+            # A project's settings can make OpenAI store a request that does not forbid it.
+            at_openai = {"store": False, "max_completion_tokens": self.max_tokens}
+            body |= at_openai if self._at_vendor else {"max_tokens": self.max_tokens}
         return body | {"temperature": self._temperature}
-
-    async def _events(self, request: ModelRequest) -> AsyncGenerator[StreamEvent, None]:
-        """A server that refuses another model's calls for lack of a field is given a stand-in."""
-        while True:
-            met = self._demands
-            try:
-                async with contextlib.aclosing(super()._events(request)) as events:
-                    async for event in events:
-                        yield event
-                return
-            except StatusError as error:
-                if self.api != "chat" or openai_chat.demands(error) <= met:
-                    raise
-                self._demands |= openai_chat.demands(error)
 
     async def _fetch_limits(self) -> ServerLimits:
         if self._at_vendor:
             return ServerLimits()  # Its list of models has none.
         return listed_limits(await self._get("/models"), self.name)
 
-    async def _check_whole(self, request: ModelRequest, tokens: int, reader: Reader) -> None:
+    async def _check_truncation(self, request: ModelRequest, tokens: int, reader: Reader) -> None:
         """Ollama can say how much it keeps, once a first reply has loaded the model."""
         if isinstance(reader, ChunkReader) and reader.from_ollama and not self._asked_ollama:
             kept = await self._ollama_context_length()
@@ -112,7 +93,7 @@ class OpenAIModel(SDKModel):
                 self.context_length = OLLAMA_CONTEXT_LENGTH
             if kept and usual_tokens(request) > kept:
                 raise self._dropped()
-        await super()._check_whole(request, tokens, reader)
+        await super()._check_truncation(request, tokens, reader)
 
     async def _ollama_context_length(self) -> int | None:
         # A proxy may not pass this on, and older releases give no length.

@@ -6,8 +6,7 @@ from typing import Any
 
 import msgspec
 
-from loopl_actors.models.remote.history import safe_name
-from loopl_actors.models.remote.http_errors import StatusError
+from loopl_actors.models.remote.history import fields_in, safe_name
 from loopl_actors.models.remote.openai_chat_stream import OPAQUE, REASONING_FIELDS, THINKING_PART
 from loopl_actors.models.remote.schemas import enforced_schema, function_of
 from loopl_actors.protocol.content import Message, ReasoningBlock, ToolResult, ToolUse
@@ -15,7 +14,7 @@ from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.model import ModelRequest
 
 # The fields that Gemini and DeepSeek want with every call, by the words in which they say so.
-DEMANDS = {
+MISSING_FIELDS = {
     "thought_signature": re.compile(r"missing a `?thought_signature"),
     "reasoning_content": re.compile(r"reasoning_content.*(passed back|is missing)|Missing `reas"),
 }
@@ -23,16 +22,12 @@ DEMANDS = {
 NOT_FROM_GEMINI = {"google": {"thought_signature": "skip_thought_signature_validator"}}
 
 
-def demands(error: StatusError) -> frozenset[str]:
-    return frozenset(field for field, words in DEMANDS.items() if error.rejects(words))
-
-
-def body(request: ModelRequest, demanded: frozenset[str]) -> dict[str, Any]:
+def body(request: ModelRequest, required: frozenset[str]) -> dict[str, Any]:
     messages = _messages(request)
     for turn in (turn for turn in messages if turn["role"] == "assistant"):
-        if "reasoning_content" in demanded:
+        if "reasoning_content" in required:
             turn.setdefault("reasoning_content", "")
-        if "thought_signature" in demanded and "tool_calls" in turn:
+        if "thought_signature" in required and "tool_calls" in turn:
             turn["tool_calls"][0].setdefault("extra_content", NOT_FROM_GEMINI)
     schema = enforced_schema(request)
     answer = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
@@ -77,7 +72,7 @@ def _turns(message: Message) -> Iterator[dict[str, Any]]:
         turn["tool_calls"] = [_call(use) for use in message.tool_uses]
     for block in message.content:
         if isinstance(block, ReasoningBlock):
-            turn |= _opaque(block.signature)
+            turn |= fields_in(OPAQUE, block.signature)
             if block.signature in (*REASONING_FIELDS, THINKING_PART):
                 turn[block.signature] = turn.get(block.signature, "") + block.text
     if message.text or turn["images"] or not message.tool_results:
@@ -96,12 +91,6 @@ def _images(message: Message) -> Iterator[dict[str, Any]]:
 
 def _call(use: ToolUse) -> dict[str, Any]:
     arguments = msgspec.json.encode(use.arguments).decode()
-    fields = _opaque(use.signature)
+    fields = fields_in(OPAQUE, use.signature)
     function = fields.get("function", {}) | {"name": safe_name(use.name), "arguments": arguments}
     return fields | {"id": use.id, "type": "function", "function": function}
-
-
-def _opaque(signature: str) -> dict[str, Any]:
-    if not signature.startswith(OPAQUE):
-        return {}
-    return msgspec.json.decode(signature.removeprefix(OPAQUE), type=dict[str, Any])

@@ -6,8 +6,8 @@ from typing import Any
 
 import msgspec
 
+from loopl_actors.models.remote.history import signature_of
 from loopl_actors.protocol import stream
-from loopl_actors.protocol.content import clean
 
 STOP_REASONS: dict[str, stream.StopReason] = {
     "length": "max_tokens",
@@ -52,10 +52,7 @@ class ChunkReader:
     def feed(self, chunk: Any) -> Iterator[stream.StreamEvent]:
         self.from_ollama |= chunk.get("system_fingerprint") == "fp_ollama"
         if usage := chunk.get("usage"):
-            cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-            counts = usage.get("prompt_tokens"), usage.get("completion_tokens"), cached
-            read, written, reused = (int(count or 0) for count in counts)
-            self._usage = stream.Usage(read, written, reused)
+            self._usage = usage_of(usage, "prompt_tokens", "completion_tokens")
         for choice in chunk.get("choices") or ():
             if not choice.get("index"):
                 # A whole message may stand in for the deltas, or repeat them.
@@ -129,11 +126,17 @@ class ChunkReader:
                 yield from self._write(source, text)
         if self._opaque:
             start = stream.ContentBlockStart("reasoning")
-            yield from self._blocks.enter(_signature(self._opaque), start)
+            yield from self._blocks.enter(signature_of(OPAQUE, self._opaque), start)
         yield from self._blocks.close()
         reason = STOP_REASONS.get(finish, "tool_use" if self._calls else "end_turn")
         yield stream.MessageStop("content_filtered" if self._refused else reason)
         yield stream.Metadata(self._usage)
+
+
+def usage_of(usage: dict[str, Any], read: str, written: str) -> stream.Usage:
+    """OpenAI's two APIs differ only in their names for the tokens read and written."""
+    cached = (usage.get(f"{read}_details") or {}).get("cached_tokens")
+    return stream.Usage(int(usage.get(read) or 0), int(usage.get(written) or 0), int(cached or 0))
 
 
 def _prose(delta: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -182,9 +185,5 @@ def _without(fields: dict[str, Any], *names: str) -> dict[str, Any]:
 def _block_signature(block: _Call | str) -> str:
     """A block is a call, or prose that goes by the name of its source."""
     if isinstance(block, _Call):
-        return _signature(block.opaque)
+        return signature_of(OPAQUE, block.opaque)
     return "" if block == TEXT else block
-
-
-def _signature(fields: dict[str, Any]) -> str:
-    return OPAQUE + clean(json.dumps(fields, ensure_ascii=False)) if fields else ""

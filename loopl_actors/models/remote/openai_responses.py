@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from loopl_actors.models.remote.history import safe_name
+from loopl_actors.models.remote.history import fields_in, safe_name
 from loopl_actors.models.remote.openai_responses_stream import ITEM
 from loopl_actors.models.remote.schemas import enforced_schema, function_of
 from loopl_actors.protocol.content import (
@@ -75,11 +75,11 @@ def _item(block: Block, role: str) -> Item | None:
         case TextBlock(text) if text:
             return {"type": "message", "role": role, "content": text}
         case ReasoningBlock(_, signature):
-            return _kept(signature)
+            return fields_in(ITEM, signature)
         case ToolUse(name, _, call, _, signature):
             arguments = msgspec.json.encode(block.arguments).decode()
             fields = {"call_id": call, "name": safe_name(name), "arguments": arguments}
-            return _kept(signature) | {"type": "function_call", **fields}
+            return fields_in(ITEM, signature) | {"type": "function_call", **fields}
         case Image():
             return {"type": "message", "role": role, "content": [_image(block)]}
         case ToolResult(call, _, _, images):
@@ -91,9 +91,3 @@ def _item(block: Block, role: str) -> Item | None:
 
 def _image(image: Image) -> Item:
     return {"type": "input_image", "image_url": image.data_url, "detail": "auto"}
-
-
-def _kept(signature: str) -> Item:
-    if not signature.startswith(ITEM):
-        return {}
-    return msgspec.json.decode(signature.removeprefix(ITEM), type=Item)

@@ -1,13 +1,13 @@
 """Reads a streamed reply of the Responses API."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
 from loopl_actors.models.remote.blocks import BlockQueue, OpenBlock
+from loopl_actors.models.remote.history import signature_of
 from loopl_actors.models.remote.http_errors import StatusError
+from loopl_actors.models.remote.openai_chat_stream import usage_of
 from loopl_actors.protocol import stream
-from loopl_actors.protocol.content import clean
 
 # Starts a signature that holds, as JSON, the fields of an item that must go back as they came.
 ITEM = "item:"
@@ -107,11 +107,8 @@ class EventReader:
             yield stream.MessageStop("max_tokens")
         else:
             yield stream.MessageStop("tool_use" if self._called else "end_turn")
-        usage = response.get("usage") or {}
-        cached = (usage.get("input_tokens_details") or {}).get("cached_tokens")
-        counts = usage.get("input_tokens"), usage.get("output_tokens"), cached
-        read, written, reused = (int(count or 0) for count in counts)
-        yield stream.Metadata(stream.Usage(read, written, reused) if usage else None)
+        usage = response.get("usage")
+        yield stream.Metadata(usage_of(usage, "input_tokens", "output_tokens") if usage else None)
 
 
 def _signature(item: dict[str, Any]) -> str:
@@ -119,4 +116,4 @@ def _signature(item: dict[str, Any]) -> str:
     if item["type"] == "reasoning" and not (item.get("encrypted_content") or item.get("content")):
         return ""
     kept = {key: item[key] for key in KEPT_FIELDS[item["type"]] if item.get(key) is not None}
-    return ITEM + clean(json.dumps(kept, ensure_ascii=False))
+    return signature_of(ITEM, kept)

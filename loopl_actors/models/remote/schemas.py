@@ -5,25 +5,47 @@ OpenAI refuses an array without `items`. It and Anthropic refuse a choice at the
 the loop still checks arguments against.
 """
 
+from itertools import count
 from typing import Any
 
 from loopl_actors.models.remote.history import safe_name
 from loopl_actors.protocol.content import ToolSpec
 from loopl_actors.protocol.model import ModelRequest
-from loopl_actors.protocol.schema import MAX_INLINED, Schema, forms, map_subschemas, member, target
-
-DEFINITIONS = ("$defs", "definitions")
+from loopl_actors.protocol.schema import (
+    MAX_INLINED,
+    Schema,
+    forms,
+    inline,
+    member,
+    target,
+    well_formed,
+)
 
 
 def portable(schema: Schema) -> Schema:
     """The schema of an object, such as a tool's arguments."""
-    rewriter = _Rewriter(schema)
+    # The references that cannot be replaced, with their new names.
+    kept: dict[str, str] = {}
+    inlined = count()
+
+    def rewrite(node: Any, own_reference: str = "") -> Schema:
+        def resolve(reference: str, within: frozenset[str]) -> Schema | None:
+            if (definition := target(reference, schema)) is None:
+                return None
+            if next(inlined) < MAX_INLINED and reference not in (*within, own_reference):
+                return well_formed(definition)
+            name = reference.rpartition("/")[2]
+            usable = name.isidentifier() and name not in kept.values()
+            kept.setdefault(reference, name if usable else f"definition-{len(kept)}")
+            return None
+
+        return inline(node, resolve, lambda each: _simplified(each, kept))
+
     top = _one_object(forms(schema, schema))
-    result = rewriter.rewrite({k: v for k, v in top.items() if k not in ("enum", "const", "not")})
+    result = rewrite({k: v for k, v in top.items() if k not in ("enum", "const", "not")})
     definitions: Schema = {}
-    while waiting := [ref for ref, name in rewriter.kept.items() if name not in definitions]:
-        for ref in waiting:
-            definitions[rewriter.kept[ref]] = rewriter.rewrite(target(ref, schema), (ref,))
+    while waiting := [ref for ref, name in kept.items() if name not in definitions]:
+        definitions |= {kept[ref]: rewrite(target(ref, schema), ref) for ref in waiting}
     return result | {"type": "object"} | ({"$defs": definitions} if definitions else {})
 
 
@@ -60,40 +82,19 @@ def _one_object(alternatives: list[Schema]) -> Schema:
     return merged
 
 
-class _Rewriter:
-    def __init__(self, root: Schema) -> None:
-        self._root, self._inlined = root, 0
-        # The references that could not be replaced, with their new names.
-        self.kept: dict[str, str] = {}
-
-    def rewrite(self, node: Any, within: tuple[str, ...] = ()) -> Schema:
-        """`within` holds the references that led here: one of them would recur for ever."""
-        if not isinstance(node, dict):
-            return {}
-        if (definition := target(reference := node.get("$ref", ""), self._root)) is not None:
-            self._inlined += 1
-            if reference in within or self._inlined > MAX_INLINED:
-                return node | {"$ref": f"#/$defs/{self._name(reference)}"}
-            own = {key: value for key, value in node.items() if key != "$ref"}
-            return self.rewrite(definition, (*within, reference)) | self.rewrite(own, within)
-        node = {key: value for key, value in node.items() if key not in DEFINITIONS}
-        if "const" in node:
-            node["enum"] = [node.pop("const")]
-        if "oneOf" in node and "anyOf" not in node:
-            node["anyOf"] = node.pop("oneOf")
-        if "array" in (node.get("type"), *member(node, "type", list)):
-            node["items"] = _items(node)
-        node = map_subschemas(node, lambda each: self.rewrite(each, within))
-        if len(parts := node.get("allOf", ())) == 1 and "properties" not in node:
-            del node["allOf"]
-            return dict(parts[0] | node)
-        return dict(node)
-
-    def _name(self, reference: str) -> str:
-        name = reference.rpartition("/")[2]
-        if not name.isidentifier() or name in self.kept.values():
-            name = f"definition-{len(self.kept)}"
-        return self.kept.setdefault(reference, name)
+def _simplified(node: Schema, kept: dict[str, str]) -> Schema:
+    node = {key: value for key, value in node.items() if key not in ("$defs", "definitions")}
+    if node.get("$ref") in kept:
+        node["$ref"] = f"#/$defs/{kept[node['$ref']]}"
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
+    if "oneOf" in node and "anyOf" not in node:
+        node["anyOf"] = node.pop("oneOf")
+    if "array" in (node.get("type"), *member(node, "type", list)):
+        node["items"] = _items(node)
+    if len(node.get("allOf", ())) == 1 and "properties" not in node:
+        return dict(node.pop("allOf")[0] | node)
+    return node
 
 
 def _items(array: Schema) -> Any:

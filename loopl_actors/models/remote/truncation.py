@@ -28,7 +28,7 @@ WORD = re.compile(r"[^\W_]{1,12}")
 MARGIN = 0.9
 # Half of the shortest context in use. A server that never counts this many has dropped nothing.
 MIN_TOKENS = 512
-# A request must have grown by this many words, and by a hundredth, for a level count to matter.
+# A request must have grown by this many words, and by a hundredth, for a low count to matter.
 MIN_GROWTH = 16
 MAX_REMEMBERED = 4096
 END_OF_THOUGHT = "</think>"
@@ -62,12 +62,12 @@ class TruncationDetector:
             if before is None or _may_shed_reasoning(messages, last_reply):
                 before = _Count(0, 0)
             grown = now.words - before.words
-            telling = grown >= max(MIN_GROWTH, before.tokens / 100)
-            self._counts[current] = now if telling else before
+            significant = grown >= max(MIN_GROWTH, before.tokens / 100)
+            self._counts[current] = now if significant else before
             if len(self._counts) > MAX_REMEMBERED:
                 self._counts.popitem(last=False)
-        level = telling and tokens - before.tokens < grown * MARGIN
-        return level and self._most_tokens >= MIN_TOKENS
+        too_few = significant and tokens - before.tokens < grown * MARGIN
+        return too_few and self._most_tokens >= MIN_TOKENS
 
     def context_length(self, below: int) -> int:
         """What a server that dropped text seems to keep. Contexts are mostly powers of two."""
