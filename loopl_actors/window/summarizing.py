@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from loopl_actors.cycle import assembler
 from loopl_actors.log import log
+from loopl_actors.models.adapter import ModelAdapter
 from loopl_actors.protocol.config import Window, require_positive
 from loopl_actors.protocol.content import (
     MAX_DEPTH,
@@ -52,8 +53,8 @@ class SummarizingConversationManager:
     def __init__(
         self, model: Model | None = None, *, instructions: str = INSTRUCTIONS, timeout: float = 240
     ) -> None:
-        if model is not None and not hasattr(model, "stream"):
-            raise TypeError(f"{model!r} is not a model; pass one such as LocalModel(...)")
+        if model is not None:
+            ModelAdapter(model)  # Raises for what is no model.
         self.model, self.instructions, self.timeout = model, clean(instructions), timeout
         require_positive(self, "timeout")
 
@@ -84,7 +85,7 @@ class SummarizingConversationManager:
         name = f"{window.conversation}/summary"
         whole = summary + "\n".join(_lines(messages))
         per_token = len(whole) / window.tokens(_said(whole))
-        context = model.context_length if own else window.context_length
+        context = ModelAdapter(model).context_length if own else window.context_length
         size = max(int(context * REQUEST * per_token), MIN_PIECE_CHARS)
         longest = min(int(room * per_token), size // 2)
         turns = [[messages[index] for index in turn] for turn in turns_of(messages)]

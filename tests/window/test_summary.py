@@ -3,6 +3,7 @@
 import asyncio
 import re
 import threading
+from types import SimpleNamespace
 
 import pytest
 
@@ -161,6 +162,13 @@ def test_a_hung_summary_falls_back_too(settings, hang, monkeypatch):
         assert agent("Which?").text == "none"
         hang.release()
     assert max(waits) < 0.2
+
+
+def test_any_object_with_a_stream_can_write_the_summary():
+    manager = SummarizingConversationManager(SimpleNamespace(stream=scripted(context=8192).stream))
+    with agent_on(scripted(), manager=manager) as agent:
+        load(agent, 20)
+        assert agent("Which?").text == "code-1"
 
 
 def test_stop_cancels_the_summary_and_leaves_the_window():
