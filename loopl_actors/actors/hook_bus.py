@@ -11,7 +11,6 @@ import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.actors.messages import CheckArguments, ParseOutput
-from loopl_actors.actors.tool_pool import BadArgumentsError, arguments_for
 from loopl_actors.cycle.effects import RunHooks
 from loopl_actors.cycle.inputs import HooksDone, OutputChecked
 from loopl_actors.hooks import register
@@ -36,6 +35,7 @@ from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.executor import Invocation, TimedOutError, UserCodeExecutor
 from loopl_actors.runtime.job import Job, KeyedLock
 from loopl_actors.runtime.threads import LoopThread
+from loopl_actors.tools.arguments.binding import BadArgumentsError, arguments_for
 from loopl_actors.tools.arguments.coercion import coerce
 
 

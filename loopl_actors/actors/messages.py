@@ -27,9 +27,7 @@ from loopl_actors.protocol.commands import (
     Schedule,
     Stop,
 )
-from loopl_actors.protocol.content import ToolResult, checked
 from loopl_actors.protocol.errors import RefusedError, describe
-from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.queries import Query
 from loopl_actors.protocol.records import RunSpec, StoredSchedule
 from loopl_actors.protocol.result import AgentResult
@@ -38,7 +36,7 @@ from loopl_actors.runtime.actor import Inbox
 from loopl_actors.runtime.job import Owner, within
 from loopl_actors.runtime.subscribers import Waiter
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
-from loopl_actors.tools.results import to_content
+from loopl_actors.tools.results import to_result
 
 
 @dataclass
@@ -201,14 +199,9 @@ class CommandInbox(Inbox):
 
 def _with_result(command: Deliver) -> Deliver:
     """Make a `ToolResult` of its value, which may run that one's code. Raises `TypeError`."""
-    value, failed = command.result, command.error
-    if isinstance(value, ToolResult):
-        text, images = value.content, checked(value.images, tuple[Image, ...], "images")
-        failed = failed or value.status == "error"
-    else:
-        text, images = to_content(value)
-    status: Literal["success", "error"] = "error" if failed else "success"
-    return replace(command, result=ToolResult(command.tool_use_id, text, status, images))
+    result = to_result(command.result)
+    status = "error" if command.error or result.status == "error" else "success"
+    return replace(command, result=replace(result, tool_use_id=command.tool_use_id, status=status))
 
 
 def _start_or_attach(prompt: Prompt) -> StartOrAttach:

@@ -5,9 +5,7 @@ import threading
 from collections.abc import Awaitable, Callable, Iterable
 from functools import lru_cache, partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
-import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.actors.messages import ToolMessage, ask_store
@@ -16,10 +14,9 @@ from loopl_actors.cycle.inputs import MatchesFound, ToolDone, ToolsChosen
 from loopl_actors.cycle.tool_state import not_kept
 from loopl_actors.log import log
 from loopl_actors.protocol.config import AgentConfig
-from loopl_actors.protocol.content import ToolResult, ToolSpec, checked, clean, clip
+from loopl_actors.protocol.content import clean
 from loopl_actors.protocol.copies import detached
-from loopl_actors.protocol.errors import LooplError, describe
-from loopl_actors.protocol.image import Image
+from loopl_actors.protocol.errors import describe
 from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.tool import Deferred, Tool, ToolContext
 from loopl_actors.runtime.children import Child, ChildDied
@@ -27,38 +24,17 @@ from loopl_actors.runtime.clock import Clock
 from loopl_actors.runtime.executor import Invocation, TimedOutError, UserCodeExecutor
 from loopl_actors.runtime.job import Job, KeyedLock
 from loopl_actors.runtime.threads import LoopThread
-from loopl_actors.storage.sqlite.tool_index import ToolIndex
-from loopl_actors.tools.arguments.type_adapter import TypeAdapter
+from loopl_actors.storage import ToolIndex
+from loopl_actors.tools.arguments.binding import arguments_for
 from loopl_actors.tools.progress import ProgressReporter
 from loopl_actors.tools.redaction import masked
-from loopl_actors.tools.results import to_content
+from loopl_actors.tools.results import to_result
 from loopl_actors.tools.selection import Selection
 from loopl_actors.tools.state import CallState
 from loopl_actors.tools.tool_set import ToolSet
 
-BAD_ARGUMENTS = "Bad arguments: "
-
 # How many sets of tools keep their index. Prompts, hooks and sub-agents may each have their own.
 MAX_INDEXES = 16
-
-_adapters: WeakKeyDictionary[Tool, TypeAdapter] = WeakKeyDictionary()
-
-
-class BadArgumentsError(LooplError):
-    """A model's arguments do not fit the tool's schema."""
-
-
-def arguments_for(tool: Tool, given: Any) -> dict[str, Any]:
-    """The keywords for a tool's handler. This may run a user's validators."""
-    try:
-        if not tool.bind and tool not in _adapters:
-            _adapters[tool] = TypeAdapter(tool.spec.input_schema)
-        return (tool.bind or _adapters[tool].convert)(detached(given))
-    except ValueError as error:
-        schema = clip(msgspec.json.encode(tool.spec.input_schema).decode(), 2000)
-        raise BadArgumentsError(
-            f"{BAD_ARGUMENTS}{clip(str(error), 1000)}. Those of {tool.name} must fit {schema}"
-        ) from error
 
 
 class ToolRegistry(ToolSet):
@@ -75,18 +51,13 @@ class ToolRegistry(ToolSet):
         loop: LoopThread,
     ) -> None:
         super().__init__(tools)
-        self.locks, self._index = KeyedLock(), lru_cache(MAX_INDEXES)(_index_of)
+        self.locks, self._index = KeyedLock(), lru_cache(MAX_INDEXES)(ToolIndex)
         limits, timeout = config.limits, config.tool_timeout
         self.executor = UserCodeExecutor("loopl-tool", limits, clock, loop, timeout)
         self.searcher = UserCodeExecutor("loopl-tool-search", limits, clock, loop, None)
 
-    def narrowed(self, order: ChooseTools) -> ModelRequest:
-        index = self._index(msgspec.json.encode(order.request.tools))
-        return Selection(order, index.matches).request()
-
-
-def _index_of(specs: bytes) -> ToolIndex:
-    return ToolIndex(msgspec.json.decode(specs, type=list[ToolSpec]))
+    def narrowed(self, effect: ChooseTools) -> ModelRequest:
+        return Selection(effect, self._index(effect.request.tools).matches).request()
 
 
 class ToolPool(Child[ToolMessage]):
@@ -225,12 +196,11 @@ class _RunningCall:
 def _result(call: RunTool, value: Any) -> ToolDone:
     if isinstance(value, Deferred):
         return ToolDone(call.job, "", deferred_s=value.timeout)
-    if isinstance(value, ToolResult):
-        images = checked(value.images, tuple[Image, ...], "images") if value.images else ()
-        return ToolDone(call.job, value.content, value.status == "error", images=images)
     try:
-        text, images = to_content(value)
-        return ToolDone(call.job, str(clean(text)), images=images)
+        result = to_result(value)
+        return ToolDone(
+            call.job, result.content, result.status == "error", images=(*result.images,)
+        )
     except (TypeError, ValueError, RecursionError) as error:
         why = f"The tool ran, but what it returned cannot be shown as JSON ({describe(error)})."
         return ToolDone(call.job, why, failed=True, error=error)

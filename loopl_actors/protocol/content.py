@@ -223,6 +223,9 @@ class ToolSpec(msgspec.Struct, frozen=True):
     description: str
     input_schema: dict[str, Any]
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # The schema cannot be hashed.
+
 
 def checked(value: Any, kind: Any, name: str) -> Any:
     """A deep copy of a value from user code, as the store would give it back.

@@ -17,6 +17,8 @@ from loopl_actors.protocol.content import Message, ToolSpec, checked, clean
 
 # The longest name that every model's API takes.
 MAX_PORTABLE_NAME_CHARS = 64
+# The `context_parameter` of a handler that takes any keywords, since no argument has this name.
+CONTEXT_KEYWORD = "<tool context>"
 
 
 def _no_store(message: object) -> Any:

@@ -12,6 +12,7 @@ from loopl_actors.storage.channel import Channel
 from loopl_actors.storage.interface import Store
 from loopl_actors.storage.sqlite.channel import ClientChannel, DaemonChannel
 from loopl_actors.storage.sqlite.store import SQLiteStore, read_file
+from loopl_actors.storage.sqlite.tool_index import ToolIndex as ToolIndex
 
 if TYPE_CHECKING:
     from loopl_actors.storage.postgres.database import Database

@@ -14,23 +14,29 @@ from typing import Any
 
 import msgspec
 
+from loopl_actors.protocol.content import ToolResult, checked
 from loopl_actors.protocol.image import Image
 
 BYTES = (bytes, bytearray, memoryview)
 
 
-def to_content(value: Any) -> tuple[str, tuple[Image, ...]]:
-    """A result's text and images. Where several images stand among text, each leaves its number."""
+def to_result(value: Any) -> ToolResult:
+    """What a tool returned, with no call's id. Raises as `to_json` does, or `ValueError`."""
+    if isinstance(value, ToolResult):
+        images = checked(value.images, tuple[Image, ...], "images") if value.images else ()
+        return ToolResult("", value.content, value.status, images)
     parts = value if isinstance(value, list | tuple) else [value]
-    if not (images := tuple(part for part in parts if isinstance(part, Image))):
-        return to_text(value), ()
-    numbered, numbers = 1 < len(images) < len(parts), itertools.count(1)
-    lines = [
-        f"[image {next(numbers)}]" if isinstance(part, Image) else to_text(part)
-        for part in parts
-        if numbered or not isinstance(part, Image)
-    ]
-    return "\n".join(lines), images
+    if not (images := [part for part in parts if isinstance(part, Image)]):
+        return ToolResult("", to_text(value))
+    texts = [None if isinstance(part, Image) else to_text(part) for part in parts]
+    return ToolResult("", "\n".join(number_images(texts)), images=images)
+
+
+def number_images(parts: list[str | None]) -> list[str]:
+    """`None` stands for an image. Where several stand among text, each leaves its number."""
+    numbered, numbers = 1 < parts.count(None) < len(parts), itertools.count(1)
+    kept = (part for part in parts if numbered or part is not None)
+    return [f"[image {next(numbers)}]" if part is None else part for part in kept]
 
 
 def to_text(value: Any) -> str:

@@ -20,11 +20,11 @@ from loopl_actors.protocol.model import ModelRequest
 class Selection:
     """`matches` gives the names of the tools that match a text, the best first."""
 
-    def __init__(self, order: ChooseTools, matches: Callable[[str], Sequence[str]]) -> None:
-        self._order, self._matches = order, matches
-        self._specs = specs = {spec.name: spec for spec in order.request.tools}
+    def __init__(self, effect: ChooseTools, matches: Callable[[str], Sequence[str]]) -> None:
+        self._effect, self._matches = effect, matches
+        self._specs = specs = {spec.name: spec for spec in effect.request.tools}
         self._size = cache(lambda name: len(encode(specs[name])))
-        self._always = [name for name in self._specs if name in order.always]
+        self._always = [name for name in self._specs if name in effect.always]
         # The tools in the request's own list, and those that each later message brought.
         self._listed: list[str] = []
         self._found: dict[int, tuple[str, ...]] = {}
@@ -32,32 +32,30 @@ class Selection:
         self._recent: list[str] = []
 
     def request(self) -> ModelRequest:
-        messages, calls, replied = list(self._order.request.messages), dict[str, ToolUse](), False
+        messages, calls, replied = list(self._effect.request.messages), dict[str, ToolUse](), False
         for index, message in enumerate(messages):
             if message.role == "assistant":
                 calls, replied = {use.id: use for use in message.tool_uses}, True
                 continue
             wanted, messages[index] = self._wanted(message, calls)
-            self._show([name for name in wanted if name not in self._order.always], index, replied)
-        finder = self._order.finder
+            self._show([name for name in wanted if name not in self._effect.always], index, replied)
+        finder = self._effect.finder
         names = chain(self._always, [finder.name], self._listed, *self._found.values())
         tools = tuple(self._specs.get(name, finder) for name in names)
         return replace(
-            self._order.request, messages=tuple(messages), tools=tools, found=self._found
+            self._effect.request, messages=tuple(messages), tools=tools, found=self._found
         )
 
     def _wanted(self, message: Message, calls: dict[str, ToolUse]) -> tuple[list[str], Message]:
         """The tools that a message asks for, and the message with the answers to its searches."""
-        wanted, blocks = (
-            self._search("" if message.is_offer else message.text),
-            list(message.content),
-        )
+        wanted = self._search("" if message.is_offer else message.text)
+        blocks = list(message.content)
         for place, block in enumerate(blocks):
             if not (isinstance(block, ToolResult) and (use := calls.get(block.tool_use_id))):
                 continue
             if use.name in self._specs:
                 wanted.append(use.name)
-            elif use.name == self._order.finder.name and block.status == "success":
+            elif use.name == self._effect.finder.name and block.status == "success":
                 wanted += (names := self._search(str(use.arguments.get("query"))))
                 answer = f"These match: {', '.join(names)}." if names else "None matches."
                 blocks[place] = replace(block, content=f"{block.content} {answer}")
@@ -84,7 +82,7 @@ class Selection:
 
     def _fitting(self, names: Iterable[str], share: float) -> list[str]:
         """The first of the tools whatever its size, and the others that fit in this share."""
-        room = bytes_in(self._order.context_length, share) - len(encode(self._order.finder))
+        room = bytes_in(self._effect.context_length, share) - len(encode(self._effect.finder))
         room -= sum(map(self._size, self._always))
         fitting: list[str] = []
         for name in names:

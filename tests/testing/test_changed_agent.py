@@ -324,3 +324,18 @@ def test_a_refused_call_ends_at_the_same_point_with_the_real_tool_or_its_script(
         for report in (replay(path), replay(path, **parts))
     )
     assert scripted == actual and len(actual) == 3
+
+
+def test_a_refused_call_is_marked_and_lends_no_other_call_its_outcome(tmp_path):
+    turns = [ToolUse("restart"), ToolUse("restart", {"service": "web"}), "Done."]
+    path, parts = tmp_path / "run.yaml", real(SOURCE)
+    with RecordingAgent(path, ScriptedModel(turns), **parts) as agent:
+        agent("Go.")
+    assert path.read_text().count(", refused: true") == 1
+    for report in (replay(path), replay(path, **parts)):
+        report.check()
+        (ran,) = (entry.fields for entry in report.trace if entry.kind == "ToolRan")
+        ends = [entry.fields["at"] for entry in report.trace if entry.kind == "ToolFinished"]
+        assert ran["input"] == {"service": "web"} and ends[1] > ran["at"]
+    path.write_text(path.read_text().replace(", refused: true", ", takes: 0"))
+    assert replay(path) and replay(path, **parts)

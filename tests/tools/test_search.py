@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings, strategies as st
@@ -26,7 +27,7 @@ from loopl_actors import (
 )
 from loopl_actors.cycle.agent_spec import MAX_SHOWN_SHARE, bytes_in
 from loopl_actors.protocol.found_tools import inlined
-from loopl_actors.storage.sqlite.tool_index import ToolIndex
+from loopl_actors.storage import ToolIndex
 from loopl_actors.testing import RecordingAgent, ScriptedModel, replay
 from tests.soak.kit import first_result
 from tests.support.mock_api import WIRES
@@ -236,6 +237,31 @@ def test_bad_changes_are_refused(start):
     with pytest.raises(TypeError, match="wrap it"):
         AddTool(print)
     assert agent("call refund").text == "ran refund"
+
+
+def test_tools_are_indexed_once_even_if_a_hook_copies_them(start):
+    @hook(hooks.BeforeModelCallEvent)
+    def fewer(event):
+        event.tools = event.tools[1:]
+
+    with mock.patch("loopl_actors.actors.tool_pool.ToolIndex", wraps=ToolIndex) as build:
+        agent = start(tools=TOOLS, hooks=[fewer])
+    assert [agent(text).text for text in ("forecast", "refund")] == ["forecast", "refund"]
+    assert build.call_count == 1
+    agent.tools.remove("refund")
+    agent.tools.add(dataclasses.replace(REFUND, input_schema={}))
+    agent("refund")
+    assert build.call_count == 2
+
+
+def test_a_recording_keeps_which_tools_are_always_shown(tmp_path):
+    path, model = tmp_path / "run.yaml", ScriptedModel([ToolUse("clock"), "ok"])
+    tools = [*FILLERS[:20], named("clock", always_shown=True)]
+    with RecordingAgent(path, model, tools=tools) as agent:
+        agent("subject3")
+    assert "ran clock" in path.read_text()
+    replay(path).check()
+    replay(path, tools=tools).check()
 
 
 def test_a_recording_keeps_searches_and_changes(tmp_path):

@@ -34,9 +34,8 @@ def describe_reply(reply: Message, partial: assembler.PartialMessage) -> Data:
 def describe_model(model: Model) -> Data:
     """The keys of a `ModelScript`."""
     adapter = ModelAdapter(model)
-    return {"context_length": adapter.context_length} | (
-        {} if adapter.vision else {"vision": False}
-    )
+    blind = {} if adapter.vision else {"vision": False}
+    return {"context_length": adapter.context_length} | blind
 
 
 def describe_tools(tools: Iterable[Tool]) -> Data:
@@ -56,6 +55,7 @@ def describe_tools(tools: Iterable[Tool]) -> Data:
             fields["agent"]["tools"] = describe_tools(agent.tools)
         else:
             fields |= {"schema": tool.spec.input_schema, "async": tool.is_async or None}
+            fields["always_shown"] = tool.always_shown or None
         described[tool.name] = without_none(fields)
     return described
 
@@ -68,11 +68,11 @@ def describe_hooks(hooks: Iterable[Any]) -> list[Data]:
     ]
 
 
-def hook_changes(order: effects.RunHooks, event: Any) -> Iterator[tuple[str, Any]]:
+def hook_changes(effect: effects.RunHooks, event: Any) -> Iterator[tuple[str, Any]]:
     """What the hooks assigned. An approval that the tool itself needs is not among it."""
-    sent = order.event
+    sent = effect.event
     if isinstance(event, BeforeToolCallEvent) and (chosen := event.selected_tool):
-        named = order.tools.get(event.tool_use.name)
+        named = effect.tools.get(event.tool_use.name)
         asks = event.needs_approval or chosen.needs_approval is True
         if asks and not (named and named.needs_approval):
             yield "needs_approval", True

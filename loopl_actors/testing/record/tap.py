@@ -9,7 +9,6 @@ import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.actors.messages import StartOrAttach
-from loopl_actors.actors.tool_pool import BadArgumentsError
 from loopl_actors.cycle import assembler, effects, inputs
 from loopl_actors.protocol import commands, events
 from loopl_actors.protocol.config import AgentConfig, RunOptions
@@ -28,6 +27,7 @@ from loopl_actors.testing.scenario.images import sizes_of
 from loopl_actors.testing.scenario.real_checks import hook_name
 from loopl_actors.testing.scenario.script import script_of
 from loopl_actors.testing.scenario.trace import Trace
+from loopl_actors.tools.arguments.binding import BadArgumentsError
 
 # The duration of a model call or a tool that was cut short, so that a replay cuts it too.
 UNTIL_STOPPED = 1_000_000
@@ -280,7 +280,8 @@ class Recorder:
                 else:
                     outcome.setdefault("state", {})[change.key] = change.value
             if isinstance(reply.error, BadArgumentsError):
-                outcome["takes"] = 0  # A real tool refuses them before a replay can make it wait.
+                del outcome["takes"]
+                outcome["refused"] = True
 
     def _hear_hooks(self, effect: effects.RunHooks, nth: int, reply: Any) -> None:
         script: Data = {"name": hook_name(effect.hooks[0]), "on": type(effect.event).__name__}

@@ -102,18 +102,21 @@ class Outcome(Part, frozen=True):
     images: list[Image] = []
     defer: float | None = None
     error: str | None = None
+    refused: bool = False
     raises: Raise | None = msgspec.field(default=None, name="raise")
 
     def __post_init__(self) -> None:
         others = sum(each is not None for each in (self.error, self.raises, self.defer))
         if (self.returns != "") + others > 1:
             raise ValueError("a call has one outcome: give one of returns, error, raise and defer")
+        if self.refused and None in (self.input, self.error):
+            raise ValueError("refused is for an entry of calls; give it an input and an error")
         if self.defer is not None:
             Deferred(self.defer)
 
 
 class ModelScript(Part, frozen=True):
-    """A named model. It plays the same turns as the default one."""
+    """What a model can take. Named models play the same turns as the default one."""
 
     context_length: int = 8192
     vision: bool = True
@@ -149,19 +152,9 @@ class ToolScript(Outcome, frozen=True):
         super().__post_init__()
         if self.input is not None:
             raise ValueError("input picks one call of a tool; put it in an entry of calls")
-        own = ToolScript(description=self.description) if self.agent else None
-        names: tuple[str, ...] = (
-            "takes",
-            "returns",
-            "error",
-            "raises",
-            "calls",
-            "schema",
-            "is_async",
-            "exclusive",
-        )
-        names += ("idempotent", "always_shown", "progress", "state", "unset", "defer")
-        if own and any(getattr(self, name) != getattr(own, name) for name in names):
+        general = {"line", "real", "description", "timeout", "needs_approval", "agent"}
+        others = set(self.__struct_fields__) - general
+        if self.agent and any(getattr(self, key) != getattr(ToolScript(), key) for key in others):
             raise ValueError("an agent takes only description, timeout and needs_approval")
 
 

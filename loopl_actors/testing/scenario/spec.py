@@ -7,19 +7,16 @@ from loopl_actors.protocol.model import DEFAULT_MODEL
 from loopl_actors.testing.scenario.script import HookScript, ModelScript, ToolScript, Turn
 from loopl_actors.testing.scenario.steps import Step
 from loopl_actors.testing.scenario.trace import ANSWERS, KINDS, Entry, Pattern
-from loopl_actors.testing.scenario.yaml_reader import Part
 
 # The kinds of entry that an empty `expect` is filled with.
 USUAL = {"ApprovalNeeded", "ToolStarted", "ToolFinished", "Throttle", "LoopWarning"}
 USUAL |= {"ContextReduced", *ANSWERS}
 
 
-class ScenarioSpec(Part, frozen=True):
+class ScenarioSpec(ModelScript, frozen=True, kw_only=True):
     loopl: int
     config: Literal["guarded"] | AgentConfig = AgentConfig()
     system_prompt: str = ""
-    context_length: int = 8192
-    vision: bool = True
     models: dict[str, ModelScript] = {}
     tools: dict[str, ToolScript] = {}
     hooks: list[HookScript] = []
@@ -32,8 +29,7 @@ class ScenarioSpec(Part, frozen=True):
     def __post_init__(self) -> None:
         if not (self.steps or self.actors):
             raise ValueError("nothing happens here; add `steps: [prompt: Hello]`")
-        if not self.context_length:
-            raise ValueError("context_length must be above 0")
+        super().__post_init__()
         if DEFAULT_MODEL in self.models:
             raise ValueError("the default model's keys go at the top level, and not in models")
 

@@ -184,10 +184,8 @@ class Stage(contextlib.AbstractContextManager["Stage"]):
             return None
         step, entries = self._steps[-1], self._trace.entries
         while step.on and not self._triggered and self._cursor < len(entries):
-            self._triggered, self._since = (
-                step.on.matches(entries[self._cursor]),
-                self._scheduler.elapsed(),
-            )
+            self._triggered = step.on.matches(entries[self._cursor])
+            self._since = self._scheduler.elapsed()
             self._cursor += 1
         if step.on and not self._triggered:
             return None

@@ -1,7 +1,6 @@
 """Repairs an MCP server's messages, since the SDK refuses a whole one for a single bad part."""
 
 import contextlib
-import itertools
 import json
 from collections.abc import AsyncIterator
 from typing import Any
@@ -10,7 +9,7 @@ import anyio
 
 from loopl_actors.log import log
 from loopl_actors.protocol.schema import member
-from loopl_actors.tools.results import to_json, unshown
+from loopl_actors.tools.results import number_images, to_json, unshown
 
 # The one member under which servers wrap a result that is not an object.
 WRAPPERS = ("result", "content")
@@ -42,12 +41,7 @@ def _repair(result: dict[str, Any]) -> None:
         content = result.get("content") or []
         blocks = content if isinstance(content, list) else [content]
         images = [image for block in blocks if (image := _image(block))]
-        numbers, numbered = itertools.count(1), 1 < len(images) < len(blocks)
-        parts = [
-            f"[image {next(numbers)}]" if _image(block) else _block(block)
-            for block in blocks
-            if numbered or not _image(block)
-        ]
+        parts = number_images([None if _image(block) else _block(block) for block in blocks])
         text = _text(parts, result.pop("structuredContent", None))
         result["content"] = [{"type": "text", "text": text}, *images]
 

@@ -16,6 +16,7 @@ from loopl_actors.extras import require
 from loopl_actors.protocol.config import Limits, require_positive
 from loopl_actors.protocol.errors import LooplError
 from loopl_actors.protocol.tool import (
+    CONTEXT_KEYWORD,
     MAX_PORTABLE_NAME_CHARS,
     Tool,
     ToolContext,
@@ -30,9 +31,6 @@ if TYPE_CHECKING:
     from mcp import types
 
     from loopl_actors.tools.mcp.server import Server
-
-# The keyword for a `ToolContext`. No tool has a parameter of this name.
-CONTEXT = "<tool context>"
 
 
 class MCPServerError(LooplError):
@@ -249,7 +247,7 @@ class _Caller(NamedTuple):
 
 def _take_context(arguments: dict[str, Any]) -> ToolContext:
     """A tool that is called directly is given none."""
-    return arguments.pop(CONTEXT, None) or ToolContext("", "", "")
+    return arguments.pop(CONTEXT_KEYWORD, None) or ToolContext("", "", "")
 
 
 class _MCPTool(Tool):
@@ -259,7 +257,7 @@ class _MCPTool(Tool):
         if isinstance(caller := getattr(self.handler, "__self__", None), _Caller):
             alone = self.exclusive
             object.__setattr__(self, "handler", caller.call_exclusive if alone else caller.call)
-            object.__setattr__(self, "context_parameter", CONTEXT)
+            object.__setattr__(self, "context_parameter", CONTEXT_KEYWORD)
         super().__post_init__()
 
 

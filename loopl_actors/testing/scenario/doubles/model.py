@@ -31,11 +31,8 @@ class ModelDouble(Model):
     def named(self, name: str) -> Self:
         """The model of this name in the file's `models`, which shares the turns."""
         other, script = copy.copy(self), self._spec.models[name]
-        other._chosen, other.context_length, other.vision = (
-            name,
-            script.context_length,
-            script.vision,
-        )
+        other._chosen = name
+        other.context_length, other.vision = script.context_length, script.vision
         return other
 
     async def stream(self, request: ModelRequest) -> AsyncIterator[Any]:

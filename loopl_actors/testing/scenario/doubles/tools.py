@@ -6,9 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from loopl_actors.actors.tool_pool import BAD_ARGUMENTS
 from loopl_actors.protocol.content import ToolResult
-from loopl_actors.protocol.tool import Deferred, SubAgent, Tool, ToolContext
+from loopl_actors.protocol.tool import CONTEXT_KEYWORD, Deferred, SubAgent, Tool, ToolContext
 from loopl_actors.runtime.job import within
 from loopl_actors.testing.scenario.doubles.playback import Playback
 from loopl_actors.testing.scenario.real_checks import tool_faults
@@ -17,14 +16,13 @@ from loopl_actors.testing.scenario.steps import AddTool
 from loopl_actors.testing.scenario.trace import fits, of_call
 from loopl_actors.testing.scenario.yaml_reader import ScenarioError
 from loopl_actors.tools import sub_agent
+from loopl_actors.tools.arguments.binding import BadArgumentsError
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 from loopl_actors.tools.decorator import by_name
 from loopl_actors.tools.results import to_text
 
 # A hook that always asks for a retry would never let the scenario end.
 MAX_RERUNS = 100
-# The keyword for a scripted tool's `ToolContext`, which no argument has.
-CONTEXT = "<tool context>"
 
 
 class ToolDoubles:
@@ -75,15 +73,14 @@ class ToolDoubles:
             return sub_agent(name, script.description, model=agent_script.model, **options)
         bind = functools.partial(_bind, script, TypeAdapter(script.schema))
         options |= {"exclusive": script.exclusive, "bind": bind, "idempotent": script.idempotent}
-        options["always_shown"] = script.always_shown
-        if any(
-            o.progress or o.unset or o.defer or o.state is not None for o in (script, *script.calls)
-        ):
-            options["context_parameter"] = CONTEXT
+        options["always_shown"], outcomes = script.always_shown, (script, *script.calls)
+        if any(o.progress or o.unset or o.defer or o.state is not None for o in outcomes):
+            options["context_parameter"] = CONTEXT_KEYWORD
         return Tool(name, script.description, script.schema, self._handler(script, None), **options)
 
     def _handler(self, script: ToolScript, real: Tool | None) -> Callable[..., Any]:
-        playback, scheduler, unused = self._playback, self._playback.scheduler, list(script.calls)
+        playback, scheduler = self._playback, self._playback.scheduler
+        unused = [outcome for outcome in script.calls if not outcome.refused]
         timeout = (real and real.timeout) or playback.config.tool_timeout
 
         def begin(arguments: dict[str, Any]) -> Outcome:
@@ -97,19 +94,11 @@ class ToolDoubles:
                 playback.faults.append((script.line, why))
             fitting = (i for i, each in enumerate(unused) if _has(call.use.input, each.input or {}))
             outcome = script if (index := next(fitting, None)) is None else unused.pop(index)
-            if not real and CONTEXT in arguments:
-                _use_context(outcome, arguments[CONTEXT])
+            if not real and CONTEXT_KEYWORD in arguments:
+                _use_context(outcome, arguments[CONTEXT_KEYWORD])
             return outcome
 
-        def refusal(arguments: dict[str, Any]) -> Outcome | None:
-            """A real tool refuses bad arguments at once, so a recording of that takes no turn."""
-            bad = (c for c in script.calls if (c.error or "").startswith(BAD_ARGUMENTS))
-            refused = any(c.input == arguments and not c.takes for c in bad)
-            return begin(arguments) if refused and not real else None
-
         def handler(**arguments: Any) -> Any:
-            if refused := refusal(arguments):
-                return _result(refused)
             scheduler.pause()
             scheduler.pause((outcome := begin(arguments)).takes)
             if not real:
@@ -118,8 +107,6 @@ class ToolDoubles:
                 return real(**arguments)
 
         async def async_handler(**arguments: Any) -> Any:
-            if refused := refusal(arguments):
-                return _result(refused)
             await scheduler.pause_async()
             await scheduler.pause_async((outcome := begin(arguments)).takes)
             if not real:
@@ -151,8 +138,10 @@ def _result(outcome: Outcome) -> Any:
 
 def _bind(script: ToolScript, adapter: TypeAdapter, arguments: dict[str, Any]) -> Any:
     """Check arguments against the schema, unless `calls` lists exactly these."""
-    spelled = any(outcome.input == arguments for outcome in script.calls)
-    return arguments if spelled or script.schema == ANY_ARGUMENTS else adapter.convert(arguments)
+    listed = [outcome for outcome in script.calls if outcome.input == arguments]
+    if listed and all(outcome.refused for outcome in listed):
+        raise BadArgumentsError(listed[0].error)
+    return arguments if listed or script.schema == ANY_ARGUMENTS else adapter.convert(arguments)
 
 
 def _has(arguments: dict[str, Any], wanted: dict[str, Any]) -> bool:
