@@ -27,7 +27,7 @@ from loopl_actors import (
     hooks,
     tool,
 )
-from tests.soak.kit import Figure, until
+from tests.soak.kit import ROOT, Figure, until
 
 SMOL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 CONTEXT, MAX_TOKENS = 512, 80
@@ -59,7 +59,12 @@ def check(folder, threads=None, servers=("llama-server", "Ollama")):
 
 @contextlib.contextmanager
 def llama_server(folder, gguf, threads):
-    flags = ["--chat-template-file", Path(__file__).with_name("smollm2.jinja"), "--offline"]
+    whole = (ROOT / "model_worker/dialects/smollm2.jinja").read_text()
+    opening = Path(__file__).with_name("smollm2_opening.jinja").read_text()
+    (template := folder / "smollm2.jinja").write_text(
+        opening + whole[whole.index("{%- set state") :]
+    )
+    flags = ["--chat-template-file", template, "--offline"]
     flags += ["--ctx-size", str(CONTEXT), "--parallel", "1"]
     with peer.launch(gguf, [*flags, "--threads", str(threads or -1)]) as server:
         server.wait_until_ready()
