@@ -198,12 +198,10 @@ def _result(call: RunTool, value: Any) -> ToolDone:
         return ToolDone(call.job, "", deferred_s=value.timeout)
     try:
         result = to_result(value)
-        return ToolDone(
-            call.job, result.content, result.status == "error", images=(*result.images,)
-        )
     except (TypeError, ValueError, RecursionError) as error:
         why = f"The tool ran, but what it returned cannot be shown as JSON ({describe(error)})."
         return ToolDone(call.job, why, failed=True, error=error)
+    return ToolDone(call.job, result.content, result.status == "error", images=tuple(result.images))
 
 
 def _failure(call: RunTool, error: BaseException) -> ToolDone:

@@ -16,7 +16,7 @@ def ask(call: CallContext) -> Outcome | Start:
     """Ask for approval and wait until its deadline, unless the decision is stored already."""
     ctx, record, spec = call.ctx, call.record, call.ctx.run.spec
     if record.allowed is not None:
-        return _obey(call)
+        return _apply_decision(call)
     deadline = ctx.now + float(ctx.config.approval_timeout)
     approval = record.approval or events.ApprovalNeeded(ctx.new_job(), record.use, deadline)
     ctx.emit(approval := replace(approval, sub_agent=spec.sub_agent, context=spec.context))
@@ -26,10 +26,10 @@ def ask(call: CallContext) -> Outcome | Start:
 
 def on_decided(call: CallContext, command: Decide) -> Outcome:
     call.cancel_job()
-    return _obey(call)
+    return _apply_decision(call)
 
 
-def _obey(call: CallContext) -> Outcome:
+def _apply_decision(call: CallContext) -> Outcome:
     """A corrected call is closed as refused, so its hooks stay in pairs, and then starts anew."""
     if call.needs_recheck:
         return call.refuse("Not run with these arguments, since they were corrected.")
@@ -40,13 +40,11 @@ def on_expired(call: CallContext, message: inputs.ApprovalExpired) -> Outcome:
     return call.refuse(denied("Nobody approved it in time."))
 
 
-def withdraw_question(call: CallContext, message: inputs.Interrupt) -> Outcome:
-    call.cancel_job()
-    call.refuse(not_run(call.ctx))
-    return "interrupted"
+def on_interrupt(call: CallContext, message: inputs.Interrupt) -> Outcome:
+    return call.interrupt(not_run(call.ctx))
 
 
-def keep(ctx: StepContext, command: Decide) -> int | None:
+def store_decision(ctx: StepContext, command: Decide) -> int | None:
     """Store a decision with its call, if that is still open, and return the call's index."""
     calls = ctx.conversation.calls
     for index, call in enumerate(calls):

@@ -51,7 +51,7 @@ STAGES = {
         on={
             Decide: approvals.on_decided,
             inputs.ApprovalExpired: approvals.on_expired,
-            Interrupt: approvals.withdraw_question,
+            Interrupt: approvals.on_interrupt,
             Restart: lambda call, message: "restarted",
         },
         then={
@@ -67,7 +67,7 @@ STAGES = {
         on={
             inputs.Streamed: tool_call.on_progress,
             ToolDone: tool_call.on_done,
-            Interrupt: tool_call.cut_short,
+            Interrupt: tool_call.on_interrupt,
             Restart: tool_call.on_restart,
         },
         then={
@@ -86,7 +86,7 @@ STAGES = {
         on={
             Deliver: late_results.on_delivered,
             inputs.ResultOverdue: late_results.on_overdue,
-            Interrupt: late_results.stop_waiting,
+            Interrupt: late_results.on_interrupt,
             Restart: lambda call, message: "restarted",
         },
         then={
@@ -98,7 +98,7 @@ STAGES = {
         stored=True,
     ),
     Stage.REFUSED: Row(
-        tool_call.wind_up,
+        tool_call.record_refusal,
         then={"has a sub-agent": Stage.STOPPING, "owes hooks": Stage.AFTER, "done": Stage.DONE},
     ),
     Stage.STOPPING: Row(

@@ -74,14 +74,14 @@ def _refusal(ctx: StepContext, message: Submit) -> AgentResult | None:
     return None
 
 
-def _can_steer(ctx: StepContext, guest: RunSpec, host: RunSpec) -> bool:
+def _can_steer(ctx: StepContext, steering: RunSpec, host: RunSpec) -> bool:
     """A prompt may join a run only if both have the same context, and no setting differs."""
     names = {*RunOptions.__struct_fields__, "output_schema"} - {"priority", "images"}
     model = ctx.conversation.agent.models.get(host.model_name)
-    if guest.images and not (model and model.vision):
+    if steering.images and not (model and model.vision):
         return False
-    agrees = all(getattr(guest, name) in (None, getattr(host, name)) for name in names)
-    return guest.text is not None and guest.context == host.context and agrees
+    agrees = all(getattr(steering, name) in (None, getattr(host, name)) for name in names)
+    return steering.text is not None and steering.context == host.context and agrees
 
 
 def wake(ctx: StepContext, message: Wake) -> None:
@@ -129,12 +129,12 @@ def _interrupt(ctx: StepContext, ending: AgentResult) -> None:
 
 
 def decide(ctx: StepContext, command: Decide) -> None:
-    index = approvals.keep(ctx, command)
+    index = approvals.store_decision(ctx, command)
     _pass_on(ctx, command, index, partial(Decided, command.approval_id))
 
 
 def deliver(ctx: StepContext, command: Deliver) -> None:
-    index = late_results.keep(ctx, command)
+    index = late_results.store_result(ctx, command)
     _pass_on(ctx, command, index, partial(Delivered, command.tool_use_id))
 
 

@@ -36,13 +36,11 @@ def on_overdue(call: CallContext, message: inputs.ResultOverdue) -> Outcome:
     return "returned"
 
 
-def stop_waiting(call: CallContext, message: inputs.Interrupt) -> Outcome:
-    call.cancel_job()
-    call.refuse(tool_call.not_awaited(call.ctx))
-    return "interrupted"
+def on_interrupt(call: CallContext, message: inputs.Interrupt) -> Outcome:
+    return call.interrupt(tool_call.not_awaited(call.ctx))
 
 
-def keep(ctx: StepContext, command: Deliver) -> int | None:
+def store_result(ctx: StepContext, command: Deliver) -> int | None:
     """Store a result with its call, if that is still open, and return the call's index.
 
     The supervisor's inbox has made the result a `ToolResult`. Its images stay in the call until

@@ -1,5 +1,6 @@
 """An immutable list that appends in constant time, so that a long run does not slow down."""
 
+from collections.abc import Iterable
 from typing import Generic, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -8,6 +9,13 @@ T = TypeVar("T")
 class Link(NamedTuple, Generic[T]):
     last: T
     rest: "Link[T] | None"
+
+
+def linked(items: Iterable[T]) -> Link[T] | None:
+    link = None
+    for item in items:
+        link = Link(item, link)
+    return link
 
 
 def unroll(link: Link[T] | None) -> tuple[T, ...]:

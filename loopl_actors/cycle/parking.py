@@ -13,24 +13,15 @@ from msgspec.structs import asdict, fields, replace
 from loopl_actors.cycle.agent_spec import AgentSpec, config_for
 from loopl_actors.cycle.effects import StartTimer
 from loopl_actors.cycle.inputs import ApprovalExpired, OutOfTime, ResultOverdue
-from loopl_actors.cycle.linked_list import Link
+from loopl_actors.cycle.linked_list import linked
 from loopl_actors.cycle.state import Conversation, Phase, Run, State
 from loopl_actors.protocol.records import Call, Stage, Wait
 from loopl_actors.protocol.tool import Tool
 
 # The fields of a `Run` that `unpack` rebuilds, and those that mean nothing while its calls wait.
 REBUILT = {"config", "added", "selected"}
-UNUSED = {
-    "reduced",
-    "searched",
-    "request",
-    "allowed",
-    "partial",
-    "response",
-    "error",
-    "output",
-    "cause",
-}
+UNUSED = {"request", "allowed", "partial", "response", "error"}
+UNUSED |= {"reduced", "searched", "output", "cause"}
 _RUN_FIELDS = {f.name: f.type for f in fields(Run) if f.name not in REBUILT | UNUSED}
 _PackedRun: Any = msgspec.defstruct("_PackedRun", list(_RUN_FIELDS.items()))
 
@@ -68,11 +59,8 @@ def timers(conversation: Conversation) -> list[tuple[Wait, StartTimer]]:
             wait = Wait(asked.approval_id, conversation.id, "approval", asked.deadline)
             add(wait, call.job, ApprovalExpired)
         elif call.stage is Stage.DEFERRED and (needed := call.deferral):
-            add(
-                Wait(call.use.id, conversation.id, "result", needed.deadline),
-                call.job,
-                ResultOverdue,
-            )
+            wait = Wait(call.use.id, conversation.id, "result", needed.deadline)
+            add(wait, call.job, ResultOverdue)
     return found
 
 
@@ -110,9 +98,7 @@ def unpack(
     run = Run(config=config_for(agent, packed.run.spec), **asdict(packed.run))
     run.origin = (restored.window[: packed.shared] + run.origin[0], run.origin[1])
     named = {index: run.config.tools.get(packed.calls[index].use.name) for index in packed.selected}
-    run.selected = {**named, **chosen}
-    for message in restored.added:
-        run.added = Link(message, run.added)
+    run.selected, run.added = {**named, **chosen}, linked(restored.added)
     queue = tuple(
         replace(each, steers=run_id in packed.steering, closing=run_id in packed.closing)
         for each in restored.queue

@@ -54,27 +54,27 @@ def close_in_turn(ctx: StepContext, chosen: list[QueuedRun], ending: AgentResult
 def close_at_once(ctx: StepContext, chosen: list[QueuedRun]) -> None:
     """End prompts that have added nothing of their own to the history."""
     conversation = ctx.conversation
-    guests = _dequeue(ctx, [queued.spec for queued in chosen])
+    joined = _dequeue(ctx, [queued.spec for queued in chosen])
     if not conversation.queue and conversation.state is State.SUSPENDED:
         conversation.dormant = False
         ctx.enter(State.IDLE, spec=chosen[-1].spec)
     for queued in chosen:
         spec, progress = queued.spec, queued.progress
         result = result_of(ctx, spec, progress.ending or results.CANCELLED, progress)
-        _end(ctx, [spec, *guests[spec.run_id]], result)
+        _end(ctx, [spec, *joined[spec.run_id]], result)
 
 
 def _dequeue(ctx: StepContext, specs: list[RunSpec]) -> dict[str, list[RunSpec]]:
     """Take prompts off the queue, and those that joined their runs, which are returned."""
-    guests: dict[str, list[RunSpec]] = {spec.run_id: [] for spec in specs}
+    joined: dict[str, list[RunSpec]] = {spec.run_id: [] for spec in specs}
     staying = []
     for queued in ctx.conversation.queue:
-        if queued.progress.host in guests:
-            guests[queued.progress.host].append(queued.spec)
-        elif queued.spec.run_id not in guests:
+        if queued.progress.host in joined:
+            joined[queued.progress.host].append(queued.spec)
+        elif queued.spec.run_id not in joined:
             staying.append(queued)
     ctx.conversation.queue = tuple(staying)
-    return guests
+    return joined
 
 
 def suspend(ctx: StepContext, result: AgentResult) -> None:

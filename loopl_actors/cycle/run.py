@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from loopl_actors.cycle import budget, images, queue, read_ahead, recall, results, tool_batch
 from loopl_actors.cycle.effects import Cancel, Start, StartTimer
 from loopl_actors.cycle.inputs import HooksDone, Interrupt, OutOfTime, Restart
-from loopl_actors.cycle.linked_list import Link, unroll
+from loopl_actors.cycle.linked_list import linked, unroll
 from loopl_actors.cycle.state import Outcome, State
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, hooks, records, vision
@@ -34,9 +34,7 @@ def open_run(ctx: StepContext) -> Start:
 def _recover(ctx: StepContext) -> None:
     """Rebuild what a suspended run held only in memory."""
     run, added = ctx.run, ctx.conversation.added
-    ctx.conversation.added = ()
-    for message in added:
-        run.added = Link(message, run.added)
+    run.added, ctx.conversation.added = linked(added), ()
     if owed := run.progress.unannounced:
         run.unannounced = tuple((message, run.spec) for message in added[-owed:])
     tool_batch.send_all(ctx, Restart())
@@ -93,19 +91,19 @@ def _append_pinned(ctx: StepContext, sender: RunSpec, messages: list[Message]) -
 
 def steer(ctx: StepContext) -> Start:
     """Start the BeforeInvocation hooks of the first prompt that wants to join the run."""
-    guest = next(queued for queued in ctx.conversation.queue if queued.steers)
-    queue.update(ctx, replace(guest, steers=False))
-    return _open(ctx, guest.spec, guest.spec.text)
+    steering = next(queued for queued in ctx.conversation.queue if queued.steers)
+    queue.update(ctx, replace(steering, steers=False))
+    return _open(ctx, steering.spec, steering.spec.text)
 
 
 def on_steered(ctx: StepContext, done: HooksDone[hooks.BeforeInvocationEvent]) -> Outcome:
     """Let the prompt join, unless it was stopped meanwhile. If hooks refuse it, it ends alone."""
     spec = _keep_only_what_passed(ctx, done.event.messages)
-    if guest := next((q for q in ctx.conversation.queue if q.spec.run_id == spec.run_id), None):
+    if steering := next((q for q in ctx.conversation.queue if q.spec.run_id == spec.run_id), None):
         if refusal := results.hooks_refusal(done, done.event.cancel):
             queue.close(ctx, spec, queue.result_of(ctx, spec, refusal), done.error)
         elif ctx.ending:
-            queue.update(ctx, replace(guest, spec=spec))
+            queue.update(ctx, replace(steering, spec=spec))
         else:
             joined = Progress(host=ctx.run.spec.run_id)
             queue.update(ctx, QueuedRun(spec, joined))

@@ -69,10 +69,8 @@ class Phase(enum.StrEnum):
 
 # How a phase came out. "ending" means that the run has its ending, which may be an answer.
 Outcome = (
-    Literal["done", "next", "ending", "interrupted", "steered", "too large", "throttled"]
-    | Literal[
-        "ask again", "replied", "resumed at a reply", "calls", "typed answer", "may have matches"
-    ]
+    Literal["done", "next", "ending", "interrupted", "steered", "too large", "throttled", "calls"]
+    | Literal["ask again", "replied", "resumed at a reply", "typed answer", "may have matches"]
 )
 
 

@@ -11,7 +11,7 @@ from loopl_actors.protocol.records import Call, Lineage, RunSpec
 from loopl_actors.protocol.tool import SubAgent, Tool
 
 
-def obstacle(ctx: StepContext, tool: Tool, use: ToolUse) -> str | None:
+def refusal(ctx: StepContext, tool: Tool, use: ToolUse) -> str | None:
     """Why this call cannot start a sub-agent, in words for the model."""
     if len(_path(ctx)) >= (deepest := ctx.config.limits.max_agent_depth):
         return f"agents may nest {deepest} deep. Do this task yourself"

@@ -12,7 +12,7 @@ from loopl_actors.cycle import images, inputs, sub_agents, tool_search, tool_sta
 from loopl_actors.cycle.effects import Cancel, RunTool, Start, StopChild
 from loopl_actors.cycle.step_context import StepContext
 from loopl_actors.protocol import events, hooks
-from loopl_actors.protocol.content import ToolResult, clip, parse_arguments
+from loopl_actors.protocol.content import ToolResult, ToolUse, clip, parse_arguments
 from loopl_actors.protocol.records import Call, SaveCall, SaveResult, SaveToolState, Stage, Wait
 from loopl_actors.protocol.tool import SubAgent, Tool
 
@@ -48,7 +48,7 @@ class CallContext:
         self.record = self.ctx.conversation.calls[self.index] = record
 
     def update(self, **changes: Any) -> None:
-        self.record = self.ctx.conversation.calls[self.index] = replace(self.record, **changes)
+        self.set(replace(self.record, **changes))
 
     def save(self) -> None:
         self.ctx.writes.append(SaveCall(self.index, self.record))
@@ -66,10 +66,20 @@ class CallContext:
         assert self.record.job is not None
         self.ctx.effects.append(Cancel(self.record.job))
 
+    def interrupt(self, why: str) -> Outcome:
+        self.cancel_job()
+        self.refuse(why)
+        return "interrupted"
+
     @property
     def has_run(self) -> bool:
         """Whether all that is left is to take its late result, which nothing can deny."""
         return bool(self.record.deferral or self.record.delivered)
+
+    @property
+    def as_written(self) -> ToolUse:
+        """The call as the model wrote it, before any hook changed it."""
+        return self.ctx.conversation.window[-1].tool_uses[self.index]
 
     @property
     def needs_recheck(self) -> bool:
@@ -112,8 +122,7 @@ def before(call: CallContext) -> Start:
     """Corrected arguments pass the hooks as if the model had written them."""
     ctx, use = call.ctx, call.record.use
     if call.record.corrected is not None:
-        written = ctx.conversation.window[-1].tool_uses[call.index]
-        use = replace(written, input=call.record.corrected)
+        use = replace(call.as_written, input=call.record.corrected)
         call.update(rechecked=True)
     job = ctx.hooks(hooks.BeforeToolCallEvent(use, tool_search.tool_for(ctx, use.name)))
     return job if call.record.delivered else replace(job, skip_if_stopping=True)
@@ -133,13 +142,13 @@ def on_before(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEven
         return call.refuse(denied(f"It was approved as a call of {approval.tool_use.name}."))
     if not call.record.attempts:
         call.update(use=use)
-    if why := _obstacle(call, done):
+    if why := _refusal(call, done):
         return call.refuse(why)
     gated = approval or event.needs_approval or (tool and tool.needs_approval is True)
     return "needs approval" if gated else "allowed"
 
 
-def _obstacle(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEvent]) -> str | None:
+def _refusal(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEvent]) -> str | None:
     """Why the call may not run, in words for the model."""
     ctx, run, use, tool = call.ctx, call.ctx.run, call.record.use, done.event.selected_tool
     if done.error is not None:
@@ -167,7 +176,7 @@ def _obstacle(call: CallContext, done: inputs.HooksDone[hooks.BeforeToolCallEven
 def _is_withheld(call: CallContext, tool: Tool) -> bool:
     """Whether the call uses a tool that was not offered, even if a hook has redirected it."""
     config, withheld = call.ctx.run.config, call.ctx.run.progress.withheld
-    asked = call.ctx.conversation.window[-1].tool_uses[call.index].name
+    asked = call.as_written.name
     banned = {*config.denied, *(name for name in withheld if name in config.tools)}
     return asked in withheld and (asked in banned or tool.name in banned)
 
@@ -195,7 +204,7 @@ def run(call: CallContext) -> Outcome | Start:
         call.update(attempts=call.record.attempts + 1)
     effect: Start = RunTool(job, ctx.run.spec, tool, use, call.index, ctx.conversation.tool_state)
     if isinstance(tool.handler, SubAgent):
-        if why := sub_agents.obstacle(ctx, tool, use):
+        if why := sub_agents.refusal(ctx, tool, use):
             return call.refuse(f"Not run: {why}.")
         call.update(child=child or events.RunRef(f"{tool.name}/{job}", job))
         if call.record.delegated is None:
@@ -213,10 +222,8 @@ def on_progress(call: CallContext, message: inputs.Streamed[events.ToolProgress]
 
 
 def on_done(call: CallContext, message: inputs.ToolDone) -> Outcome:
-    use = call.record.use
-    result = ToolResult(
-        use.id, message.content, "error" if message.failed else "success", message.images
-    )
+    status: Literal["error", "success"] = "error" if message.failed else "success"
+    result = ToolResult(call.record.use.id, message.content, status, message.images)
     call.update(child=None, spent=message.spent, result=result, changes=message.changes)
     if delivered := call.record.delivered:
         if message.failed or message.deferred_s:
@@ -245,16 +252,16 @@ def _defer(call: CallContext, seconds: float) -> Outcome:
     return "deferred"
 
 
-def cut_short(call: CallContext, message: inputs.Interrupt) -> Outcome:
-    call.cancel_job()
+def on_interrupt(call: CallContext, message: inputs.Interrupt) -> Outcome:
     if call.record.delivered:
+        call.cancel_job()
         return call.take_delivered()
     tool, why = call.ctx.run.selected[call.index], _cause(call.ctx)
     if call.record.child or (tool and tool.is_async):
-        call.refuse(f"Cancelled while it ran, since {why}. It may have done part of its work.")
+        fate = f"Cancelled while it ran, since {why}. It may have done part of its work."
     else:
-        call.refuse(f"Abandoned, since {why}. It may still be running.")
-    return "interrupted"
+        fate = f"Abandoned, since {why}. It may still be running."
+    return call.interrupt(fate)
 
 
 def on_restart(call: CallContext, message: inputs.Restart) -> Outcome:
@@ -267,7 +274,7 @@ def on_restart(call: CallContext, message: inputs.Restart) -> Outcome:
     return "restarted, so its result is unknown"
 
 
-def wind_up(call: CallContext) -> Outcome:
+def record_refusal(call: CallContext) -> Outcome:
     """Give a refused call its error result, once any sub-agent that it started has ended."""
     if call.record.child:
         return "has a sub-agent"
@@ -296,21 +303,20 @@ def on_after(call: CallContext, done: inputs.HooksDone[hooks.AfterToolCallEvent]
     ctx, event, spent = call.ctx, done.event, call.record.spent
     if done.error is not None:
         call.fail(f"A hook failed ({type(done.error).__name__}), so the result is withheld.")
-    elif call.needs_recheck and not ctx.ending:
-        ctx.run.selected = {i: tool for i, tool in ctx.run.selected.items() if i != call.index}
+        return "done"
+    if ctx.ending or not (call.needs_recheck or (event.retry and not event.cancel_message)):
+        call.update(result=event.result)
+        return "done"
+    ctx.run.selected = {i: tool for i, tool in ctx.run.selected.items() if i != call.index}
+    if call.needs_recheck:
         call.update(result=None, denial="")
-        return "retry"
-    elif event.retry and not (ctx.ending or event.cancel_message):
-        ctx.run.selected = {i: tool for i, tool in ctx.run.selected.items() if i != call.index}
-        call.set(Call(ctx.conversation.window[-1].tool_uses[call.index]))
+    else:
+        call.set(Call(call.as_written))
         if spent:
             # The charge is committed with the sub-agent's release, or a restart would repeat it.
             ctx.run.progress.charge(spent)
             call.save()
-        return "retry"
-    else:
-        call.update(result=event.result)
-    return "done"
+    return "retry"
 
 
 def _keep_changes(call: CallContext) -> bool:

@@ -1,6 +1,6 @@
 """The phase that narrows a request's tools, if they are too many to show."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Sequence
 
 from msgspec.json import encode
 from msgspec.structs import replace
@@ -57,19 +57,18 @@ def no_such_tool(ctx: StepContext, name: str) -> str:
     return f"There is no tool named {name!r}. The tools are: {offered or 'none'}."
 
 
-def is_due(ctx: StepContext, specs: Iterable[ToolSpec]) -> bool:
-    return too_many(ctx.conversation.agent, ctx.model, len(encode(tuple(specs))))
-
-
-def _has_too_many(ctx: StepContext) -> bool:
-    return too_many(ctx.conversation.agent, ctx.model, ctx.run.config.tools_size)
+def is_due(ctx: StepContext, specs: Sequence[ToolSpec]) -> bool:
+    """Whether these are too many to show. The size of the run's own tools is known already."""
+    config = ctx.run.config
+    size = config.tools_size if specs is config.specs else len(encode(specs))
+    return too_many(ctx.conversation.agent, ctx.model, size)
 
 
 def choose(ctx: StepContext) -> Outcome | Start:
     """Hooks have seen all of the run's tools, so the choice is among those that they left."""
-    run, config, many = ctx.run, ctx.run.config, _has_too_many(ctx)
-    if not (many if run.allowed is config.specs else is_due(ctx, run.allowed)):
-        if many or run.chosen_size:
+    run, config = ctx.run, ctx.run.config
+    if not is_due(ctx, run.allowed):
+        if run.chosen_size or is_due(ctx, config.specs):
             _count_shown(ctx)
         return "done"
     names = {spec.name for spec in run.allowed}
@@ -100,4 +99,4 @@ def next_request(ctx: StepContext) -> ModelRequest | None:
     run, window = ctx.run, ctx.conversation.window
     if run.request.found is not None and len(window) == len(run.request.messages) + 1:
         return replace(run.request, messages=(*run.request.messages, window[-1]))
-    return None if _has_too_many(ctx) else ctx.request()
+    return None if is_due(ctx, run.config.specs) else ctx.request()

@@ -18,7 +18,7 @@ class Clock(Protocol):
         """Seconds since the epoch."""
 
     def call_later(self, delay: float, callback: Callable[[], None]) -> Callable[[], None]:
-        """Run a callback that does not block. Returns a function that calls it off."""
+        """Run a callback that does not block. Returns a function that cancels it."""
 
     def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
         """As `call_later`, at a time of `now`, which goes on while the machine sleeps."""
@@ -27,7 +27,7 @@ class Clock(Protocol):
         """Run this callback, which does not block, whenever `now` is found to have gone back."""
 
     def close(self) -> None:
-        """The supervisor has ended, and has called off its timers."""
+        """The supervisor has ended, and has cancelled its timers."""
 
 
 class TimerQueue:
@@ -40,17 +40,17 @@ class TimerQueue:
         self.callbacks: dict[int, Callable[[], None]] = {}
 
     def add(self, due: float, callback: Callable[[], None], rank: int = 0) -> Callable[[], None]:
-        """Returns a function that calls the timer off, from any thread."""
+        """Returns a function that cancels the timer, from any thread."""
         self.callbacks[number := next(self._numbers)] = callback
         heapq.heappush(self._heap, (due, rank, number))
 
-        def call_off() -> None:
+        def cancel() -> None:
             with self._lock:
                 self.callbacks.pop(number, None)
                 if len(self._heap) > 2 * len(self.callbacks) + 1000:
                     self._heap = sorted(each for each in self._heap if each[2] in self.callbacks)
 
-        return call_off
+        return cancel
 
     def first(self) -> float | None:
         """When the next timer is due, if there is one."""

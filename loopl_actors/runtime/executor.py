@@ -75,9 +75,9 @@ class Invocation:
         self._executor, self.scope = executor, self.job.scope.copy()
         self._lock = threading.Lock()
         self._settled = self._on_thread = False
-        self._call_off: Callable[[], None] = _nothing
+        self._cancel_timer: Callable[[], None] = _nothing
         self._task: asyncio.Task[None] | None = None
-        self.job.when_over(self._give_up)
+        self.job.when_over(self._abandon)
         if self.is_async:
             self._start_timer()
             self._to_loop(self.function)
@@ -91,7 +91,7 @@ class Invocation:
     def _start_timer(self) -> None:
         with self._lock:
             if self.timeout is not None and not self._settled:
-                self._call_off = self._executor.clock.call_later(self.timeout, self._time_out)
+                self._cancel_timer = self._executor.clock.call_later(self.timeout, self._time_out)
 
     def _run_on_thread(self) -> None:
         executor, value, error = self._executor, None, None
@@ -140,7 +140,7 @@ class Invocation:
         self.exited()
 
     def _time_out(self) -> None:
-        if self._give_up():
+        if self._abandon():
             self._report(None, TimedOutError(f"it timed out after {self.timeout:g} s"))
 
     def _report(self, value: Any, error: BaseException | None) -> None:
@@ -153,10 +153,10 @@ class Invocation:
         """True for the first of the return, the timeout and the job's end."""
         with self._lock:
             first, self._settled = not self._settled, True
-        self._call_off()
+        self._cancel_timer()
         return first
 
-    def _give_up(self) -> Any:
+    def _abandon(self) -> Any:
         """Cancel the code if it is async, and abandon its thread if it is not."""
         if not self._settle():
             return False

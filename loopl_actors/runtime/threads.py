@@ -190,7 +190,7 @@ class LoopThread:
             with contextlib.suppress(BaseException):
                 loop.run_forever()
         with contextlib.suppress(BaseException):
-            loop.run_until_complete(_wind_up())
+            loop.run_until_complete(_cancel_tasks())
         loop.close()
 
     def close(self) -> None:
@@ -206,7 +206,7 @@ class LoopThread:
         loop.stop()
 
 
-async def _wind_up() -> None:
+async def _cancel_tasks() -> None:
     if tasks := asyncio.all_tasks() - {asyncio.current_task()}:
         for task in tasks:
             if not task.cancelling():

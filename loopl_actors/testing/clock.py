@@ -21,8 +21,8 @@ class VirtualClock:
         self._set_back: Callable[[], None] = lambda: None
         self.changed = threading.Condition()
         self._timers = TimerQueue(self.changed)
-        # The timers of `call_at`, each with its time and the function that calls it off.
-        self._alarms: dict[Callable[[], None], tuple[float, Callable[[], None]]] = {}
+        # The timers of `call_at`, each with its time and the function that cancels it.
+        self._deadlines: dict[Callable[[], None], tuple[float, Callable[[], None]]] = {}
 
     def now(self) -> float:
         return round(self._now + self._offset, 6) if self._offset else self._now
@@ -40,24 +40,24 @@ class VirtualClock:
         """A time that has come fires at once, since the test may have advanced past it already."""
         with self.changed:
             if round(time, 6) > self.now():
-                return self._add_alarm(time, callback)
+                return self._add_deadline(time, callback)
         callback()
         return lambda: None
 
-    def _add_alarm(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
+    def _add_deadline(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
         def fire() -> None:
-            if call_off():
+            if cancel():
                 callback()
 
-        def call_off() -> Any:
+        def cancel() -> Any:
             with self.changed:
-                if alarm := self._alarms.pop(fire, None):
-                    alarm[1]()
-                return alarm
+                if timer := self._deadlines.pop(fire, None):
+                    timer[1]()
+                return timer
 
         with self.changed:
-            self._alarms[fire] = time, self.call_later(time - self.now(), fire)
-        return call_off
+            self._deadlines[fire] = time, self.call_later(time - self.now(), fire)
+        return cancel
 
     def on_set_back(self, callback: Callable[[], None]) -> None:
         self._set_back = callback
@@ -70,9 +70,9 @@ class VirtualClock:
     def _shift(self, time: float) -> None:
         with self.changed:
             went_back, self._offset = time < self.now(), time - self._now
-            for fire, (due, call_off) in self._alarms.items():
-                call_off()
-                self._alarms[fire] = due, self.call_later(due - self.now(), fire)
+            for fire, (due, cancel) in self._deadlines.items():
+                cancel()
+                self._deadlines[fire] = due, self.call_later(due - self.now(), fire)
         if went_back:
             self._set_back()
 
@@ -115,12 +115,12 @@ class DeterministicScheduler(VirtualClock):
         self._askers = 0
 
     def _clear(self) -> None:
-        self._alarms = {}
+        self._deadlines = {}
         queues = (TimerQueue(self.changed) for _ in range(4))
         self._timers, self._starting, self._replies, self._sleeping = queues
 
     def call_at(self, time: float, callback: Callable[[], None]) -> Callable[[], None]:
-        return self._add_alarm(time, callback)
+        return self._add_deadline(time, callback)
 
     def set_time(self, time: float) -> None:
         self._shift(time)
@@ -158,18 +158,18 @@ class DeterministicScheduler(VirtualClock):
             self._askers += change
             self._wake_driver()
 
-    def _at_rest(self) -> bool:
+    def _is_idle(self) -> bool:
         waiting = len(self._starting.callbacks) + len(self._sleeping.callbacks) + self._askers
         return len(self._working) <= waiting
 
     def _wake_driver(self) -> None:
-        if self._at_rest():
+        if self._is_idle():
             self.changed.notify_all()
 
     def settle(self, timeout: float) -> bool:
         """Wait, in real seconds, until every thread waits for the driver."""
         with self.changed:
-            return self.changed.wait_for(self._at_rest, timeout)
+            return self.changed.wait_for(self._is_idle, timeout)
 
     def start_one(self) -> bool:
         """Let the next scripted model, tool or hook begin. False if none waits to."""

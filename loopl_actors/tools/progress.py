@@ -20,7 +20,7 @@ class ProgressReporter:
         self._job, self._use, self._clock = job, use, clock
         self._sent = 0
         self._held: tuple[str, float | None] | None = None
-        self._call_off: Callable[[], None] = lambda: None
+        self._cancel_timer: Callable[[], None] = lambda: None
         self._lock = threading.Lock()
 
     def report(self, message: str, fraction: float | None) -> None:
@@ -31,7 +31,7 @@ class ProgressReporter:
                 self._send(message, fraction)
                 return
             if not self._held:
-                self._call_off = self._clock.call_later(INTERVAL_S, self.flush)
+                self._cancel_timer = self._clock.call_later(INTERVAL_S, self.flush)
             self._held = message, fraction
 
     def flush(self) -> None:
@@ -39,7 +39,7 @@ class ProgressReporter:
         with self._lock:
             held, self._held = self._held, None
             if held:
-                self._call_off()
+                self._cancel_timer()
                 self._send(*held)
 
     def _send(self, message: str, fraction: float | None) -> None:

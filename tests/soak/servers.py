@@ -61,9 +61,8 @@ def check(folder, threads=None, servers=("llama-server", "Ollama")):
 def llama_server(folder, gguf, threads):
     whole = (ROOT / "model_worker/dialects/smollm2.jinja").read_text()
     opening = Path(__file__).with_name("smollm2_opening.jinja").read_text()
-    (template := folder / "smollm2.jinja").write_text(
-        opening + whole[whole.index("{%- set state") :]
-    )
+    template = folder / "smollm2.jinja"
+    template.write_text(opening + whole[whole.index("{%- set state") :])
     flags = ["--chat-template-file", template, "--offline"]
     flags += ["--ctx-size", str(CONTEXT), "--parallel", "1"]
     with peer.launch(gguf, [*flags, "--threads", str(threads or -1)]) as server:

@@ -115,12 +115,12 @@ class Reduction:
         return ModelStopResponse(message, reply.stop_reason)
 
     async def _hooks(self, event: E) -> E:
-        job, task, future = self._job, self._effect.spec, Future[HooksDone[E]]()
-        event.conversation, event.run_id = job.owner.conversation, task.run_id
-        event.context = task.context
+        job, spec, future = self._job, self._effect.spec, Future[HooksDone[E]]()
+        event.conversation, event.run_id = job.owner.conversation, spec.run_id
+        event.context = spec.context
         hooks = self._effect.hooks.get(type(event), ())
         future.set_running_or_notify_cancel()
-        message = TimedHooks(self._effect.job, task, hooks, event, {}, times=self._times)
+        message = TimedHooks(self._effect.job, spec, hooks, event, {}, times=self._times)
         HookChain(self._hook_executor, job, message, future.set_result).start()
         reply = await asyncio.wrap_future(future)
         if reply.error is not None and not self._refusal:

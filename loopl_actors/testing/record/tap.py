@@ -142,13 +142,13 @@ class Recorder:
                 self._first_added.setdefault(script["on"], self.steps[-1])
 
     def _prompt(self, prompt: StartOrAttach) -> Data:
-        task = prompt.spec
-        self._running.add((prompt.conversation, task.run_id))
-        name = self.trace.name(task.run_id)
+        spec = prompt.spec
+        self._running.add((prompt.conversation, spec.run_id))
+        name = self.trace.name(spec.run_id)
         return {
-            "text": task.text,
-            "run_id": name if name == task.run_id else None,
-            **_keywords(task, prompt.if_busy, task.output_schema),
+            "text": spec.text,
+            "run_id": name if name == spec.run_id else None,
+            **_keywords(spec, prompt.if_busy, spec.output_schema),
         }
 
     def is_tick(self, run_id: str) -> bool:
@@ -222,20 +222,20 @@ class Recorder:
             chosen = None if effect.spec.model_name == DEFAULT_MODEL else effect.spec.model
             asked = {"changes": request["changes"], "model": chosen}
             self.trace.add("ModelCalled", 0, name, effect.spec.run_id, **asked)
-            hear = partial(self._hear_model, name, self._open.pop((name, ""), {}), began)
+            note = partial(self._note_model, name, self._open.pop((name, ""), {}), began)
         elif isinstance(effect, effects.RunTool):
             outcome = self._open.pop((name, effect.use.id), {})
-            hear = partial(self._hear_tool, name, outcome, began)
+            note = partial(self._note_tool, name, outcome, began)
         elif isinstance(effect, effects.RunHooks) and effect.hooks:
             if isinstance(effect.event, BeforeModelCallEvent):
                 self._note_history(name, effect.event.messages)
             self._hook_counts[key := (name, type(effect.event))] += 1
-            hear = partial(self._hear_hooks, effect, self._hook_counts[key])
+            note = partial(self._note_hooks, effect, self._hook_counts[key])
         else:
             return
 
         def replied(reply: Any) -> None:
-            hear(reply)
+            note(reply)
             on_reply(reply)
 
         job.on_reply = replied
@@ -248,7 +248,7 @@ class Recorder:
             self.steps.insert(0, {"replace_messages": fields})
         self._called.add(name)
 
-    def _hear_model(self, name: str, turn: Data, began: float, reply: Any) -> None:
+    def _note_model(self, name: str, turn: Data, began: float, reply: Any) -> None:
         if isinstance(reply, PartialReply):
             for event in reply.events:
                 if isinstance(event, Fallback):
@@ -261,7 +261,7 @@ class Recorder:
             turn["raise"] = scripts.describe_error(reply.error)
             turn["retry_after"] = getattr(reply.error, "retry_after", None)
 
-    def _hear_tool(self, name: str, outcome: Data, began: float, reply: Any) -> None:
+    def _note_tool(self, name: str, outcome: Data, began: float, reply: Any) -> None:
         if isinstance(reply, PartialReply):
             reports = ({"message": e.message, "fraction": e.fraction} for e in reply.events)
             outcome.setdefault("progress", []).extend(map(without_none, reports))
@@ -283,7 +283,7 @@ class Recorder:
                 del outcome["takes"]
                 outcome["refused"] = True
 
-    def _hear_hooks(self, effect: effects.RunHooks, nth: int, reply: Any) -> None:
+    def _note_hooks(self, effect: effects.RunHooks, nth: int, reply: Any) -> None:
         script: Data = {"name": hook_name(effect.hooks[0]), "on": type(effect.event).__name__}
         script |= {"conversation": self.trace.name(effect.event.conversation), "nth": nth}
         if reply.error:

@@ -130,22 +130,22 @@ class MCPTools:
                 raise MCPServerError(
                     f'the MCP server {name!r} is not ready ({error}); fix it or mark it "disabled"'
                 ) from None
-        self._check_patterns(_offers(servers))
+        self._check_patterns(_listed_tools(servers))
         source = ToolSource()
         # By server and tool: its name here, which it keeps for good, and its latest form.
         names: dict[tuple[str, str], str] = {}
         made: dict[str, tuple[_ServerTool, Tool]] = {}
 
         def update() -> None:
-            offers = [offer for offer in _offers(servers) if self._wanted(offer)]
-            new = [offer for offer in offers if offer.key not in names]
+            listed = [entry for entry in _listed_tools(servers) if self._wanted(entry)]
+            new = [entry for entry in listed if entry.key not in names]
             chosen = _names(new, [*self._taken, *names.values()])
-            names.update(zip((offer.key for offer in new), chosen, strict=True))
-            for offer in offers:
-                if (name := names[offer.key]) not in made or made[name][0] != offer:
-                    caller = _Caller(loop, servers[offer.server], offer.tool.name)
-                    made[name] = offer, self._tool(name, offer, caller, source)
-            source.tools = {names[offer.key]: made[names[offer.key]][1] for offer in offers}
+            names.update(zip((entry.key for entry in new), chosen, strict=True))
+            for entry in listed:
+                if (name := names[entry.key]) not in made or made[name][0] != entry:
+                    caller = _Caller(loop, servers[entry.server], entry.tool.name)
+                    made[name] = entry, self._tool(name, entry, caller, source)
+            source.tools = {names[entry.key]: made[names[entry.key]][1] for entry in listed}
 
         update()
         source.first = source.tools
@@ -153,43 +153,43 @@ class MCPTools:
             server.on_change = update
         return list(source.first.values())
 
-    def _check_patterns(self, offers: list[_ServerTool]) -> None:
+    def _check_patterns(self, listed: list[_ServerTool]) -> None:
         gated = self._needs_approval if isinstance(self._needs_approval, Collection) else ()
-        _require_matches([*(self._include or ()), *self._exclude, *gated], offers)
+        _require_matches([*(self._include or ()), *self._exclude, *gated], listed)
         for name, config in self._configs.items():
-            own = [offer for offer in offers if offer.server == name]
+            own = [entry for entry in listed if entry.server == name]
             _require_matches([*(config.include_tools or ()), *config.exclude_tools], own)
 
-    def _wanted(self, offer: _ServerTool) -> bool:
-        config = self._configs[offer.server]
+    def _wanted(self, entry: _ServerTool) -> bool:
+        config = self._configs[entry.server]
         includes = (each for each in (self._include, config.include_tools) if each is not None)
-        excluded = offer.matches([*self._exclude, *config.exclude_tools])
-        return not excluded and all(map(offer.matches, includes))
+        excluded = entry.matches([*self._exclude, *config.exclude_tools])
+        return not excluded and all(map(entry.matches, includes))
 
-    def _tool(self, name: str, offer: _ServerTool, caller: _Caller, source: ToolSource) -> Tool:
-        gate, schema = self._needs_approval, offer.tool.input_schema
+    def _tool(self, name: str, entry: _ServerTool, caller: _Caller, source: ToolSource) -> Tool:
+        gate, schema = self._needs_approval, entry.tool.input_schema
         return _MCPTool(
             name,
-            offer.tool.description or "",
+            entry.tool.description or "",
             {key: value for key, value in schema.items() if key != "$schema"},
             caller.call,
             timeout=self.timeout,
             exclusive=self._exclusive,
-            needs_approval=offer.matches(gate) if isinstance(gate, Collection) else gate,
+            needs_approval=entry.matches(gate) if isinstance(gate, Collection) else gate,
             bind=_binder(schema),
             origin=(source, name),
         )
 
 
-def _offers(servers: dict[str, Server]) -> list[_ServerTool]:
+def _listed_tools(servers: dict[str, Server]) -> list[_ServerTool]:
     return [_ServerTool(name, tool) for name, server in servers.items() for tool in server.tools]
 
 
-def _require_matches(patterns: list[str], offers: list[_ServerTool]) -> None:
+def _require_matches(patterns: list[str], listed: list[_ServerTool]) -> None:
     """A misspelled pattern would leave a tool exposed or unguarded."""
     for pattern in patterns:
-        if not any(offer.matches([pattern]) for offer in offers):
-            names = ", ".join(f"{offer.server}/{offer.tool.name}" for offer in offers)
+        if not any(entry.matches([pattern]) for entry in listed):
+            names = ", ".join(f"{entry.server}/{entry.tool.name}" for entry in listed)
             raise ValueError(f"{pattern!r} matches no MCP tool; the tools are: {names}")
 
 
@@ -209,14 +209,14 @@ def _binder(schema: dict[str, Any]) -> Callable[[dict[str, Any]], dict[str, Any]
     return bind
 
 
-def _names(offers: list[_ServerTool], taken: Collection[str]) -> list[str]:
+def _names(listed: list[_ServerTool], taken: Collection[str]) -> list[str]:
     """A name for each tool. One that clashes gets its server's name, and then a number."""
-    claims = Counter([*taken, *(portable_name(offer.tool.name) for offer in offers)])
+    claims = Counter([*taken, *(portable_name(entry.tool.name) for entry in listed)])
     names: list[str] = []
-    for offer in offers:
-        name = portable_name(offer.tool.name)
+    for entry in listed:
+        name = portable_name(entry.tool.name)
         if claims[name] > 1:
-            name = stem = portable_name(f"{offer.server}_{name}")
+            name = stem = portable_name(f"{entry.server}_{name}")
             suffixes = (f"_{number}" for number in itertools.count(2))
             while name in claims or name in names:
                 suffix = next(suffixes)

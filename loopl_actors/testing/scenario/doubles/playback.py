@@ -31,10 +31,10 @@ class Playback:
     def note(self, kind: str, **fields: Any) -> None:
         """Add an entry to the trace, for the run that the calling code works for."""
         job = within.get()[-1]
-        task = job.message.spec
-        fields["parent"] = task.parent and self.trace.name(task.parent.conversation)
+        spec = job.message.spec
+        fields["parent"] = spec.parent and self.trace.name(spec.parent.conversation)
         self.trace.add(
-            kind, self.scheduler.elapsed(), job.owner.conversation, task.run_id, **fields
+            kind, self.scheduler.elapsed(), job.owner.conversation, spec.run_id, **fields
         )
 
     @contextlib.contextmanager
