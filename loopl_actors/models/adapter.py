@@ -22,7 +22,7 @@ def attributed(event: Any, model: Model) -> Any:
     return event
 
 
-async def events_of(model: Model, request: ModelRequest) -> AsyncGenerator[Any, None]:
+async def async_events(model: Model, request: ModelRequest) -> AsyncGenerator[Any, None]:
     """The events of a model of either kind. A sync one runs on a thread."""
     is_async = inspect.isasyncgenfunction(model.stream)
     stream = model.stream(request) if is_async else await asyncio.to_thread(model.stream, request)

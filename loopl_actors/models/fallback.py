@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Iterator
 from time import monotonic
 from typing import Literal
 
-from loopl_actors.models.adapter import ModelAdapter, events_of
+from loopl_actors.models.adapter import ModelAdapter, async_events
 from loopl_actors.protocol.errors import (
     ContextWindowOverflowError,
     LooplError,
@@ -77,7 +77,7 @@ class FallbackModel(Model):
             if errors or candidate is not first:
                 yield Fallback(candidate.name, cause or first.cause)
             try:
-                reply = events_of(candidate.model, candidate.suited(request))
+                reply = async_events(candidate.model, candidate.suited(request))
                 async with contextlib.aclosing(reply) as events:
                     async for event in events:
                         yield event

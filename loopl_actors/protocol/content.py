@@ -46,6 +46,11 @@ def printable(text: str) -> str:
     return _UNSAFE.sub(lambda found: json.dumps(found[0])[1:-1], text.replace("\r", ""))
 
 
+def quoted(value: object) -> str:
+    """One line of JSON, so that text in a prompt cannot pose as another line or speaker."""
+    return printable(json.dumps(value, ensure_ascii=False, separators=(",", ":")))
+
+
 def clip(text: str, limit: int) -> str:
     """At most `limit` characters of a text: its head and tail, with a note of what is missing."""
     if len(text) <= limit:

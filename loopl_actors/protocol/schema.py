@@ -56,7 +56,7 @@ def merged(first: Schema, second: Schema) -> Schema:
     return both
 
 
-def map_subschemas(
+def _map_subschemas(
     node: Schema, rewrite: Callable[[Any], Schema], skip: Collection[str] = ()
 ) -> Schema:
     """A copy with `rewrite` applied to each schema directly inside, except under `skip`."""
@@ -91,7 +91,7 @@ def inline(
         if "$ref" in node and (definition := resolve(node["$ref"], within)) is not None:
             within |= {node.pop("$ref")}
             return rewrite(merged(definition, node), within)
-        return tidy(map_subschemas(node, lambda each: rewrite(each, within), skip))
+        return tidy(_map_subschemas(node, lambda each: rewrite(each, within), skip))
 
     return rewrite(schema, frozenset())
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from loopl_actors.protocol import search
 from loopl_actors.protocol.commands import scope_name
-from loopl_actors.protocol.content import Message
+from loopl_actors.protocol.content import Message, quoted
 from loopl_actors.protocol.search import Passage
 from loopl_actors.protocol.tool import Tool, ToolContext
 from loopl_actors.tools.decorator import tool
-from loopl_actors.tools.recall import OFFERED, Shown, quoted, worth_offering
+from loopl_actors.tools.recall import OFFERED, Shown, worth_offering
 
 MAX_NOTE_CHARS = 1000
 FOUND = 10

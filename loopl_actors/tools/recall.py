@@ -1,11 +1,10 @@
 """`recall`: the model's way to what has left its window."""
 
 import dataclasses
-import json
 from collections.abc import Iterable, Sequence
 
 from loopl_actors.protocol import search
-from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolUse, printable
+from loopl_actors.protocol.content import Message, TextBlock, ToolResult, ToolUse, quoted
 from loopl_actors.protocol.queries import ReadWindow
 from loopl_actors.protocol.search import Match, Passage
 from loopl_actors.protocol.tool import ToolContext
@@ -17,11 +16,6 @@ FOUND, OFFERED, READ = 5, 3, 8
 # A match is offered only if few would match as well by chance. One that adds no word of the query
 # to those of better ones must also score this share of the best.
 NEAR_BEST, FEW = 0.7, 10
-
-
-def quoted(text: str) -> str:
-    """One line of JSON, so that old text cannot pose as the user's or as another match."""
-    return printable(json.dumps(text.strip(), ensure_ascii=False))
 
 
 class Shown:
@@ -40,7 +34,7 @@ class Shown:
         return block.text if isinstance(block, TextBlock) else ""
 
     def __contains__(self, passage: Passage) -> bool:
-        return passage.text.strip() in self._text or quoted(passage.text) in self._text
+        return (text := passage.text.strip()) in self._text or quoted(text) in self._text
 
 
 def worth_offering(matches: Sequence[Match]) -> list[Match]:
@@ -72,7 +66,7 @@ def _lines(matches: Iterable[Match], with_ids: bool) -> list[str]:
     def line(passage: Passage) -> str:
         place = f" (id={quoted(passage.source)}, start={passage.start})" if with_ids else ""
         # A label may hold a tool's name that the model made up.
-        return f"{quoted(passage.label)[1:-1]}{place}: {quoted(passage.text)}"
+        return f"{quoted(passage.label)[1:-1]}{place}: {quoted(passage.text.strip())}"
 
     return [line(m.passage) + (f"\n{line(m.reply)}" if m.reply else "") for m in matches]
 

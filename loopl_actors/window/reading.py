@@ -6,7 +6,7 @@ import math
 from msgspec.structs import replace
 
 from loopl_actors.cycle.assembler import PartialMessage, fold
-from loopl_actors.models.adapter import events_of
+from loopl_actors.models.adapter import async_events
 from loopl_actors.protocol.events import Text
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.stream import Fallback
@@ -17,7 +17,7 @@ async def read_whole(
 ) -> PartialMessage:
     """The reply, cut short as `max_tokens` at the request's limit or at `max_text` characters."""
     reply, room = PartialMessage(), max_text
-    async with contextlib.aclosing(events_of(model, request)) as events:
+    async with contextlib.aclosing(async_events(model, request)) as events:
         async for event in events:
             reply, delta = fold(reply, event, request.max_reply_chars)
             if isinstance(event, Fallback):

@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import AsyncIterator, Iterator, Sequence
 
-import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.cycle import assembler
@@ -21,6 +20,7 @@ from loopl_actors.protocol.content import (
     ToolUse,
     clean,
     clip,
+    quoted,
 )
 from loopl_actors.protocol.errors import ContextWindowOverflowError
 from loopl_actors.protocol.image import Image
@@ -187,8 +187,8 @@ def _lines(messages: Sequence[Message]) -> Iterator[str]:
 
 
 def _quoted(value: object) -> str:
-    """One line of JSON, so that no text can pose as another speaker or end the transcript."""
-    return msgspec.json.encode(value).decode().replace("</", "<\\/")
+    """No text can end the transcript with its closing tag."""
+    return quoted(value).replace("</", "<\\/")
 
 
 def _transcript(messages: Sequence[Message], size: int) -> str:

@@ -55,7 +55,6 @@ def describe_tools(tools: Iterable[Tool]) -> Data:
             fields["agent"]["tools"] = describe_tools(agent.tools)
         else:
             fields |= {"schema": tool.spec.input_schema, "async": tool.is_async or None}
-            fields["always_shown"] = tool.always_shown or None
         described[tool.name] = without_none(fields)
     return described
 

@@ -172,9 +172,7 @@ class _Connection:
     async def _connect(self, config: ServerConfig, timeout: float, stderr: TextIO) -> None:
         channel = transport.connect(config, timeout) if config.url else _stdio(config, stderr)
         with self._connecting:
-            async with Client(
-                lenient(channel), cache=None, message_handler=self._on_message
-            ) as client:
+            async with Client(lenient(channel), cache=None, message_handler=self._notice) as client:
                 self._on_tools(await _list_tools(client))
                 self._connecting.deadline = math.inf
                 self._session = client.session
@@ -187,7 +185,7 @@ class _Connection:
         if self._connecting.cancelled_caught:
             raise TimeoutError
 
-    async def _on_message(self, message: object) -> None:
+    async def _notice(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
             self._note_change()
 

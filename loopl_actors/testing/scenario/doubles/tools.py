@@ -73,7 +73,8 @@ class ToolDoubles:
             return sub_agent(name, script.description, model=agent_script.model, **options)
         bind = functools.partial(_bind, script, TypeAdapter(script.schema))
         options |= {"exclusive": script.exclusive, "bind": bind, "idempotent": script.idempotent}
-        options["always_shown"], outcomes = script.always_shown, (script, *script.calls)
+        options["always_shown"] = script.always_shown
+        outcomes = (script, *script.calls)
         if any(o.progress or o.unset or o.defer or o.state is not None for o in outcomes):
             options["context_parameter"] = CONTEXT_KEYWORD
         return Tool(name, script.description, script.schema, self._handler(script, None), **options)
