@@ -5,7 +5,6 @@ When a runner cannot go on, because a commit or our own code failed, it ends its
 its state. The store then has what a crash would have left, and the next command loads that.
 """
 
-import math
 import os
 from collections import deque
 from collections.abc import Callable, Container, Generator, Iterator
@@ -14,8 +13,10 @@ from typing import Any, TypeVar, overload
 
 from msgspec.structs import replace
 
+from loopl_actors.actors.conversation.commits import Commits
 from loopl_actors.actors.conversation.jobs import ChildSuspended, JobReply, RunJobs, SubAgentCommand
 from loopl_actors.actors.conversation.live_runs import LiveRuns
+from loopl_actors.actors.conversation.packing import Packer
 from loopl_actors.actors.conversation.parked import Parked
 from loopl_actors.actors.eraser import Erasure
 from loopl_actors.actors.hook_bus import HookBus
@@ -51,9 +52,8 @@ from loopl_actors.protocol.commands import (
 )
 from loopl_actors.protocol.errors import RefusedError, StoreError, describe
 from loopl_actors.protocol.output import json_in
-from loopl_actors.protocol.records import Batch, SetParked, Wait, Write
+from loopl_actors.protocol.records import Wait
 from loopl_actors.protocol.result import AgentResult
-from loopl_actors.protocol.times import TOLERANCE_S
 from loopl_actors.runtime.children import Child, ChildSupervisor
 from loopl_actors.runtime.job import JobFailed, PartialReply
 from loopl_actors.runtime.subscribers import answer, deliver, refuse
@@ -82,44 +82,37 @@ class ConversationRunner:
         is_parked: Callable[[str], bool],
     ) -> None:
         self.name, self._agent_spec, self._children = name, agent_spec, children
-        self._runs, self._jobs, self._is_parked = runs, jobs, is_parked
+        self._runs, self._jobs, self._commits = runs, jobs, Commits(name, children)
+        self._packer = Packer(runs, jobs, self._commits, is_parked)
         self.state: Conversation | None = None
         # The commands in line, and the first one's progress: it yields whenever it has to wait.
         self.pending: deque[Pending] = deque()
         self._current: Iterator[None] | None = None
-        # The effects that wait for a commit, and the commits that wait for the one under way.
-        self._held: deque[effects.Effect] = deque()
-        self._committing = False
-        self._revision, self._changed_at = 0, 0.0
         self._suspended_child: ChildSuspended | None = None
         # What was kept of a parked conversation, until it is loaded.
         self.parked: Parked | None = None
-        # The state that the store has packed, if any, and the last that it could not take.
-        self._packed: Conversation | None = None
-        self._not_packed: Conversation | None = None
-        self._packing = False
 
     # What the router asks
 
     @property
     def evictable(self) -> bool:
         """Whether all that there is to know of the conversation is in the store."""
-        return not (self.pending or self._runs.by_id or self._committing)
+        return not (self.pending or self._runs.by_id or self._commits.under_way)
 
     @property
     def is_moving(self) -> bool:
         """Whether it is on its way into or out of memory, which holds up its next commit."""
-        return bool(self.parked) or self._packing
+        return bool(self.parked) or self._packer.packing
 
     @property
     def under_way(self) -> bool:
         """Whether it waits for something other than the store or its hooks."""
         hooks = (isinstance(job.message, effects.RunHooks) for job in self._jobs.by_id.values())
-        return not (self.pending or self._committing or any(hooks))
+        return not (self.pending or self._commits.under_way or any(hooks))
 
     def can_progress(self, until: float) -> bool:
         """Whether anything could happen here by then without a decision."""
-        return bool(self.pending) or self._committing or self._jobs.can_progress(until)
+        return bool(self.pending) or self._commits.under_way or self._jobs.can_progress(until)
 
     def may_be_meant(self, wait_ids: Container[str]) -> bool:
         """Whether a `Resume`, or a command for one of these waits, could change anything."""
@@ -169,13 +162,15 @@ class ConversationRunner:
             self._current = None
         if self._suspended_child:
             self._guard(self._follow_suspended_child, self._suspended_child)
-        if self.state is not self._packed:
+        if self.state is not self._packer.packed:
             self._guard(self._pack)
         outgoing, self._jobs.outgoing = self._jobs.outgoing, []
         return outgoing
 
     def _carry_out(self, command: Pending) -> Iterator[None]:
-        while self._committing and isinstance(command, GetMessages | GetRuns | GetState | Erasure):
+        while self._commits.under_way and isinstance(
+            command, GetMessages | GetRuns | GetState | Erasure
+        ):
             yield
         name = self.name
         match command:
@@ -238,7 +233,7 @@ class ConversationRunner:
         while True:
             # The commit under way may end a suspended run, which has nothing live to show for it.
             unsettled = not self.state or self.state.dormant or run_id in self._runs.restored
-            if self._committing and unsettled:
+            if self._commits.under_way and unsettled:
                 yield
             elif self.state and (asked or run_id in self._runs.by_id):
                 return result
@@ -248,7 +243,7 @@ class ConversationRunner:
                 if snapshot:
                     nonce = os.urandom(8).hex()
                     self.state = restore(self.name, self._agent_spec(), snapshot, nonce)
-                    self._revision = snapshot.revision
+                    self._commits.revision = snapshot.revision
                     self._runs.restored = {each.spec.run_id for each in snapshot.queue}
                     self._unpack(snapshot.parked)
 
@@ -348,23 +343,24 @@ class ConversationRunner:
         if self.state.run and self.state.state is State.CANCELLING:
             self._runs.by_id[self.state.run.spec.run_id].hook_times.stopping = True
         if todo and isinstance(todo[0], effects.Commit):
-            self._changed_at = now
-        self._held += [effect for effect in todo if not isinstance(effect, effects.Cancel)]
+            self._commits.changed_at = now
+        self._commits.held += [effect for effect in todo if not isinstance(effect, effects.Cancel)]
         # A cancel does not wait for the store. The last goes first, so that no call that waits
         # behind another starts in between.
         for job_id in [each.job for each in reversed(todo) if isinstance(each, effects.Cancel)]:
             if job_id in self._jobs.by_id:
                 self._jobs.cancel(job_id)
             else:
-                self._held = deque(e for e in self._held if getattr(e, "job", None) != job_id)
+                self._commits.withdraw(job_id)
         self._release_effects()
 
     def _release_effects(self) -> None:
         """Perform the held effects in order, as far as the next commit."""
-        while self._held and not self._committing:
-            match effect := self._held.popleft():
+        while self._commits.held and not self._commits.under_way:
+            match effect := self._commits.held.popleft():
                 case effects.Commit():
-                    self._commit(effect)
+                    writes = [*self._packer.outdate(), *effect.writes, *self._commits.take_writes()]
+                    self._commits.send(writes, self._on_committed)
                 case events.Event():
                     self._runs.publish(effect)
                 case effects.Answer():
@@ -381,26 +377,10 @@ class ConversationRunner:
                     run, scope = self._runs.by_id[effect.spec.run_id], self._runs.scope_for(effect)
                     self._jobs.start(effect, run, scope, partial(self._on_reply, effect.job))
 
-    def _commit(self, first: effects.Commit) -> None:
-        """Send the store this commit and every other that is held, as one batch."""
-        later = [write for e in self._held if isinstance(e, effects.Commit) for write in e.writes]
-        if later:
-            self._held = deque(e for e in self._held if not isinstance(e, effects.Commit))
-        outdated, self._packed = [SetParked(None)] if self._packed else [], None
-        self._send([*outdated, *first.writes, *later], self._on_committed)
-
-    def _send(self, writes: list[Write], on_reply: Callable[[JobFailed | None], None]) -> None:
-        self._committing = True
-        time = self._changed_at or self._children.clock.now()
-        batch = Batch(self.name, self._revision + 1, time, tuple(writes))
-        self._children.request(StoreActor, batch, on_reply, self.name)
-
     def _on_committed(self, failure: JobFailed | None) -> None:
-        self._committing = False
         if failure:
             self._fail(failure.error)
         else:
-            self._revision += 1
             self._guard(self._release_effects)
 
     def _on_reply(self, job_id: str, reply: JobReply) -> None:
@@ -421,53 +401,19 @@ class ConversationRunner:
     # Parking
 
     def _waits(self) -> list[Wait]:
-        """What the run waits for, if that is all that it does and no deadline has come."""
-        state, jobs = self.state, self._jobs
-        busy = self.pending or self._committing or self._suspended_child or self._children.closing
-        if busy or not (state and parking.can_pack(state)) or state is self._not_packed:
-            return []
-        if not all(self._is_parked(call.child.conversation) for call in jobs.sub_agents()):
-            return []
-        waits = [wait for wait, _ in parking.timers(state)] + jobs.sub_agent_waits()
-        idle = len(waits) == len(jobs.by_id) and not any(job.over for job in jobs.by_id.values())
-        now = self._children.clock.now()
-        return waits if idle and all(wait.deadline > now + TOLERANCE_S for wait in waits) else []
+        state, children = self.state, self._children
+        busy = self.pending or self._suspended_child or children.closing
+        return self._packer.waits(state, children.clock.now()) if state and not busy else []
 
     def park(self) -> Parked | None:
         """If the run only waits and the store has it packed, what to keep instead of the runner."""
-        state = self.state
-        if not (state and state.run and state is self._packed and (waits := self._waits())):
-            return None
-        runs, parent = self._runs.park(state), state.run.spec.parent
-        alone = len(runs) == 1 and not (parent or self._jobs.sub_agents())
-        plain = alone and runs[0].keys() <= {"spec", "scope"}
-        return Parked(
-            state.run.config.agent,
-            runs[0].get("scope"),
-            () if plain else runs,
-            tuple((q.spec.run_id, "running" if q.progress.host else "queued") for q in state.queue),
-            parking.substitutes(state.run, state.calls) or None,
-            self._jobs.park(),
-            parent.conversation if parent else None,
-            min(wait.deadline for wait in waits),
-        )
+        if self.state and self.state is self._packer.packed and (waits := self._waits()):
+            return self._packer.park(self.state, waits)
+        return None
 
     def _pack(self) -> None:
-        """Store a run that only waits. If that fails, it stays in memory and comes to no harm."""
-        if not ((state := self.state) and (waits := self._waits())):
-            return
-
-        def committed(failure: JobFailed | None) -> None:
-            self._committing = self._packing = False
-            if failure:
-                self._not_packed = state
-            else:
-                self._packed, self._revision = state, self._revision + 1
-            self._guard(self._release_effects)
-
-        self._packing = True
-        timed = [wait for wait in waits if wait.deadline < math.inf]
-        self._send([SetParked(parking.pack(state)), *timed], committed)
+        if self.state and (waits := self._waits()):
+            self._packer.pack(self.state, waits, partial(self._guard, self._release_effects))
 
     def _unpack(self, packed: str | None) -> None:
         """After a load. What an earlier supervisor packed is only dropped, by the next commit."""
@@ -479,16 +425,13 @@ class ConversationRunner:
                 raise StoreError(f"another program changed {self.name!r} while its run waited")
             self.state = parking.unpack(restored, packed, parked.agent, parked.substitutes or {})
             self._unpark(parked)
-            self._held += [timer for _, timer in parking.timers(self.state)]
+            self._commits.held += [timer for _, timer in parking.timers(self.state)]
             self._release_effects()
-        self._packed = self.state if packed else None
+        self._packer.packed = self.state if packed else None
 
     def _unpark(self, parked: Parked) -> None:
         self.parked = None
-        self._runs.unpark(parked, self.state)
-        for job in parked.sub_agents:
-            job.on_reply = partial(self._on_reply, job.message.job)
-            self._jobs.attach(job, next(iter(self._runs.by_id.values())))
+        self._packer.unpark(parked, self.state, self._on_reply)
 
     # Giving up
 
@@ -506,7 +449,7 @@ class ConversationRunner:
         """Suspend the run with its sub-agent, once its other calls have done what they can."""
         if not (self.state and self.state.awaits(child.job)):
             self._suspended_child = None
-        elif self._jobs.only_timers() and not self._committing:
+        elif self._jobs.only_timers() and not self._commits.under_way:
             self._suspend(child.ending, child.cause)
 
     def _guard(self, action: Callable[..., None], *arguments: object) -> None:
@@ -526,7 +469,7 @@ class ConversationRunner:
     def _suspend(self, ending: AgentResult, cause: BaseException | None) -> None:
         """End every run for its listeners, but not in the store, and forget the state."""
         current = self.state.run if self.state else None
-        self.state, held, self._held = None, self._held, deque()
+        self.state, held, self._commits.held = None, self._commits.held, deque()
         self._jobs.drop()
         for effect in held:
             if isinstance(effect, effects.Answer):
