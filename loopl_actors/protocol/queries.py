@@ -4,6 +4,7 @@ A query's base class names the type of its reply. `storage/reads.py` has the SQL
 """
 
 import math
+from collections.abc import Container
 from typing import Any, Generic, Self, TypeVar
 
 import msgspec
@@ -85,7 +86,7 @@ class FindRuns(SlowQuery[tuple[RunInfo, ...]], frozen=True):
     until: float | None = None
     before: str | None = None
     live: dict[RunRef, RunState] = {}
-    parked: frozenset[str] = frozenset()
+    parked: Container[str] = ()
 
     @classmethod
     def of(cls, command: GetRuns, live: dict[RunRef, RunState]) -> Self:

@@ -162,8 +162,9 @@ def runs(query: queries.FindRuns, db: Connection) -> tuple[RunInfo, ...]:
     sql = f"SELECT {RUN_COLUMNS} FROM runs r WHERE {' AND '.join(['TRUE', *terms])}"
     with db.scan(f"{sql} ORDER BY {order}", sum(terms.values(), ())) as rows:
         is_live = query.state in ("queued", "running")
-        busy = {run.conversation for run in query.live} | query.parked
-        found = (_run_info(row, query.live) for row in rows if row[0] in busy or not is_live)
+        busy = {run.conversation for run in query.live}
+        wanted = (row for row in rows if not is_live or row[0] in busy or row[0] in query.parked)
+        found = (_run_info(row, query.live) for row in wanted)
         found = (_if_parked(db, run) if run.conversation in query.parked else run for run in found)
         matching = (run for run in found if query.state in (None, run.state))
         return tuple(islice(matching, min(query.limit or ALL, ALL)))[::-1]

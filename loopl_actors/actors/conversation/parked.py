@@ -2,6 +2,7 @@
 
 import contextvars
 import math
+import weakref
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -49,6 +50,18 @@ def same_variables(one: contextvars.Context | None, other: contextvars.Context |
     return one is other if one is None or other is None else identities(one) == identities(other)
 
 
+class ParkedNames:
+    """The names that were parked at one moment, for any thread. Only later changes are copied."""
+
+    def __init__(self, by_name: Mapping[str, Parked | None]) -> None:
+        self._by_name = by_name
+        self.changed: dict[str, Parked | None] = {}
+
+    def __contains__(self, name: object) -> bool:
+        # The current record is read first, since a change is noted before it is made.
+        return self.changed.get(str(name), self._by_name.get(str(name))) is not None
+
+
 class ParkedConversations:
     """Conversations whose records say the same share one, and so cost little but their names."""
 
@@ -56,6 +69,7 @@ class ParkedConversations:
         # One that is not parked has None, which keeps its place in the order of `names`.
         self._by_name: dict[str, Parked | None] = {}
         self._shared: deque[Parked] = deque(maxlen=4)
+        self._snapshots: weakref.WeakSet[ParkedNames] = weakref.WeakSet()
         self.running = self.queued = 0
 
     def get(self, name: str) -> Parked | None:
@@ -65,7 +79,13 @@ class ParkedConversations:
         """The conversations that are parked or in memory, in the order that they came."""
         return iter(list(self._by_name))
 
+    def snapshot(self) -> ParkedNames:
+        self._snapshots.add(names := ParkedNames(self._by_name))
+        return names
+
     def put(self, name: str, parked: Parked | None) -> None:
+        for names in self._snapshots or ():
+            names.changed.setdefault(name, self.get(name))
         if parked and not (parked.runs or parked.substitutes or parked.sub_agents):
             parked = self._share(parked)
         for record, sign in (self.get(name), -1), (parked, 1):

@@ -53,6 +53,7 @@ class Router:
         self._scope, deadlines.on_failure = contextvars.copy_context(), self._unpark_overdue
         self.runners: dict[str, ConversationRunner] = {}
         self.parked = ParkedConversations()
+        self._moving: set[str] = set()
         self._resumes: list[Resuming] = []
         # The latest lookup under way for each wait, or for "" if it is a `Resume`'s.
         self._lookups: dict[str, Lookup] = {}
@@ -107,6 +108,7 @@ class Router:
         outgoing = runner.advance()
         parked = runner.park()
         self.parked.put(name, parked or runner.parked)
+        (self._moving.add if runner.is_moving else self._moving.discard)(name)
         if parked:
             del self.runners[name]
             self._deadlines.on_due |= dict.fromkeys(RUN_WAITS, self._on_due)
@@ -132,7 +134,7 @@ class Router:
 
         find = queries.FindRuns.of(command, self._live_states())
         if command.state not in (None, "finished"):
-            find = replace(find, parked=frozenset(filter(self.parked.get, self.parked.names())))
+            find = replace(find, parked=self.parked.snapshot())
         self.query(command, find, with_newer_states)
 
     def _with_live_states(self, runs: Runs) -> Runs:
@@ -154,7 +156,7 @@ class Router:
             self._children.query(StoreActor, query, replied)
 
         def after_earlier_commands() -> None:
-            if any(runner.is_moving for runner in self.runners.values()):
+            if self._moving:
                 self._children.query(StoreActor, queries.Barrier(), ask)
             else:
                 ask()
