@@ -28,13 +28,14 @@ from loopl_actors.protocol.commands import (
     Stop,
 )
 from loopl_actors.protocol.errors import RefusedError, describe
+from loopl_actors.protocol.events import Accepted
 from loopl_actors.protocol.queries import Query
 from loopl_actors.protocol.records import RunSpec, StoredSchedule
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.tool import Tool
 from loopl_actors.runtime.actor import Inbox
 from loopl_actors.runtime.job import Owner, within
-from loopl_actors.runtime.subscribers import Waiter
+from loopl_actors.runtime.subscribers import Waiter, deliver
 from loopl_actors.tools.arguments.type_adapter import TypeAdapter
 from loopl_actors.tools.results import to_result
 
@@ -44,7 +45,8 @@ class StartOrAttach:
     """Start a run, or follow the one that has this id. With a `refusal`, never start one.
 
     `scope` has the sender's context variables. `purpose` says whether it stands for a user's
-    prompt, for picking up a run that may be stored, or for stopping a sub-agent.
+    prompt, for picking up a run that may be stored, or for stopping a sub-agent. It is `accepted` if
+    its listener has been told so before.
     """
 
     conversation: str
@@ -55,6 +57,13 @@ class StartOrAttach:
     output: TypeAdapter | None = None
     refusal: AgentResult | None = None
     purpose: Literal["prompt", "resume", "stop"] = "prompt"
+    accepted: bool = False
+
+    def acknowledge(self) -> None:
+        """Tell the listener that the run is in the store."""
+        if not self.accepted:
+            event = Accepted(conversation=self.conversation, run_id=self.spec.run_id)
+            deliver(self.listener, event)
 
 
 class Envelope(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
-from loopl_actors.protocol.errors import StoreError
+from loopl_actors.protocol.errors import ConflictError, StoreError
 from loopl_actors.protocol.queries import Erase, Query, Scrub, SlowQuery, StoreMessage, Update
 from loopl_actors.protocol.records import Batch
 from loopl_actors.runtime.children import Child, ChildDied
@@ -117,8 +117,8 @@ class StoreActor(Child[StoreMessage]):
                 job.finish(JobFailed(_conflict(job.message)) if result == "conflict" else None)
 
 
-def _conflict(batch: Batch) -> StoreError:
-    return StoreError(
+def _conflict(batch: Batch) -> ConflictError:
+    return ConflictError(
         f"another program changed the conversation {batch.conversation!r} in the store during "
         "this run; let only its supervisor write to a store"
     )

@@ -62,6 +62,10 @@ class StoreError(LooplError):
     """The store cannot be opened, read or written."""
 
 
+class ConflictError(StoreError):
+    """A commit was not applied, because the conversation has another writer."""
+
+
 class NoDaemonError(LooplError):
     """A connected agent has no daemon. If its command may have been carried out, this says so."""
 

@@ -76,7 +76,10 @@ class ReadImages(SlowQuery[tuple[Image, ...]], frozen=True):
 
 
 class FindRuns(SlowQuery[tuple[RunInfo, ...]], frozen=True):
-    """As `GetRuns`. Runs that are neither `live` nor in a `parked` conversation are suspended."""
+    """As `GetRuns`. A run is suspended unless it is `live`, or in a `parked` conversation.
+
+    For a `replica`, the conversations of the others count as parked.
+    """
 
     conversation: str | None = None
     run_id: str | None = None
@@ -87,22 +90,25 @@ class FindRuns(SlowQuery[tuple[RunInfo, ...]], frozen=True):
     before: str | None = None
     live: dict[RunRef, RunState] = {}
     parked: Container[str] = ()
+    replica: str | None = None
 
     @classmethod
-    def of(cls, command: GetRuns, live: dict[RunRef, RunState]) -> Self:
-        names = (name for name in cls.__struct_fields__ if name not in ("live", "parked"))
-        return cls(**{name: getattr(command, name) for name in names}, live=live)
+    def of(cls, command: GetRuns, live: dict[RunRef, RunState], replica: str | None) -> Self:
+        names = (name for name in cls.__struct_fields__ if hasattr(command, name))
+        return cls(**{name: getattr(command, name) for name in names}, live=live, replica=replica)
 
 
 class FindUnfinished(Query[tuple[RunInfo, ...]], frozen=True):
     """The runs to resume, for one conversation and its ancestors or for all, oldest first.
 
     Sub-agents' runs are left out, since their parents pick them up. `after` is a run's cursor.
+    For a `replica`, so are the runs that another has.
     """
 
     conversation: str | None = None
     after: str | None = None
     limit: int | None = None
+    replica: str | None = None
 
 
 class CountUnfinished(Query[int], frozen=True):

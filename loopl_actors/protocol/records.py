@@ -347,10 +347,15 @@ Write = (
 
 
 class Batch(msgspec.Struct, frozen=True):
-    """Writes that take a conversation to `revision`. Applying them twice is applying them once."""
+    """Writes that take a conversation to `revision`. Applying them twice is applying them once.
+
+    Among replicas, they are applied only for its `owner`, which may `release` it with them.
+    """
 
     conversation: str
     revision: int
     time: float
     writes: tuple[Write, ...]
     id: str = msgspec.field(default_factory=new_id)
+    owner: str | None = None
+    release: bool = False

@@ -159,15 +159,25 @@ def runs(query: queries.FindRuns, db: Connection) -> tuple[RunInfo, ...]:
         terms["result IS NOT NULL" if query.state == "finished" else "result IS NULL"] = ()
     terms = {term: values for term, values in terms.items() if None not in values}
     order = "created DESC, number DESC" if by_time else "number DESC"
-    sql = f"SELECT {RUN_COLUMNS} FROM runs r WHERE {' AND '.join(['TRUE', *terms])}"
-    with db.scan(f"{sql} ORDER BY {order}", sum(terms.values(), ())) as rows:
+    elsewhere, replica = _owned_elsewhere(query.replica)
+    sql = f"SELECT {RUN_COLUMNS}, {elsewhere} FROM runs r WHERE {' AND '.join(['TRUE', *terms])}"
+    with db.scan(f"{sql} ORDER BY {order}", sum(terms.values(), replica)) as rows:
         is_live = query.state in ("queued", "running")
         busy = {run.conversation for run in query.live}
-        wanted = (row for row in rows if not is_live or row[0] in busy or row[0] in query.parked)
-        found = (_run_info(row, query.live) for row in wanted)
-        found = (_if_parked(db, run) if run.conversation in query.parked else run for run in found)
+        marked = ((row, owned or row[0] in query.parked) for *row, owned in rows)
+        found = (
+            _if_parked(db, _run_info(row, query.live)) if parked else _run_info(row, query.live)
+            for row, parked in marked
+            if parked or row[0] in busy or not is_live
+        )
         matching = (run for run in found if query.state in (None, run.state))
         return tuple(islice(matching, min(query.limit or ALL, ALL)))[::-1]
+
+
+def _owned_elsewhere(replica: str | None) -> tuple[str, tuple[Any, ...]]:
+    """The SQL and its values for whether a run is unfinished, and another replica has it."""
+    sql = "(result IS NULL AND owned_elsewhere(r.conversation, ?))"
+    return (sql, (replica,)) if replica else ("FALSE", ())
 
 
 def _if_parked(db: Connection, run: RunInfo) -> RunInfo:
@@ -184,7 +194,8 @@ def unfinished(query: queries.FindUnfinished, db: Connection) -> tuple[RunInfo, 
     where = f"AND conversation IN ({', '.join('?' * len(names))})" if names else ""
     sql = f"SELECT {RUN_COLUMNS} FROM runs r WHERE result IS NULL AND number > ? {where}"
     after = Cursor.parse(query.after).number if query.after else 0
-    with db.scan(f"{sql} ORDER BY number", (after, *names)) as rows:
+    elsewhere, replica = _owned_elsewhere(query.replica)
+    with db.scan(f"{sql} AND NOT {elsewhere} ORDER BY number", (after, *names, *replica)) as rows:
         found = (run for row in rows if not (run := _run_info(row, {})).parent)
         return tuple(islice(found, query.limit))
 

@@ -20,6 +20,9 @@ from loopl_actors.storage.reads import lineage
 from loopl_actors.storage.search.updates import save_result
 from loopl_actors.storage.waiting import save_decision
 
+# The lock makes a replica that takes the conversation wait for this commit, and so load it.
+IF_OWNER = " AND (SELECT owner FROM owners WHERE conversation = id FOR SHARE) = ?"
+
 
 def apply(db: Connection, batch: records.Batch) -> CommitResult:
     """Within a transaction, make a batch's writes if it follows its conversation's last commit."""
@@ -27,20 +30,22 @@ def apply(db: Connection, batch: records.Batch) -> CommitResult:
     if batch.revision == 1:
         db.execute("INSERT INTO conversations (id) VALUES (?) ON CONFLICT DO NOTHING", (name,))
     # The fence: one statement checks the revision and raises it, so of two writers only one can.
-    fence = db.execute(
-        """UPDATE conversations SET revision = revision + 1, updated = ?, last_batch = ?
-        WHERE id = ? AND revision = ?""",
-        (batch.time, batch.id, name, batch.revision - 1),
-    )
+    sql = """UPDATE conversations SET revision = revision + 1, updated = ?, last_batch = ?
+        WHERE id = ? AND revision = ?"""
+    values = batch.time, batch.id, name, batch.revision - 1
+    fence = db.execute(*((sql + IF_OWNER, (*values, batch.owner)) if batch.owner else (sql, values)))
     sql = "SELECT last_batch, parent FROM conversations WHERE id = ?"
     last_batch, parent = db.execute(sql, (name,)).fetchone() or (None, None)
     if not fence.rowcount:
+        db.execute("DELETE FROM conversations WHERE id = ? AND revision = 0", (name,))
         return "duplicate" if last_batch == batch.id else "conflict"
     for ancestor in lineage(db, parent) if parent else ():
         sql = "UPDATE conversations SET updated = ? WHERE id = ? AND updated < ?"
         db.execute(sql, (batch.time, ancestor, batch.time))
     for write in _without_superseded(batch.writes):
         _write(db, name, write)
+    if batch.release:
+        db.execute("DELETE FROM owners WHERE conversation = ?", (name,))
     return "applied"
 
 

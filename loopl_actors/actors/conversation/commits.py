@@ -19,6 +19,8 @@ class Commits:
         self.held: deque[Effect] = deque()
         self.under_way = False
         self.revision, self.changed_at = 0, 0.0
+        # The address of the replica that commits, if the store is shared.
+        self.owner: str | None = None
 
     def withdraw(self, job_id: str) -> None:
         """A job that has been cancelled before it could start never does."""
@@ -26,12 +28,17 @@ class Commits:
 
     def take_writes(self) -> list[Write]:
         """The writes of all the held commits, so that they can share a batch."""
-        writes = [write for each in self.held if isinstance(each, Commit) for write in each.writes]
-        if writes:
+        commits = [each for each in self.held if isinstance(each, Commit)]
+        if commits:
             self.held = deque(each for each in self.held if not isinstance(each, Commit))
-        return writes
+        return [write for each in commits for write in each.writes]
 
-    def send(self, writes: Iterable[Write], then: Callable[[JobFailed | None], None]) -> None:
+    @property
+    def next_revision(self) -> int:
+        """The revision at which all that has been held so far is durable."""
+        return self.revision + self.under_way + any(isinstance(each, Commit) for each in self.held)
+
+    def send(self, writes: Iterable[Write], then: Callable[[JobFailed | None], None], release: bool = False) -> None:
         def committed(failure: JobFailed | None) -> None:
             self.under_way = False
             self.revision += not failure
@@ -39,5 +46,5 @@ class Commits:
 
         self.under_way = True
         time = self.changed_at or self._children.clock.now()
-        batch = Batch(self._conversation, self.revision + 1, time, tuple(writes))
+        batch = Batch(self._conversation, self.revision + 1, time, tuple(writes), owner=self.owner, release=release)
         self._children.request(StoreActor, batch, committed, self._conversation)

@@ -48,8 +48,7 @@ class LiveRun:
         is_new = not any(each is listener for each in self.listeners)
         self.listeners.append(listener)
         if self.accepted:
-            run_id = self.spec.run_id
-            deliver(listener, events.Accepted(conversation=command.conversation, run_id=run_id))
+            command.acknowledge()
         for event in self.asking.values() if is_new else ():
             deliver(listener, event)
 

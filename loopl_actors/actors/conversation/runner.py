@@ -52,7 +52,7 @@ from loopl_actors.protocol.commands import (
 )
 from loopl_actors.protocol.errors import RefusedError, StoreError, describe
 from loopl_actors.protocol.output import json_in
-from loopl_actors.protocol.records import Wait
+from loopl_actors.protocol.records import Wait, Write
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.children import Child, ChildSupervisor
 from loopl_actors.runtime.job import JobFailed, PartialReply
@@ -65,7 +65,7 @@ Waiting = Generator[None, None, Reply]
 Pending = StartOrAttach | Command | Unpark | Lookup | Erasure
 
 
-class _RequestFailedError(Exception):
+class RequestFailedError(Exception):
     """A child could not answer for the first command in line. The runs are not affected."""
 
 
@@ -153,7 +153,7 @@ class ConversationRunner:
             try:
                 if next(self._current, True) is None:
                     break
-            except _RequestFailedError as failed:
+            except RequestFailedError as failed:
                 self._reject(command, failed.args[0])
             except BaseException as error:
                 self._fail(error)
@@ -203,7 +203,7 @@ class ConversationRunner:
                 kept = yield from self._ask(StoreActor, queries.ReadToolState(name))
                 answer(command, answers.ToolState(name, kept))
             case GetRuns():
-                find = queries.FindRuns.of(command, self.live_states())
+                find = queries.FindRuns.of(command, self.live_states(), self._commits.owner)
                 answer(command, answers.Runs((yield from self._ask(StoreActor, find))))
             case Erasure() if name in command.holds:
                 command.reach(name, busy=bool(self._runs.by_id))
@@ -224,7 +224,7 @@ class ConversationRunner:
         while not replies:
             yield
         if isinstance(replies[0], JobFailed):
-            raise _RequestFailedError(replies[0].error)
+            raise RequestFailedError(replies[0].error)
         return replies[0]
 
     def _load(self, run_id: str | None = None) -> Waiting[AgentResult | None]:
@@ -260,7 +260,7 @@ class ConversationRunner:
                     error := (yield from self._ask(HookBus, CheckArguments(tool, arguments)))
                 ):
                     why = f"the call still waits for a decision. {describe(error)}"
-                    raise _RequestFailedError(RefusedError(why))
+                    raise RequestFailedError(RefusedError(why))
 
     def _start_or_attach(self, command: StartOrAttach) -> None:
         assert self.state is not None
@@ -297,7 +297,7 @@ class ConversationRunner:
             if has_run or earlier:
                 change = replace(change, run_id=None, skipped=change.run_id)
             elif full and change.new.if_busy in ("queue", "steer"):
-                raise _RequestFailedError(RefusedError("the conversation's queue is full"))
+                raise RequestFailedError(RefusedError("the conversation's queue is full"))
             else:
                 self._runs.add(StartOrAttach(self.name, change.prompt.spec, None, self._runs.scope))
                 change = replace(change, new=replace(change.new, last_run_id=change.run_id))
@@ -310,7 +310,7 @@ class ConversationRunner:
             parse = ParseOutput("", command.output, json_in(result.text))
             checked = yield from self._ask(HookBus, parse)
             result, cause = with_output(result, checked), checked.error
-        deliver(command.listener, events.Accepted(conversation=self.name, run_id=spec.run_id))
+        command.acknowledge()
         deliver(command.listener, self._runs.terminal(spec, result, cause))
 
     def _stop_early(self, stop: Stop) -> None:
@@ -359,8 +359,8 @@ class ConversationRunner:
         while self._commits.held and not self._commits.under_way:
             match effect := self._commits.held.popleft():
                 case effects.Commit():
-                    writes = [*self._packer.outdate(), *effect.writes, *self._commits.take_writes()]
-                    self._commits.send(writes, self._on_committed)
+                    later = self._commits.take_writes()
+                    self._commit([*self._packer.outdate(), *effect.writes, *later])
                 case events.Event():
                     self._runs.publish(effect)
                 case effects.Answer():
@@ -376,6 +376,9 @@ class ConversationRunner:
                 case effects.Start():
                     run, scope = self._runs.by_id[effect.spec.run_id], self._runs.scope_for(effect)
                     self._jobs.start(effect, run, scope, partial(self._on_reply, effect.job))
+
+    def _commit(self, writes: list[Write]) -> None:
+        self._commits.send(writes, self._on_committed)
 
     def _on_committed(self, failure: JobFailed | None) -> None:
         if failure:

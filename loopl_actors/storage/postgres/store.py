@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar, cast
 
+from loopl_actors.protocol.ownership import Change
 from loopl_actors.protocol.queries import Query, Reply, Update
 from loopl_actors.protocol.records import Batch
 from loopl_actors.storage import erase, reads, writes
 from loopl_actors.storage.interface import CommitResult, UnreachableError
-from loopl_actors.storage.postgres import format
+from loopl_actors.storage.postgres import format, ownership  # noqa: F401 (it adds answers)
 from loopl_actors.storage.postgres.channel import waiting_letters
 from loopl_actors.storage.postgres.database import SCHEMA, Database, RolledBackError
 from loopl_actors.storage.postgres.outage import Outage
@@ -33,6 +34,7 @@ class PostgresStore:
 
     # Other machines could not erase the files that a model saved on this one.
     state_path: str | None = None
+    is_shared = True
 
     def __init__(self, database: Database) -> None:
         self.database = database
@@ -49,7 +51,8 @@ class PostgresStore:
         return self.transact(lambda db: [writes.apply(db, batch) for batch in batches])
 
     def read(self, query: Query[Reply]) -> Reply:
-        return cast(Reply, self.transact(partial(reads.answer, query), READ))
+        begin = WRITE if isinstance(query, Change) else READ
+        return cast(Reply, self.transact(partial(reads.answer, query), begin))
 
     read_concurrently = read
 
@@ -59,7 +62,9 @@ class PostgresStore:
 
     def erase(self, conversations: Sequence[str]) -> Iterator[None]:
         def step(db: Session) -> list[str]:
-            erase.delete_some(db, still_left := list(left), ERASE_STEP_BYTES)
+            # A replica that has loaded one of them can then no longer commit to it.
+            for name in erase.delete_some(db, still_left := list(left), ERASE_STEP_BYTES):
+                db.execute("DELETE FROM owners WHERE conversation = ?", (name,))
             return still_left
 
         left = list(conversations)

@@ -1,0 +1,123 @@
+"""Watches the other replicas: takes over from the dead, and lets go of what was taken from us."""
+
+import contextvars
+from collections.abc import Callable
+from functools import partial
+
+from loopl_actors.actors.conversation.router import Router
+from loopl_actors.actors.conversation.scheduler import Scheduler
+from loopl_actors.actors.replicas.messages import CheckOwner, TakeOver
+from loopl_actors.actors.replicas.replica import Replica, Replies
+from loopl_actors.actors.store import StoreActor
+from loopl_actors.log import log
+from loopl_actors.protocol import ownership
+from loopl_actors.protocol.ownership import NOBODY, Membership
+from loopl_actors.protocol.records import StoredSchedule
+from loopl_actors.runtime.children import ChildSupervisor
+from loopl_actors.runtime.job import JobFailed
+
+POLL_S = 0.5
+# How many conversations are taken over at a time.
+PAGE = 100
+# How long `GetStatus` waits for the store to count what is dormant.
+STATUS_S = 0.25
+
+
+class Failover:
+    """Polls the store. It takes over only once it has the `scope` of a `Resume`."""
+
+    def __init__(
+        self, replica: Replica, children: ChildSupervisor, router: Router, scheduler: Scheduler
+    ) -> None:
+        self._replica, self._children = replica, children
+        self._router, self._scheduler = router, scheduler
+        self._scope: contextvars.Context | None = None
+        self._known = Membership()
+        self._taking_over = self._must_check = False
+        self._dormant = 0
+        self._counted: list[Callable[[], None]] = []
+
+    def take_over(self, scope: contextvars.Context | None) -> None:
+        """From now on or, with None, no longer. The others are told at once."""
+        self._scope = scope
+        self._children.query(StoreActor, self._poll_query(), lambda _: None)
+
+    def ticks_elsewhere(self, schedule: StoredSchedule) -> bool:
+        return schedule.armed_by in self._known.live or any(self._known.live.values())
+
+    # Polling
+
+    def poll(self) -> None:
+        if not self._children.closing:
+            self._children.query(StoreActor, self._poll_query(), self._on_polled)
+
+    def _poll_query(self) -> ownership.Poll:
+        return ownership.Poll(self._replica.address, self._scope is not None)
+
+    def _on_polled(self, found: Membership | JobFailed) -> None:
+        self._after(POLL_S, self.poll)
+        if isinstance(found, JobFailed):
+            log.warning("poll_failed", exc_info=found.error)
+        elif not self._children.closing:
+            before, self._known = self._known, found
+            if found.rejoined or self._must_check:
+                self._check_owners()
+            for name, hand_over in list(self._replica.unreleased.items()):
+                if name not in self._router.parked:
+                    self._replica.release(name, hand_over)
+            if self._scope is not None:
+                self._scheduler.expect(found.next_tick)
+                # An owner whose connection was only cut is back by the next poll.
+                if (dead := found.dead & (before.dead | {NOBODY})) and not self._taking_over:
+                    self._take_page(dead, "")
+
+    def _after(self, delay: float, action: Callable[[], None]) -> None:
+        job = self._children.new_job(None, lambda _: action())
+        self._replica.clock.call_later(delay, lambda: job.finish(None))
+
+    def _take_page(self, dead: frozenset[str], after: str) -> None:
+        def found(names: tuple[str, ...] | JobFailed) -> None:
+            scope, self._taking_over = self._scope, False
+            if not (isinstance(names, JobFailed) or scope is None or self._children.closing):
+                self._taking_over = bool(names)
+                replies = Replies(len(names), lambda _: self._take_page(dead, names[-1]))
+                for name in names:
+                    self._router.route(name, TakeOver(scope, replies))
+
+        self._taking_over = True
+        self._children.query(StoreActor, ownership.FindAbandoned(dead, after, PAGE), found)
+
+    def _check_owners(self) -> None:
+        """Most conversations would learn of their loss at their next commit, but it may not come."""
+
+        def found(lost: tuple[str, ...] | JobFailed) -> None:
+            if isinstance(lost, JobFailed):
+                self._must_check = True
+                return
+            for name in lost:
+                if not self._router.drop_if_only_stored(name):
+                    self._router.route(name, CheckOwner())
+
+        self._must_check = False
+        if names := tuple(self._router.parked.names()):
+            lost = ownership.FindLost(names, self._replica.address)
+            self._children.query(StoreActor, lost, found)
+
+    # Status
+
+    def count_dormant(self, then: Callable[[int], None]) -> None:
+        """A health check must be answered, so if the store is slow, the last count has to do."""
+
+        def counted(dormant: int | JobFailed) -> None:
+            if not isinstance(dormant, JobFailed):
+                self._dormant = dormant
+            waiting, self._counted = self._counted, []
+            for give in waiting:
+                give()
+
+        job = self._children.new_job(None, lambda _: then(self._dormant))
+        self._replica.clock.call_later(STATUS_S, partial(job.finish, None))
+        self._counted.append(partial(job.finish, None))
+        if len(self._counted) == 1:
+            count = ownership.CountDormant(self._replica.address, self._scope is not None)
+            self._children.query(StoreActor, count, counted)

@@ -1,0 +1,80 @@
+"""What replicas send each other, and what one puts in the lines of its own conversations."""
+
+import contextvars
+import math
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from loopl_actors.actors.remoting.encoding import crosses
+from loopl_actors.cycle.inputs import ScheduleChange
+from loopl_actors.protocol.commands import Command, Recipient
+from loopl_actors.protocol.records import StoredSchedule
+
+
+@crosses
+class Forwarded(Command, frozen=True):
+    """A command for the conversation's owner. Any other refuses it with a `ConflictError`."""
+
+    conversation: str
+    command: Any
+
+
+@crosses
+class AnsweredStop(Command, frozen=True):
+    """A `Stop` whose sender has to know that it is in the store. Answer: `Done`."""
+
+    run_id: str | None = None
+    reply_to: Recipient | None = None
+
+
+@crosses
+class PlannedChange(Command, frozen=True):
+    """A `ScheduleChange`, to make if the schedule is still `old`. Answer: `ChangeMade`.
+
+    JSON has no infinity, so `ends` stands for a `due` that never comes.
+    """
+
+    old: StoredSchedule | None
+    new: StoredSchedule
+    ends: bool
+    is_new: bool
+    run_id: str | None = None
+    reply_to: Recipient | None = None
+
+    @classmethod
+    def of(cls, change: ScheduleChange) -> "PlannedChange":
+        ends = change.new.due == math.inf
+        new = replace(change.new, due=0) if ends else change.new
+        return cls(change.old, new, ends, change.is_new, change.run_id)
+
+    def plan(self, stored: StoredSchedule | None) -> ScheduleChange | None:
+        new = replace(self.new, due=math.inf) if self.ends else self.new
+        return ScheduleChange(stored, new, self.run_id, self.is_new) if stored == self.old else None
+
+
+@crosses
+class ChangeMade(msgspec.Struct, frozen=True):
+    """`skipped` is the tick that was passed over, if one was."""
+
+    skipped: str | None
+
+
+@crosses
+class ForgetCached(Command, frozen=True):
+    """Have a replica's models erase what they keep of these conversations. Answer: `Done`."""
+
+    conversations: tuple[str, ...]
+    reply_to: Recipient | None = None
+
+
+class TakeOver(Command, frozen=True):
+    """Wake the runs of a conversation whose owner is gone, in `scope`. Answer: `Done`."""
+
+    scope: contextvars.Context
+    reply_to: Recipient
+
+
+class CheckOwner(Command, frozen=True):
+    """Find out whether another replica has taken the conversation, and if so let go of it."""
