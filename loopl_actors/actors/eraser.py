@@ -12,6 +12,7 @@ from functools import partial
 
 from loopl_actors.actors.messages import ForgetInModel
 from loopl_actors.actors.model.actor import ModelActor
+from loopl_actors.actors.replicas.replica import Replica
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.protocol.answers import Done
 from loopl_actors.protocol.commands import Forget, ForgetNotes
@@ -58,7 +59,12 @@ class Eraser:
     After each reply, the supervisor lets the conversations in `released` go on.
     """
 
-    def __init__(self, children: ChildSupervisor, state_path: str | None) -> None:
+    def __init__(
+        self, children: ChildSupervisor, state_path: str | None, replica: Replica | None
+    ) -> None:
+        self._forget_in_models = (
+            replica.forget_everywhere if replica else partial(children.request, ModelActor)
+        )
         self._children, self._state_path = children, state_path
         self._by_name: dict[str, tuple[Erasure, ...]] = {}
         self._ready: list[Erasure] = []
@@ -120,7 +126,7 @@ class Eraser:
             erasure.busy |= busy
             self._release(erasure, busy)
         then = partial(self._erase_in_store, batch, Erase(names))
-        self._children.request(ModelActor, ForgetInModel(names, self._state_path), then)
+        self._forget_in_models(ForgetInModel(names, self._state_path), then)
 
     def _erase_in_store(
         self, batch: list[Erasure], erase: Erase, failure: JobFailed | None

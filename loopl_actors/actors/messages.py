@@ -45,8 +45,8 @@ class StartOrAttach:
     """Start a run, or follow the one that has this id. With a `refusal`, never start one.
 
     `scope` has the sender's context variables. `purpose` says whether it stands for a user's
-    prompt, for picking up a run that may be stored, or for stopping a sub-agent. It is `accepted` if
-    its listener has been told so before.
+    prompt, for picking up a run that may be stored, or for stopping a sub-agent. It is `accepted`
+    if its listener has been told so before.
     """
 
     conversation: str

@@ -27,6 +27,9 @@ from loopl_actors.actors.hook_bus import HookBus, HookRegistry
 from loopl_actors.actors.messages import AskStore, Envelope, StartOrAttach
 from loopl_actors.actors.model.actor import ModelActor, ModelRegistry
 from loopl_actors.actors.remoting.remoting import Remoting
+from loopl_actors.actors.replicas.failover import Failover
+from loopl_actors.actors.replicas.messages import ForgetCached
+from loopl_actors.actors.replicas.replica import Replica
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.actors.tool_pool import ToolPool, ToolRegistry
 from loopl_actors.cycle import effects, results
@@ -34,7 +37,7 @@ from loopl_actors.cycle.agent_spec import AgentSpec
 from loopl_actors.cycle.state import State
 from loopl_actors.cycle.tool_search import first_specs
 from loopl_actors.log import log
-from loopl_actors.protocol import answers, commands, queries
+from loopl_actors.protocol import answers, commands, ownership, queries
 from loopl_actors.protocol.commands import Command
 from loopl_actors.protocol.config import AgentConfig
 from loopl_actors.protocol.content import clean
@@ -58,6 +61,8 @@ from loopl_actors.window.sliding import SlidingWindowConversationManager
 SHUTTING_DOWN = "the supervisor is shutting down; send it to a new one"
 # How many slow reads of a store file go on at once.
 READERS = 2
+# What is still handled once the inbox has been closed.
+LAST_MESSAGES = Job, ChildDied, StartOrAttach, Envelope, Command, Letter, Lost
 
 
 class Supervisor(Actor):
@@ -100,14 +105,7 @@ class Supervisor(Actor):
             self._spec = AgentSpec(config, clean(system_prompt), pure_manager=pure)
             self._start_children(store, resources)
             self._resources = resources.pop_all()
-        children, deadlines = self._children, DeadlineTimer(self._children)
-        self._subscribers, self._eraser = Subscribers(), Eraser(children, self._spec.state_path)
-        spec = partial(_current_spec, self._spec, self._models, self._tools, self._hooks)
-        self._router = Router(
-            children, self._subscribers, deadlines, self._eraser, spec, self._dormant
-        )
-        parts = children, deadlines, self._router.route
-        self._schedules = Scheduler(*parts, lambda: self._accepting, self._stored_schedules)
+        self._start_routing()
         self._store_error: str | None = None
         self._shutdowns: list[commands.Shutdown] = []
         self._drain_ends = math.inf
@@ -129,7 +127,7 @@ class Supervisor(Actor):
         resources.callback(readers.close)
         self._spec = replace(self._spec, durable=bool(store.location), state_path=store.state_path)
         self._dormant = Dormant(store.read(queries.CountUnfinished()))
-        self._orphans = store.read(queries.FindOrphans())
+        self._orphans = () if store.is_shared else store.read(queries.FindOrphans())
         self._stored_schedules = store.read(queries.CountSchedules())
         self._models.open()
         max_restarts = self._spec.config.limits.max_restarts
@@ -140,6 +138,28 @@ class Supervisor(Actor):
         self._children.start(ToolPool, self._tools)
         self._children.start(HookBus, self._hooks)
         self._remoting = Remoting(channel, self._children, self.on_receive) if channel else None
+        self._replica = None
+        if self._remoting and store.is_shared:
+            real_time = resources.enter_context(contextlib.closing(SystemClock()))
+            self._replica = Replica(self._remoting, self._children, real_time)
+
+    def _start_routing(self) -> None:
+        children, deadlines, replica = self._children, DeadlineTimer(self._children), self._replica
+        self._subscribers = Subscribers()
+        self._eraser = Eraser(children, self._spec.state_path, replica)
+        spec = partial(_current_spec, self._spec, self._models, self._tools, self._hooks)
+        parts = children, self._subscribers, deadlines, self._eraser, spec, self._dormant, replica
+        self._router = router = Router(*parts)
+        address = replica.address if replica else None
+        self._schedules = Scheduler(
+            children,
+            deadlines,
+            router.route,
+            lambda: self._accepting,
+            self._stored_schedules,
+            address,
+        )
+        self._failover = replica and Failover(replica, children, router, self._schedules)
 
     def new_inbox(self) -> messages.CommandInbox:
         return messages.CommandInbox()
@@ -154,6 +174,8 @@ class Supervisor(Actor):
         # In a store of format 1, a parent could end before its sub-agent was stopped.
         for name in self._orphans:
             self._router.route(name, commands.Stop(name))
+        if self._failover:
+            self._failover.poll()
 
     def on_receive(self, message: object) -> None:
         match message:
@@ -228,6 +250,8 @@ class Supervisor(Actor):
                 raise RefusedError(refusal.summary)
             case commands.Schedule() | commands.Unschedule() | commands.GetSchedules():
                 self._schedules.take(command)
+            case commands.GetStatus() if self._failover:
+                self._failover.answer_status(command, self._status())
             case commands.GetStatus():
                 answer(command, self._status())
             case commands.GetApprovals():
@@ -251,6 +275,8 @@ class Supervisor(Actor):
                 if not self._accepting:
                     raise RefusedError(SHUTTING_DOWN)
                 self._eraser.forget_notes(command)
+            case ForgetCached() if self._replica:
+                self._replica.forget_here(command)
             case AskStore(message):
                 self._router.query(command, message, lambda reply: [reply])
             case commands.Subscribe():
@@ -271,6 +297,8 @@ class Supervisor(Actor):
             case commands.Shutdown(drain):
                 self._shutdowns.append(command)
                 self._store.stop_waiting(drain)
+                if self._failover:
+                    self._failover.take_over(None)
                 self._drain_ends = min(self._drain_ends, now + drain)
                 self._router.after_lookups(
                     partial(self._children.call_later, drain, self._stop_soon)
@@ -298,6 +326,8 @@ class Supervisor(Actor):
             refuse(command, RefusedError(SHUTTING_DOWN))
         elif command.conversation is None:
             self._router.resume(Resuming(command, scope), self._schedules.arm)
+            if self._failover:
+                self._failover.take_over(scope)
         else:
             self._router.resume(Resuming(command, scope))
 
@@ -310,6 +340,8 @@ class Supervisor(Actor):
     def _drained(self) -> bool:
         """Whether waiting longer would finish nothing, as when runs wait only for commands."""
         if self._router.is_routing or self._eraser.unanswered:
+            return False
+        if self._replica and self._replica.forwarder.can_progress:
             return False
         busy = (runner.can_progress(self._drain_ends) for runner in self._router.runners.values())
         return not self._router.runners or (self.actor_inbox.empty() and not any(busy))
@@ -330,6 +362,7 @@ class Supervisor(Actor):
         self._store.stop_waiting(0)
         askers = self._let_store_finish()
         _log_failure(self._end_runs)
+        _log_failure(self._hand_over)
         _log_failure(self._resources.close)
         for command in self._shutdowns:
             answer(command, answers.Done(command))
@@ -338,15 +371,26 @@ class Supervisor(Actor):
 
     def _let_store_finish(self) -> list[Any]:
         """Empty the closed inbox. Returns the futures of the `ask`s that were in it."""
-        inbox, in_flight = self.actor_inbox, self._children.in_flight
+        inbox = self.actor_inbox
         deadline, askers = time.monotonic() + CLOSE_TIMEOUT_S, []
         with contextlib.suppress(queue.Empty):
-            while not inbox.empty() or (self._crash is None and StoreActor in in_flight.values()):
+            while not inbox.empty() or (self._crash is None and self._awaits_store):
                 letter = inbox.get(max(deadline - time.monotonic(), 0))
                 askers += [letter.reply_to] if letter.reply_to else []
-                if isinstance(letter.message, Job | ChildDied | StartOrAttach | Envelope | Command):
+                if isinstance(letter.message, LAST_MESSAGES):
                     _log_failure(partial(self.on_receive, letter.message))
         return askers
+
+    @property
+    def _awaits_store(self) -> bool:
+        """A command that is on its way to another replica counts too."""
+        forwarding = bool(self._replica and self._replica.forwarder.unsettled)
+        return forwarding or StoreActor in self._children.in_flight.values()
+
+    def _hand_over(self) -> None:
+        """The other replicas then need not first make sure that this one is dead."""
+        if self._replica:
+            self._store.read(ownership.Release(None, self._replica.address, hand_over=True))
 
     def on_exit(self) -> None:
         self._resources.close()
@@ -359,6 +403,8 @@ class Supervisor(Actor):
             log.error("supervisor_failed", exc_info=error)
             ending = results.failed("internal_error", "The supervisor stopped", error)
         self._schedules.close(error)
+        if self._replica:
+            self._replica.forwarder.close(ending)
         # After a crash, the store may never answer the supervisor's own jobs.
         in_flight = self._children.in_flight
         while job := next((job for job in in_flight if not job.owner.conversation), None):

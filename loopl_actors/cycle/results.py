@@ -41,6 +41,9 @@ OVERFLOW = AgentResult(
 NOTHING_TO_CONTINUE = AgentResult(
     "failed", "empty", "The conversation has nothing to continue. Give the prompt a text."
 )
+TAKEN_OVER = AgentResult(
+    "failed", "taken_over", "This replica counted as dead, and another goes on with the run."
+)
 DISCONNECTED = AgentResult(
     "halted",
     "shutdown",

@@ -54,6 +54,7 @@ class AgentResult(msgspec.Struct, frozen=True):
         return not self.suspended and self.reason not in (
             "shutdown",
             "no_daemon",
+            "taken_over",
             "store_error",
             "internal_error",
             "busy",

@@ -48,6 +48,8 @@ class Store(Protocol):
     location: str | None
     # The file beside which a model may save its state, if there is one.
     state_path: str | None
+    # Whether other supervisors may write to it too. It then answers `protocol.ownership`.
+    is_shared: bool
 
     @property
     def outage(self) -> str | None:

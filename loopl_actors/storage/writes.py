@@ -32,8 +32,10 @@ def apply(db: Connection, batch: records.Batch) -> CommitResult:
     # The fence: one statement checks the revision and raises it, so of two writers only one can.
     sql = """UPDATE conversations SET revision = revision + 1, updated = ?, last_batch = ?
         WHERE id = ? AND revision = ?"""
-    values = batch.time, batch.id, name, batch.revision - 1
-    fence = db.execute(*((sql + IF_OWNER, (*values, batch.owner)) if batch.owner else (sql, values)))
+    values: list[object] = [batch.time, batch.id, name, batch.revision - 1]
+    if batch.owner:
+        sql, values = sql + IF_OWNER, [*values, batch.owner]
+    fence = db.execute(sql, values)
     sql = "SELECT last_batch, parent FROM conversations WHERE id = ?"
     last_batch, parent = db.execute(sql, (name,)).fetchone() or (None, None)
     if not fence.rowcount:

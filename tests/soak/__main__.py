@@ -20,6 +20,7 @@ CHECKS = (
     "waiting",
     "year",
     "ticks",
+    "replicas",
 )
 # These need Ollama and a build of llama-server, SmolLM3, a model that can see, and half an hour.
 ON_REQUEST = ("servers", "unattended", "vision", "million")

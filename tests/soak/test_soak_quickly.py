@@ -6,6 +6,7 @@ from tests.soak import (
     forgets,
     inputs,
     million,
+    replicas,
     scale,
     senders,
     stops,
@@ -62,3 +63,8 @@ def test_a_killed_daemon_repeats_no_tick_and_loses_no_result(tmp_path):
 
 def test_runs_of_every_kind_go_on_while_old_users_are_forgotten(tmp_path):
     million.check(tmp_path, runs=600, groups=3)
+
+
+def test_replicas_keep_their_promises_through_every_kind_of_fault(tmp_path, postgres_server):
+    sizes = {"faults": 6, "freeze_s": 7, "repeats": 1, "stops": 3}
+    replicas.check(tmp_path, pause_s=0.4, flat_out_s=0.1, **sizes)

@@ -38,7 +38,12 @@ class Commits:
         """The revision at which all that has been held so far is durable."""
         return self.revision + self.under_way + any(isinstance(each, Commit) for each in self.held)
 
-    def send(self, writes: Iterable[Write], then: Callable[[JobFailed | None], None], release: bool = False) -> None:
+    def send(
+        self,
+        writes: Iterable[Write],
+        then: Callable[[JobFailed | None], None],
+        release: bool = False,
+    ) -> None:
         def committed(failure: JobFailed | None) -> None:
             self.under_way = False
             self.revision += not failure
@@ -46,5 +51,12 @@ class Commits:
 
         self.under_way = True
         time = self.changed_at or self._children.clock.now()
-        batch = Batch(self._conversation, self.revision + 1, time, tuple(writes), owner=self.owner, release=release)
+        batch = Batch(
+            self._conversation,
+            self.revision + 1,
+            time,
+            tuple(writes),
+            owner=self.owner,
+            release=release,
+        )
         self._children.request(StoreActor, batch, committed, self._conversation)

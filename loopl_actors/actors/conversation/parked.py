@@ -72,6 +72,10 @@ class ParkedConversations:
         self._snapshots: weakref.WeakSet[ParkedNames] = weakref.WeakSet()
         self.running = self.queued = 0
 
+    def __contains__(self, name: str) -> bool:
+        """Whether it is parked or in memory."""
+        return name in self._by_name
+
     def get(self, name: str) -> Parked | None:
         return self._by_name.get(name)
 

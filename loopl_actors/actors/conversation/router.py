@@ -16,6 +16,8 @@ from loopl_actors.actors.conversation.resuming import Resuming
 from loopl_actors.actors.conversation.runner import ConversationRunner, Pending
 from loopl_actors.actors.eraser import Eraser
 from loopl_actors.actors.messages import Lookup, Unpark
+from loopl_actors.actors.replicas.replica import Replica
+from loopl_actors.actors.replicas.runner import ReplicaRunner
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.cycle.agent_spec import AgentSpec
 from loopl_actors.protocol import answers, commands, queries
@@ -47,10 +49,13 @@ class Router:
         eraser: Eraser,
         agent_spec: Callable[[], AgentSpec],
         dormant: Dormant,
+        replica: Replica | None,
     ) -> None:
         self._children, self._subscribers, self._deadlines = children, subscribers, deadlines
         self._eraser, self._agent_spec, self._dormant = eraser, agent_spec, dormant
         self._scope, deadlines.on_failure = contextvars.copy_context(), self._unpark_overdue
+        self._address = replica.address if replica else None
+        self._runner = partial(ReplicaRunner, replica) if replica else ConversationRunner
         self.runners: dict[str, ConversationRunner] = {}
         self.parked = ParkedConversations()
         self._moving: set[str] = set()
@@ -74,7 +79,7 @@ class Router:
         runs = LiveRuns(name, self._subscribers, self._dormant, self._scope)
         jobs = RunJobs(name, self._children, runs)
         spec = self._agent_spec
-        runner = ConversationRunner(name, spec, self._children, runs, jobs, self._is_parked)
+        runner = self._runner(name, spec, self._children, runs, jobs, self._is_parked)
         self.runners[name] = runner
         if parked := self.parked.get(name):
             runner.parked = parked
@@ -90,6 +95,13 @@ class Router:
         if self._is_parked(name):
             self._new_runner(name)
             self.advance(name)
+
+    def drop_if_unheard(self, name: str) -> bool:
+        """Forget a parked conversation, unless it has a listener, a queue or a family."""
+        parked = self.parked.get(name)
+        if unheard := bool(parked and not parked.runs and name not in self.runners):
+            self.parked.remove(name)
+        return unheard
 
     def _on_due(self, wait: Wait) -> None:
         """A conversation that is in memory has its own timers, and a suspended one has none."""
@@ -132,7 +144,7 @@ class Router:
             runs = self._with_live_states(runs)
             return answers.Runs(tuple(run for run in runs if command.state in (None, run.state)))
 
-        find = queries.FindRuns.of(command, self._live_states())
+        find = queries.FindRuns.of(command, self._live_states(), self._address)
         if command.state not in (None, "finished"):
             find = replace(find, parked=self.parked.snapshot())
         self.query(command, find, with_newer_states)
@@ -217,7 +229,8 @@ class Router:
                 self.route(wake.conversation, wake, lookup)
             then()
 
-        self._look_up(resuming.command, "", resuming.query(), pick_up)
+        find = replace(resuming.query(), replica=self._address)
+        self._look_up(resuming.command, "", find, pick_up)
 
     def go_on_resuming(self) -> None:
         """Wake the next page of each `Resume` whose last one is under way."""

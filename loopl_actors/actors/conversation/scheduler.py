@@ -44,7 +44,7 @@ class _Request:
 class Scheduler:
     """Until `arm`, only the schedules that were given to this scheduler tick.
 
-    `dormant` counts the others. All of this runs in the supervisor's thread.
+    `dormant` counts the others. A replica has an `address`. This runs in the supervisor's thread.
     """
 
     def __init__(
@@ -54,10 +54,12 @@ class Scheduler:
         route: Callable[[str, ChangeSchedule], None],
         accepting: Callable[[], bool],
         dormant: int,
+        address: str | None,
     ) -> None:
         self._children, self._deadlines = children, deadlines
         self._route, self._accepting, self.dormant = route, accepting, dormant
-        self._id, self._armed = new_id(), False
+        self._id, self._armed = address or new_id(), False
+        self.ticks_elsewhere: Callable[[StoredSchedule], bool] = lambda schedule: False
         self._lines: dict[str, deque[_Request]] = {}
         # The commands that are not answered yet, and each listing with those that it waits for.
         self._open: set[_Request] = set()
@@ -79,9 +81,14 @@ class Scheduler:
         if not self._armed:
             self._armed = True
             if self.dormant:
-                self._expect(0)
+                self.expect(0)
                 self._replan()
             self.dormant = 0
+
+    def expect(self, deadline: float) -> None:
+        """A schedule in the store is due then."""
+        self._deadlines.on_due["schedule"] = self._on_due
+        self._deadlines.expect(deadline)
 
     def recount(self) -> None:
         """Conversations have been erased, and their schedules with them."""
@@ -102,12 +109,11 @@ class Scheduler:
 
     # One schedule's line
 
-    def _expect(self, deadline: float) -> None:
-        self._deadlines.on_due["schedule"] = self._on_due
-        self._deadlines.expect(deadline)
-
     def _on_due(self, wait: Wait) -> None:
-        self._enqueue(_Request(wait.id.removeprefix(SCHEDULE_WAIT), wait, self._on_outcome))
+        schedule_id = wait.id.removeprefix(SCHEDULE_WAIT)
+        line = self._lines.get(schedule_id)
+        if not (line and len(line) > 1 and line[-1].cause == wait):
+            self._enqueue(_Request(schedule_id, wait, self._on_outcome))
 
     def _enqueue(self, request: _Request) -> None:
         line = self._lines.setdefault(request.schedule_id, deque())
@@ -148,7 +154,7 @@ class Scheduler:
         new, tick = schedules.advance(old, now)
         run_id = None if tick is None else schedules.run_id(old.schedule_id, tick)
         if new is old:
-            self._expect(old.due)  # The clock may have gone back since the timer passed it.
+            self.expect(old.due)  # The clock may have gone back since the timer passed it.
             return None
         return ScheduleChange(old, new, run_id)
 
@@ -158,7 +164,7 @@ class Scheduler:
             return
         cause, change = request.cause, outcome if isinstance(outcome, ScheduleChange) else None
         if change:
-            self._expect(change.new.due)
+            self.expect(change.new.due)
             self.dormant -= bool(change.old and self._is_dormant(change.old))
         if isinstance(cause, Wait):
             if change and change.skipped:
@@ -243,5 +249,5 @@ class Scheduler:
             schedule.missed,
             schedule.due,
             schedule.last_run_id,
-            self._is_dormant(schedule),
+            self._is_dormant(schedule) and not self.ticks_elsewhere(schedule),
         )

@@ -2,7 +2,8 @@
 
 import contextvars
 from collections.abc import Callable
-from functools import partial
+
+from msgspec.structs import replace
 
 from loopl_actors.actors.conversation.router import Router
 from loopl_actors.actors.conversation.scheduler import Scheduler
@@ -11,10 +12,13 @@ from loopl_actors.actors.replicas.replica import Replica, Replies
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.log import log
 from loopl_actors.protocol import ownership
+from loopl_actors.protocol.answers import Status
+from loopl_actors.protocol.commands import GetStatus
 from loopl_actors.protocol.ownership import NOBODY, Membership
 from loopl_actors.protocol.records import StoredSchedule
 from loopl_actors.runtime.children import ChildSupervisor
 from loopl_actors.runtime.job import JobFailed
+from loopl_actors.runtime.subscribers import answer
 
 POLL_S = 0.5
 # How many conversations are taken over at a time.
@@ -35,14 +39,16 @@ class Failover:
         self._known = Membership()
         self._taking_over = self._must_check = False
         self._dormant = 0
-        self._counted: list[Callable[[], None]] = []
+        self._awaiting_count: list[Callable[[], None]] = []
+        self._counting = False
+        replica.forwarder.route, scheduler.ticks_elsewhere = router.route, self._ticks_elsewhere
 
     def take_over(self, scope: contextvars.Context | None) -> None:
         """From now on or, with None, no longer. The others are told at once."""
         self._scope = scope
-        self._children.query(StoreActor, self._poll_query(), lambda _: None)
+        self._children.query(StoreActor, self._poll_query(), self._note)
 
-    def ticks_elsewhere(self, schedule: StoredSchedule) -> bool:
+    def _ticks_elsewhere(self, schedule: StoredSchedule) -> bool:
         return schedule.armed_by in self._known.live or any(self._known.live.values())
 
     # Polling
@@ -54,13 +60,19 @@ class Failover:
     def _poll_query(self) -> ownership.Poll:
         return ownership.Poll(self._replica.address, self._scope is not None)
 
-    def _on_polled(self, found: Membership | JobFailed) -> None:
-        self._after(POLL_S, self.poll)
+    def _note(self, found: Membership | JobFailed) -> None:
         if isinstance(found, JobFailed):
             log.warning("poll_failed", exc_info=found.error)
-        elif not self._children.closing:
-            before, self._known = self._known, found
-            if found.rejoined or self._must_check:
+            self._must_check = True
+        else:
+            self._known, self._must_check = found, self._must_check or found.rejoined
+
+    def _on_polled(self, found: Membership | JobFailed) -> None:
+        self._after(POLL_S, self.poll)
+        before = self._known
+        self._note(found)
+        if not (isinstance(found, JobFailed) or self._children.closing):
+            if self._must_check:
                 self._check_owners()
             for name, hand_over in list(self._replica.unreleased.items()):
                 if name not in self._router.parked:
@@ -88,14 +100,14 @@ class Failover:
         self._children.query(StoreActor, ownership.FindAbandoned(dead, after, PAGE), found)
 
     def _check_owners(self) -> None:
-        """Most conversations would learn of their loss at their next commit, but it may not come."""
+        """A conversation learns of its loss at its next commit, but none may come."""
 
         def found(lost: tuple[str, ...] | JobFailed) -> None:
             if isinstance(lost, JobFailed):
                 self._must_check = True
                 return
             for name in lost:
-                if not self._router.drop_if_only_stored(name):
+                if not self._router.drop_if_unheard(name):
                     self._router.route(name, CheckOwner())
 
         self._must_check = False
@@ -105,19 +117,31 @@ class Failover:
 
     # Status
 
-    def count_dormant(self, then: Callable[[int], None]) -> None:
-        """A health check must be answered, so if the store is slow, the last count has to do."""
+    def answer_status(self, command: GetStatus, status: Status) -> None:
+        """Add the count of what is dormant. If the store is slow, the last count has to do."""
+
+        def give() -> None:
+            if not given:
+                given.append(True)
+                answer(command, replace(status, dormant=self._dormant))
+
+        given: list[bool] = []
+        self._after(STATUS_S, give)
+        self._awaiting_count.append(give)
+        self._count()
+
+    def _count(self) -> None:
+        """One count at a time, for all who have asked before it began."""
 
         def counted(dormant: int | JobFailed) -> None:
+            self._counting = False
             if not isinstance(dormant, JobFailed):
                 self._dormant = dormant
-            waiting, self._counted = self._counted, []
             for give in waiting:
                 give()
+            self._count()
 
-        job = self._children.new_job(None, lambda _: then(self._dormant))
-        self._replica.clock.call_later(STATUS_S, partial(job.finish, None))
-        self._counted.append(partial(job.finish, None))
-        if len(self._counted) == 1:
+        if self._awaiting_count and not self._counting:
+            waiting, self._awaiting_count, self._counting = self._awaiting_count, [], True
             count = ownership.CountDormant(self._replica.address, self._scope is not None)
             self._children.query(StoreActor, count, counted)

@@ -60,9 +60,9 @@ class Forwarder:
         self,
         remoting: Remoting,
         children: ChildSupervisor,
-        route: Callable[[str, StartOrAttach], None],
     ) -> None:
-        self._remoting, self._children, self._route = remoting, children, route
+        self._remoting, self._children = remoting, children
+        self.route: Callable[[str, StartOrAttach], None] = lambda name, command: None
         self._open: dict[str, dict[Forwarding, None]] = {}
         self.unsettled = 0
 
@@ -100,7 +100,7 @@ class Forwarder:
             name, prompt = forwarding.conversation, forwarding.command
             again = wake(events.RunRef(name, prompt.spec.run_id), forwarding.listener, prompt.scope)
             again.output, again.accepted = prompt.output, True
-            self._route(name, again)
+            self.route(name, again)
 
     def leave(self, command: Leave) -> None:
         for forwarding in list(self._open.get(command.conversation, ())):

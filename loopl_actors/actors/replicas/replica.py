@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from loopl_actors.actors.messages import ForgetInModel, StartOrAttach
+from loopl_actors.actors.messages import ForgetInModel
 from loopl_actors.actors.model.actor import ModelActor
 from loopl_actors.actors.remoting.remoting import Remoting
 from loopl_actors.actors.replicas.forwarding import Forwarder
@@ -25,11 +25,10 @@ class Replica:
         remoting: Remoting,
         children: ChildSupervisor,
         clock: Clock,
-        route: Callable[[str, StartOrAttach], None],
     ) -> None:
         self._remoting, self._children = remoting, children
         self.address, self.clock = remoting.address, clock
-        self.forwarder = Forwarder(remoting, children, route)
+        self.forwarder = Forwarder(remoting, children)
         # The releases that have failed, each with its `hand_over`.
         self.unreleased: dict[str, bool] = {}
 

@@ -5,6 +5,7 @@ another replica is the owner, it forwards each command. If another takes the con
 its work, and puts back in line its listeners and the commands that are not in the store.
 """
 
+import itertools
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -70,7 +71,7 @@ class ReplicaRunner(ConversationRunner):
 
     def enqueue(self, command: Pending, found_by: Lookup | None = None) -> None:
         # Two replicas must never wait for each other.
-        if isinstance(command, Forwarded) and self._forwarding:
+        if isinstance(command, Forwarded) and (self._forwarding or self._children.closing):
             self._reject(command, _not_ours())
         else:
             super().enqueue(command, found_by)
@@ -93,7 +94,7 @@ class ReplicaRunner(ConversationRunner):
 
     def _carry_out(self, command: Pending) -> Iterator[None]:
         first_tried = time.monotonic()
-        while True:
+        for attempt in itertools.count():
             try:
                 return (yield from self._carry_out_here(command))
             except _OwnedElsewhereError as elsewhere:
@@ -105,7 +106,8 @@ class ReplicaRunner(ConversationRunner):
             if time.monotonic() > first_tried + PATIENCE_S:
                 why = f"no replica that owns {self.name!r} answered for {PATIENCE_S} s"
                 raise RequestFailedError(StoreError(f"{why}; see their logs, and send it again"))
-            yield from self._pause()
+            if attempt:
+                yield from self._pause()
 
     def _carry_out_here(self, pending: Pending) -> Iterator[None]:
         command = _in_local_form(pending) if isinstance(pending, Forwarded) else pending

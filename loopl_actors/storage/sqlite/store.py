@@ -29,6 +29,8 @@ REMEDIES = {
 class SQLiteStore:
     """The one writer of a store file or, with no path, of a store in memory."""
 
+    is_shared = False
+
     outage = None
 
     def __init__(self, path: Path | None) -> None:

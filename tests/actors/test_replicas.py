@@ -1,0 +1,329 @@
+"""Supervisors that share a PostgreSQL store. `tests/soak/replicas.py` kills and freezes them."""
+
+import contextvars
+import threading
+import time
+from dataclasses import dataclass
+
+import pytest
+
+from loopl_actors import (
+    BusyError,
+    Deferred,
+    ModelUnavailableError,
+    Prompt,
+    Shutdown,
+    ToolContext,
+    events,
+    sub_agent,
+    tool,
+)
+from loopl_actors.testing import ScriptedModel
+from tests.soak.kit import PATIENCE_S, Inbox, first_result, obey, until, until_parked
+from tests.soak.ticks import UNCERTAIN
+from tests.support.pictures import picture
+from tests.support.postgres import execute
+
+
+class Caching(ScriptedModel):
+    def __init__(self, script=obey):
+        super().__init__(script)
+        self.forgotten = []
+
+    def forget(self, conversation, store):
+        self.forgotten.append(conversation)
+
+
+@pytest.fixture
+def replica(start, postgres_url, stuck):
+    """Starts a replica whose tool `where` gives its name."""
+
+    def replica(name, model=None, more=()):
+        def where() -> str:
+            """Say which replica this is."""
+            return name
+
+        @tool(needs_approval=True)
+        def deploy() -> str:
+            """Deploy."""
+            return name
+
+        def build() -> Deferred:
+            """Build."""
+            return Deferred(timeout=3600)
+
+        helper = sub_agent("helper", "Helps.", tools=[deploy, stuck])
+        tools = [where, deploy, build, stuck, helper, *more]
+        return start(model or Caching(), tools=tools, store=postgres_url)
+
+    return replica
+
+
+@pytest.fixture
+def a(replica):
+    return replica("a")
+
+
+@pytest.fixture
+def b(replica):
+    return replica("b")
+
+
+@pytest.fixture
+def owners(postgres_url):
+    return lambda: dict(execute(postgres_url, "SELECT conversation, owner FROM loopl.owners"))
+
+
+def send(agent, text, **options):
+    agent.supervisor.tell(Prompt(text, reply_to=(inbox := Inbox()), **options))
+    return inbox
+
+
+def disown(url, tell=True):
+    """What a claim does to an owner that is dead, here to one that is not."""
+    sql = "UPDATE loopl.owners SET owner = ''"
+    execute(url, sql + "; DELETE FROM loopl.replicas" * tell)
+
+
+def test_an_idle_conversation_runs_wherever_it_is_prompted(a, b, owners):
+    assert [agent("call where").text for agent in (a, b, a)] == ["a", "b", "a"]
+    b.stop("never used")
+    assert b.messages("never used") == []
+    assert [each.conversation for each in b.conversations()] == ["default"]
+    until(lambda: not owners())
+
+
+def test_prompts_for_a_busy_conversation_go_to_its_owner_in_order(a, b, hang):
+    @dataclass
+    class Point:
+        x: int
+
+    send(a, "call stuck")
+    hang.reached()
+    inboxes = [send(b, f"number {number}") for number in range(10)]
+    typed, placed = send(b, '{"x": 1}', output=Point), send(b, "call where")
+    assert send(b, "Now.", if_busy="reject").result().reason == "busy"
+    assert [run.state for run in b.runs()] == ["running"] + ["queued"] * 12
+    assert len(b.runs(state="queued")) == 12 and not b.runs("default", state="suspended")
+    assert b.status().dormant == 0 and b.resume() == []
+    hang.release()
+    assert (typed.result().output, placed.result().text) == (Point(1), "a")
+    said = [message.text for message in b.history() if message.role == "assistant"]
+    assert said[2:12] == [inbox.result().text for inbox in inboxes]
+    assert len(placed.all(events.Accepted)) == len(placed.all(events.ToolFinished)) == 1
+
+
+def test_replicas_that_prompt_a_new_conversation_at_once_lose_nothing(a, b):
+    sent = [send(agent, f"{name} {n}") for n in range(25) for name, agent in (("a", a), ("b", b))]
+    assert all(inbox.result().outcome == "answered" for inbox in sent)
+    said = [message.text for message in a.history() if message.role == "user"]
+    for name in "ab":
+        assert [text for text in said if text[0] == name] == [f"{name} {n}" for n in range(25)]
+
+
+def test_a_forwarded_prompt_keeps_its_image(a, b, hang):
+    send(a, "call stuck")
+    hang.reached()
+    image = picture()
+    send(b, "Look.", images=[image]).take(events.Accepted)
+    assert a.image(image.id).data == image.data
+
+
+def test_stop_decide_and_deliver_reach_the_owner(a, b, hang):
+    stopped, asked = send(a, "call stuck"), send(a, "call deploy", conversation="x")
+    built = send(a, "call build", conversation="y")
+    hang.reached()
+    b.stop()
+    assert stopped.result().reason == "cancelled"
+    approval, call = asked.take(events.ApprovalNeeded), built.take(events.ResultNeeded)
+    until_parked(a)
+    assert (b.approvals(), b.pending()) == ([approval], [call])
+    assert b.decide(approval.approval_id, True) == b.deliver(call.tool_use_id, "ok") == "applied"
+    assert (asked.result().text, built.result().text) == ("a", "ok")
+    assert b.decide(approval.approval_id, True) == "expired"
+
+
+def test_a_sender_that_leaves_cancels_its_forwarded_run(a, b, hang):
+    send(a, "call stuck")
+    hang.reached()
+    stream = b.stream("Later.", run_id="left")
+    assert isinstance(next(stream), events.Accepted)
+    stream.close()
+    assert until(lambda: a.runs(run_id="left")[0].result).reason == "cancelled"
+
+
+def test_a_family_has_one_owner(a, b, owners):
+    parent = send(a, 'call helper {"task": "call deploy"}')
+    approval = parent.take(events.ApprovalNeeded)
+    assert len(owners()) == 2 and len(set(owners().values())) == 1
+    assert b.decide(approval.approval_id, True) == "applied"
+    assert parent.result().text == "a"
+    until(lambda: not owners())
+
+
+def test_only_a_replica_that_was_sent_resume_takes_over(a, b, replica, hang):
+    send(a, "call stuck")
+    hang.reached()
+    send(a, "call deploy", conversation="x").take(events.ApprovalNeeded)
+    a.shutdown()
+    assert b.decide(b.approvals()[0].approval_id, True) == "applied"
+    assert b.status().dormant == 2 and {run.state for run in b.runs()} == {"suspended"}
+    assert [result.text for result in replica("c").resume("x")] == ["c"]
+    assert b.status().dormant == 1
+
+
+def test_resume_keeps_taking_over_with_its_own_context_variables(a, replica, inbox):
+    user = contextvars.ContextVar("user", default="nobody")
+
+    def who() -> str:
+        """Say whose run this is."""
+        return user.get()
+
+    send(a, 'call helper {"task": "call deploy"}').take(events.ApprovalNeeded)
+    (b := replica("b", more=[who])).subscribe(inbox)
+    a.tools.add(who)
+    send(a, "call who", run_id="second").take(events.Accepted)
+    contextvars.copy_context().run(lambda: (user.set("ops"), b.resume()))
+    a.shutdown()
+    assert b.decide(inbox.take(events.ApprovalNeeded).approval_id, True) == "applied"
+    assert [inbox.result().text for _ in range(3)] == ["b", "b", "ops"]
+
+
+def test_a_sender_follows_its_run_when_the_owner_shuts_down(a, b, hang):
+    own = send(a, "call stuck")
+    hang.reached()
+    a.supervisor.tell(Shutdown(drain=PATIENCE_S))
+    assert not a.status().accepting
+    (inbox := send(b, "call where")).take(events.Accepted)
+    a.shutdown()
+    assert (own.result().reason, inbox.result().text) == ("shutdown", "b")
+    assert len(inbox.all(events.Accepted)) == len(inbox.all(events.Terminal)) == 1
+
+
+def test_a_replica_that_shuts_down_ends_the_prompts_that_it_forwarded(a, b, hang):
+    send(a, "call stuck")
+    hang.reached()
+    inbox = send(b, "call where", run_id="kept")
+    b.shutdown()
+    assert not inbox.result().final and len(inbox.all(events.Terminal)) == 1
+    hang.release()
+    assert a("call where", run_id="kept").text == "a"
+
+
+def test_a_drain_waits_for_a_forwarded_run(a, b, hang):
+    send(a, "call stuck")
+    hang.reached()
+    (inbox := send(b, "call where")).take(events.Accepted)
+    b.supervisor.tell(Shutdown(drain=PATIENCE_S))
+    assert not b.status().accepting
+    hang.release()
+    assert inbox.result().text == "a"
+
+
+def test_a_replica_that_has_lost_a_run_cancels_its_tool(replica, postgres_url, inbox):
+    started, cancelled = threading.Event(), threading.Event()
+
+    def wait(ctx: ToolContext) -> None:
+        """Wait to be cancelled."""
+        started.set()
+        ctx.cancelled.wait()
+        cancelled.set()
+
+    (a := replica("a", more=[wait])).subscribe(inbox)
+    sender = send(a, "call wait")
+    assert started.wait(PATIENCE_S)
+    disown(postgres_url)
+    assert cancelled.wait(PATIENCE_S) and UNCERTAIN in first_result(sender.result()).content
+    assert len(sender.all(events.Accepted)) == len(sender.all(events.Terminal)) == 1
+    assert (inbox.result().reason, inbox.result().outcome) == ("taken_over", "answered")
+
+
+@pytest.mark.parametrize("text", ["call deploy", 'call helper {"task": "call deploy"}'])
+def test_the_sender_of_a_parked_run_follows_it_to_its_new_owner(a, b, postgres_url, text):
+    approval = (sender := send(a, text)).take(events.ApprovalNeeded)
+    until_parked(a)
+    disown(postgres_url, tell=False)
+    send(b, "Next.").take(events.Accepted)
+    execute(postgres_url, "DELETE FROM loopl.replicas")
+    assert sender.take(events.ApprovalNeeded) == approval
+    assert a.decide(approval.approval_id, True) == "applied"
+    assert sender.result().text == "b" and len(sender.all(events.Accepted)) == 1
+
+
+def test_an_owner_that_does_not_know_of_its_loss_cannot_commit(a, b, postgres_url, hang):
+    first = send(a, "call stuck")
+    hang.reached()
+    disown(postgres_url, tell=False)
+    approval = send(b, "call deploy").take(events.ApprovalNeeded)
+    later = [send(a, "call where"), send(a, "Last.")]
+    assert a.decide(approval.approval_id, True) == "applied"
+    assert UNCERTAIN in first.result().text
+    assert [inbox.result().text for inbox in later] == ["b", "Last."]
+    assert all(len(inbox.all(events.Accepted)) == 1 for inbox in [first, *later])
+
+
+def test_a_stop_is_not_lost_with_its_conversation(a, b, postgres_url, hang):
+    send(a, "call stuck")
+    hang.reached()
+    disown(postgres_url, tell=False)
+    (waiting := send(b, "call deploy", run_id="new")).take(events.ApprovalNeeded)
+    a.stop(run_id="new")
+    assert waiting.result().reason == "cancelled"
+
+
+def test_a_restart_of_the_database_takes_no_run_from_a_live_replica(a, b, postgres_server, hang):
+    sender = send(a, "call stuck")
+    hang.reached()
+    b.resume()
+    postgres_server.restart()
+    (queued := send(b, "call where")).take(events.Accepted)
+    hang.release()
+    assert (sender.result().text, queued.result().text) == ("released", "a")
+
+
+def test_a_run_that_found_no_model_is_not_taken_over(replica, b, owners):
+    b.resume()
+    a = replica("a", Caching(lambda request: ModelUnavailableError("it is missing")))
+    assert send(a, "Hello.").result().suspended
+    until(lambda: not owners())
+    assert b.status().dormant == 1
+    assert [result.text for result in b.resume()] == ["Hello."]
+
+
+def test_each_tick_runs_once_and_outlives_the_replica_that_scheduled_it(a, b, replica, inbox):
+    c = replica("c")
+    a.schedule("call where", schedule_id="often", every=0.05)
+    until(lambda: not b.schedules()[0].dormant)
+    assert b.status().dormant == 0
+    a.shutdown()
+    until(lambda: b.schedules()[0].dormant)
+    assert b.status().dormant == 1 + len(b.runs(state="suspended"))
+    for agent in b, c:
+        agent.subscribe(inbox)
+        agent.resume(wait=False)
+    ticks = [inbox.result().run_id for _ in range(10)]
+    assert len(set(ticks)) == 10 and c.unschedule("often")
+
+
+def test_a_schedule_is_changed_and_ticks_while_another_replica_owns_it(a, b, hang):
+    send(a, "call stuck")
+    hang.reached()
+    b.schedule("Never.", schedule_id="never", every=3600)
+    b.schedule("call where", schedule_id="once", at=time.time() + 0.05)
+    (tick,) = until(lambda: b.runs(state="queued"))
+    assert b.unschedule("never") and not a.schedules()
+    hang.release()
+    assert b("call where", run_id=tick.run_id).text == "a"
+
+
+def test_forget_reaches_every_model_and_spares_what_another_replica_runs(replica, hang, owners):
+    models = Caching(), Caching()
+    a, b = replica("a", models[0]), replica("b", models[1])
+    a("Hello.", conversation="done")
+    send(a, "call stuck")
+    hang.reached()
+    until(lambda: len(b.supervisor._actor_weakref()._remoting.daemons) == 2)
+    with pytest.raises(BusyError, match="default"):
+        b.forget("done", "default")
+    assert [model.forgotten for model in models] == [["done"], ["done"]]
+    assert a.history("done") == [] and list(owners()) == ["default"]
