@@ -46,6 +46,7 @@ GIVEN = {
         from loopl_actors import Agent, LocalModel
         daemon = Agent(LocalModel(), store="agent.db")
     """,
+    "DATABASE_URL": "import os; os.environ['DATABASE_URL'] = 'agent.db'",
     "logging.basicConfig": "import logging",
     "tracer.start": f"""{textwrap.dedent(DISK_FREE)}
 from opentelemetry.trace import get_tracer
