@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from loopl_actors.protocol import records
 from loopl_actors.protocol.answers import Decision
 from loopl_actors.protocol.content import Block, Message, ToolResult, ToolUse
-from loopl_actors.protocol.errors import StoreError
+from loopl_actors.protocol.errors import ConflictError
 from loopl_actors.protocol.image import Image
 from loopl_actors.protocol.output import json_in
 from loopl_actors.storage import images
@@ -154,7 +154,7 @@ def _save_schedule(db: Connection, schedule: records.StoredSchedule) -> None:
         WHERE schedules.revision = excluded.revision - 1"""
     row = wait, schedule.revision, schedule.planned, schedule.armed_by, _json(schedule)
     if not db.execute(sql, row).rowcount:
-        raise StoreError("another supervisor changed the schedule at the same time; send it again")
+        raise ConflictError("another supervisor changed the schedule just then; send it again")
 
 
 def _append(db: Connection, name: str, run_id: str | None, message: Message) -> None:

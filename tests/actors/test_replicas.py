@@ -35,7 +35,7 @@ class Caching(ScriptedModel):
 
 
 @pytest.fixture
-def replica(start, postgres_url, stuck):
+def replica(postgres_url, start, stuck):
     """Starts a replica whose tool `where` gives its name."""
 
     def replica(name, model=None, more=()):
@@ -301,8 +301,9 @@ def test_each_tick_runs_once_and_outlives_the_replica_that_scheduled_it(a, b, re
     for agent in b, c:
         agent.subscribe(inbox)
         agent.resume(wait=False)
-    ticks = [inbox.result().run_id for _ in range(10)]
-    assert len(set(ticks)) == 10 and c.unschedule("often")
+    ticks = [inbox.result() for _ in range(10)]
+    assert [tick.summary for tick in ticks if tick.reason] == []
+    assert len({tick.run_id for tick in ticks}) == 10 and c.unschedule("often")
 
 
 def test_a_schedule_is_changed_and_ticks_while_another_replica_owns_it(a, b, hang):

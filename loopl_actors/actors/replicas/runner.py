@@ -154,6 +154,10 @@ class ReplicaRunner(ConversationRunner):
 
     def _change_schedule(self, command: ChangeSchedule) -> Iterator[None]:
         """Most replicas find that a tick has been made. The owner must look again after that."""
+        # Another replica's change to the same schedule may be on its way to the store.
+        earlier = self._commits.next_revision
+        while self._commits.under_way and self._commits.revision < earlier:
+            yield
         if not self.state:
             if not (yield from self._plan(command)):
                 return
