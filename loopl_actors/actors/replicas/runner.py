@@ -203,10 +203,11 @@ class ReplicaRunner(ConversationRunner):
                 raise _not_ours()
             return
         first, address = self.pending[0], self._replica.address
-        parent = first.spec.parent if isinstance(first, StartOrAttach) else None
+        caller = first.spec.parent if isinstance(first, StartOrAttach) else None
+        parent = caller.conversation if caller else None
         # A command that was under way while this replica was frozen must not make it the owner.
         only_if_ours = isinstance(first, Forwarded) or parent is not None
-        claim = ownership.Claim(self.name, address, parent and parent.conversation, only_if_ours)
+        claim = ownership.Claim(self.name, address, parent, only_if_ours)
         if (owner := (yield from self._ask(StoreActor, claim))) != address:
             self._claimed = False
             raise _OwnedElsewhereError(owner)
@@ -307,7 +308,7 @@ class ReplicaRunner(ConversationRunner):
                 del self._runs.by_id[run.spec.run_id]
                 listeners = listeners[bool(listeners) and listeners[0] is run.starter :]
             scope = self._runs.scope if run.scope is None else run.scope
-            for listener in listeners or [None] * run.accepted:
+            for listener in listeners or ((None,) if run.accepted else ()):
                 again = wake(events.RunRef(self.name, run.spec.run_id), listener, scope)
                 again.output, again.accepted = run.output, run.accepted
                 yield again
