@@ -154,7 +154,9 @@ def _save_schedule(db: Connection, schedule: records.StoredSchedule) -> None:
         WHERE schedules.revision = excluded.revision - 1"""
     row = wait, schedule.revision, schedule.planned, schedule.armed_by, _json(schedule)
     if not db.execute(sql, row).rowcount:
-        raise ConflictError("another supervisor changed the schedule just then; send it again")
+        raise ConflictError(
+            "another supervisor changed the schedule at the same time; send it again"
+        )
 
 
 def _append(db: Connection, name: str, run_id: str | None, message: Message) -> None:

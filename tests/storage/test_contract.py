@@ -11,6 +11,7 @@ from loopl_actors import AgentResult, Message, StoreError, ToolUse
 from loopl_actors.protocol import queries as q, records as r, search
 from loopl_actors.protocol.events import ApprovalNeeded, RunRef
 from loopl_actors.storage import erase, open_store, reads
+from loopl_actors.storage.postgres import ownership  # noqa: F401 (it adds answers)
 from loopl_actors.storage.search import updates
 from tests.support.pictures import BLUE, RED
 
