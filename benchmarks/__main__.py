@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from benchmarks import accuracy, bfcl, calls, levers, loop, recall, report, search, speed, work
+from benchmarks.features import timing
 from benchmarks.measure import ROOT
 from benchmarks.peer import server_binary
 from benchmarks.workloads import WORKLOADS
@@ -26,6 +27,7 @@ REPORTS = {
     "accuracy": accuracy.report,
     "recall": recall.report,
     "search": lambda options: search.report(options.scale),
+    "features": lambda options: timing.report(options.scale),
 }
 
 
@@ -62,12 +64,15 @@ def parse() -> argparse.Namespace:
 
 def main() -> None:
     options = parse()
+    for package in ("loopl_actors", "model_worker", "benchmarks"):
+        compileall.compile_dir(ROOT / package, quiet=1)  # As pip did for the peers.
+    if options.names == ["features"]:  # It needs no model and no peer.
+        print(timing.report(options.scale), end="")
+        return
     options.gguf = resolve(options.model, lambda progress: None)
     options.out.mkdir(parents=True, exist_ok=True)
     if timed := [name for name in options.names if name in WORKLOADS]:
         options.seed = speed.settle_seed(options)
-    for package in ("loopl_actors", "model_worker", "benchmarks"):
-        compileall.compile_dir(ROOT / package, quiet=1)  # As pip did for the peers.
     if options.sides != ["ours"]:
         server_binary()
     with options.gguf.open("rb") as file:  # So that the first side does not pay for the disk.
