@@ -4,7 +4,7 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from typing import Any, Literal
 
 from msgspec.structs import replace
@@ -12,6 +12,9 @@ from msgspec.structs import replace
 from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.stream import Metadata, Usage
 from loopl_actors.protocol.vision import text_only
+
+# How many events of a sync stream may wait for an async reader.
+READ_AHEAD = 64
 
 
 def attributed(event: Any, model: Model) -> Any:
@@ -36,23 +39,35 @@ async def async_events(model: Model, request: ModelRequest) -> AsyncGenerator[An
 
 
 async def _from_thread(stream: Iterable[Any]) -> AsyncGenerator[Any, None]:
-    events, end, running = iter(stream), object(), threading.Lock()
-    in_context = contextvars.copy_context().run
+    """One thread reads a little ahead, since going to it for each event would cost far more."""
+    loop, events, end = asyncio.get_running_loop(), asyncio.Queue[Any](), object()
+    room, wanted = threading.Semaphore(READ_AHEAD), True
 
-    def on_thread(function: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
-        def call() -> Any:
-            # A generator cannot be closed while it runs.
-            with running:
-                return in_context(function, *args)
+    def read() -> None:
+        try:
+            for event in stream:
+                loop.call_soon_threadsafe(events.put_nowait, event)
+                if not (room.acquire() and wanted):
+                    break
+        finally:
+            if hasattr(stream, "close"):
+                stream.close()
 
-        return asyncio.get_running_loop().run_in_executor(None, call)
+    def ended(done: asyncio.Future[Any]) -> None:
+        if not done.cancelled():
+            done.exception()  # Or asyncio would log an error that came after the reader had left.
+        events.put_nowait(end)
 
+    reading = loop.run_in_executor(None, contextvars.copy_context().run, read)
+    reading.add_done_callback(ended)
     try:
-        while (event := await on_thread(next, events, end)) is not end:
+        while (event := await events.get()) is not end:
+            room.release()
             yield event
+        await reading
     finally:
-        if hasattr(stream, "close"):
-            on_thread(stream.close)
+        wanted = False
+        room.release()
 
 
 class ModelAdapter:

@@ -1,5 +1,6 @@
 """`FallbackModel` uses the first of its models that works."""
 
+import itertools
 import queue
 import threading
 
@@ -23,6 +24,7 @@ from loopl_actors import (
 )
 from loopl_actors.testing import RecordingAgent, ScriptedModel, replay
 from tests.models.test_remote_models import drain, over
+from tests.soak.kit import PATIENCE_S
 from tests.support.mock_api import DROP, STALL, WIRES, OpenAI
 
 DOWN = ModelUnavailableError("gone")
@@ -299,3 +301,19 @@ def test_bad_settings_are_refused_at_once():
             FallbackModel(*models)
     with pytest.raises(ValueError, match="cooldown"):
         FallbackModel(model, model, cooldown=-1)
+
+
+def test_a_stop_closes_an_endless_sync_model_that_is_being_read_ahead(start):
+    closed = threading.Event()
+
+    def endless():
+        try:
+            yield from itertools.repeat("more ")
+        finally:
+            closed.set()
+
+    agent = start(FallbackModel(ScriptedModel(lambda request: endless()), ScriptedModel([])))
+    for event in agent.stream("Go on."):
+        if isinstance(event, events.Text):
+            agent.stop()
+    assert event.result.reason == "cancelled" and closed.wait(PATIENCE_S)
