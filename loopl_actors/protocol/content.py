@@ -13,6 +13,7 @@ from loopl_actors.protocol.image import Image
 
 # Far enough below the recursion limit that any thread can encode, decode and compare such data.
 MAX_DEPTH = 200
+_SQUARE, _NOT_STRUCTURE = bytes.maketrans(b"{}", b"[]"), bytes({*range(256)} - {*b'[]{}"'})
 # Controls other than tab and newline, line separators, direction overrides and lone surrogates.
 _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # The note in a clipped text: how much is missing, and why or what to do about it.
@@ -63,14 +64,15 @@ def clip(text: str, limit: int) -> str:
     return f"{head}\n[{missing} characters left out: too long to show]\n{tail}"
 
 
-def nests_deeper(value: Any, limit: int) -> bool:
-    """Whether JSON data has more than `limit` levels of arrays and objects."""
-    level: list[Any] = [[value]]
-    for _ in range(limit + 1):
-        values = (v for node in level for v in (node.values() if isinstance(node, dict) else node))
-        if not (level := [each for each in values if isinstance(each, dict | list)]):
-            return False
-    return True
+def nests_deeper(data: bytes, limit: int) -> bool:
+    """Whether valid JSON has more than `limit` levels of arrays and objects."""
+    if data.count(b"[") + data.count(b"{") <= limit:
+        return False
+    marks = data.replace(b"\\\\", b"").replace(b'\\"', b"").translate(_SQUARE, _NOT_STRUCTURE)
+    brackets = b"".join(marks.split(b'"')[::2])  # Those outside strings.
+    for _ in range(limit):
+        brackets = brackets.replace(b"[]", b"")
+    return bool(brackets)
 
 
 def parse_arguments(text: str, max_depth: int = MAX_DEPTH) -> dict[str, Any]:
@@ -82,7 +84,7 @@ def parse_arguments(text: str, max_depth: int = MAX_DEPTH) -> dict[str, Any]:
         raise too_deep from None
     except msgspec.DecodeError as error:
         raise ValueError(f"the arguments are not a JSON object ({error})") from None
-    if nests_deeper(arguments, max_depth):
+    if nests_deeper(text.encode(), max_depth):
         raise too_deep
     return arguments
 
@@ -239,8 +241,7 @@ def checked(value: Any, kind: Any, name: str) -> Any:
     """
     try:
         data = msgspec.json.encode(value)
-        brackets = data.count(b"[") + data.count(b"{")
-        if brackets > MAX_DEPTH and nests_deeper(msgspec.json.decode(data), MAX_DEPTH):
+        if nests_deeper(data, MAX_DEPTH):
             raise RecursionError
         return msgspec.json.decode(data, type=kind)
     except RecursionError:

@@ -86,12 +86,13 @@ def _converted(given: Any, options: list[Schema]) -> Any:
     if isinstance(given, str):
         text = given.strip()
         with contextlib.suppress(ValueError, RecursionError):
-            value = msgspec.json.decode(text.lower() if text.isalpha() else text)
+            if not nests_deeper(text.encode(), MAX_DEPTH // 2):
+                value = msgspec.json.decode(text.lower() if text.isalpha() else text)
     readings = [value]
     if isinstance(value, float) and value.is_integer():
         readings.append(int(value))
     if type(value) is int and value in (0, 1):
         readings.append(bool(value))
-    if isinstance(value, str) or nests_deeper(value, MAX_DEPTH // 2):
+    if isinstance(value, str):
         return given
     return next((each for each in readings if each is None or _allowing(each, options)), given)
