@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Sequence
-from typing import assert_never
+from typing import Any, assert_never
 
 from msgspec.json import decode, encode
 from msgspec.structs import replace
@@ -26,16 +26,7 @@ IF_OWNER = " AND (SELECT owner FROM owners WHERE conversation = id FOR SHARE) = 
 
 def apply(db: Connection, batch: records.Batch) -> CommitResult:
     """Within a transaction, make a batch's writes if it follows its conversation's last commit."""
-    name = batch.conversation
-    if batch.revision == 1:
-        db.execute("INSERT INTO conversations (id) VALUES (?) ON CONFLICT DO NOTHING", (name,))
-    # The fence: one statement checks the revision and raises it, so of two writers only one can.
-    sql = """UPDATE conversations SET revision = revision + 1, updated = ?, last_batch = ?
-        WHERE id = ? AND revision = ?"""
-    values: list[object] = [batch.time, batch.id, name, batch.revision - 1]
-    if batch.owner:
-        sql, values = sql + IF_OWNER, [*values, batch.owner]
-    fence = db.execute(sql, values)
+    name, fence = batch.conversation, _fence(db, batch)
     sql = "SELECT last_batch, parent FROM conversations WHERE id = ?"
     last_batch, parent = db.execute(sql, (name,)).fetchone() or (None, None)
     if not fence.rowcount:
@@ -44,11 +35,49 @@ def apply(db: Connection, batch: records.Batch) -> CommitResult:
     for ancestor in lineage(db, parent) if parent else ():
         sql = "UPDATE conversations SET updated = ? WHERE id = ? AND updated < ?"
         db.execute(sql, (batch.time, ancestor, batch.time))
+    _write_all(db, batch)
+    return "applied"
+
+
+def apply_or_abort(db: Connection, batch: records.Batch) -> CommitResult:
+    """As `apply`, but PostgreSQL itself checks the fence, which saves waiting for its answer.
+
+    If the batch does not follow, the transaction fails, and `apply` can then tell why.
+    """
+    checked = """WITH fence AS ({} RETURNING parent, updated)
+        SELECT after_fence(count(*), min(parent), min(updated)) FROM fence"""
+    _fence(db, batch, checked)
+    _write_all(db, batch)
+    return "applied"
+
+
+def _fence(db: Connection, batch: records.Batch, template: str = "{}") -> Any:
+    """One statement checks the revision and raises it, so of two writers only one can.
+
+    It also makes the batch's usual changes to the conversation's row, which is so written once.
+    """
+    name, added, marks = batch.conversation, 0, None
+    for write in batch.writes:
+        added += isinstance(write, records.AddMessage)
+        marks = write if isinstance(write, records.SaveWindowState) else marks
+    if batch.revision == 1:
+        db.execute("INSERT INTO conversations (id) VALUES (?) ON CONFLICT DO NOTHING", (name,))
+    sql = """UPDATE conversations SET revision = revision + 1, updated = ?, last_batch = ?,
+        messages = messages + ?, marks = coalesce(?, marks) WHERE id = ? AND revision = ?"""
+    values = [batch.time, batch.id, added, marks and _json(marks), name, batch.revision - 1]
+    if batch.owner:
+        sql, values = sql + IF_OWNER, [*values, batch.owner]
+    return db.execute(template.format(sql), values)
+
+
+def _write_all(db: Connection, batch: records.Batch) -> None:
+    name = batch.conversation
+    ahead = sum(isinstance(write, records.AddMessage) for write in batch.writes)
     for write in _without_superseded(batch.writes):
-        _write(db, name, write)
+        _write(db, name, write, ahead)
+        ahead -= isinstance(write, records.AddMessage)
     if batch.release:
         db.execute("DELETE FROM owners WHERE conversation = ?", (name,))
-    return "applied"
 
 
 def _without_superseded(writes: Sequence[records.Write]) -> list[records.Write]:
@@ -62,19 +91,20 @@ def _without_superseded(writes: Sequence[records.Write]) -> list[records.Write]:
             needed = write.run_id not in later
             later.add(write.run_id)
         else:
-            needed = not isinstance(write, records.SaveWindowState) or type(write) not in later
+            needed = True
             later.add(type(write))
         if needed:
             kept.append(write)
     return kept[::-1]
 
 
-def _write(db: Connection, name: str, write: records.Write) -> None:
+def _write(db: Connection, name: str, write: records.Write, ahead: int = 0) -> None:
+    """The fence has counted the batch's messages, of which `ahead` are still to be added."""
     match write:
         case records.AddRun(spec):
             sql = """INSERT INTO runs (conversation, run_id, task, first_message, created)
-                SELECT id, ?, ?, messages, updated FROM conversations WHERE id = ?"""
-            db.execute(sql, (spec.run_id, _json(spec), name))
+                SELECT id, ?, ?, messages - ?, updated FROM conversations WHERE id = ?"""
+            db.execute(sql, (spec.run_id, _json(spec), ahead, name))
             _write(db, name, records.SaveProgress(spec.run_id, records.Progress()))
             if spec.parent:
                 sql = "UPDATE conversations SET parent = ? WHERE id = ?"
@@ -90,23 +120,25 @@ def _write(db: Connection, name: str, write: records.Write) -> None:
             # The messages are in their own table, and an output is what the text says.
             output = None if result.output is None else decode(json_in(result.text))
             sql = """UPDATE runs SET result = ?, (last_message, ended) =
-                (SELECT messages, updated FROM conversations WHERE id = conversation)
+                (SELECT messages - ?, updated FROM conversations WHERE id = conversation)
                 WHERE conversation = ? AND run_id = ?"""
-            db.execute(sql, (_json(replace(result, messages=(), output=output)), name, run_id))
+            stored = _json(replace(result, messages=(), output=output))
+            db.execute(sql, (stored, ahead, name, run_id))
             db.execute("DELETE FROM progress WHERE conversation = ? AND run_id = ?", (name, run_id))
         case records.AddMessage(run_id, message):
-            _append(db, name, run_id, message)
+            _append(db, name, run_id, message, ahead)
             db.execute("DELETE FROM calls WHERE conversation = ?", (name,))
         case records.KeepMessages(messages):
             for message in [each for each in messages if not _in_history(db, name, each)]:
-                _append(db, name, None, message)
+                _append(db, name, None, message, ahead)
+                db.execute("UPDATE conversations SET messages = messages + 1 WHERE id = ?", (name,))
         case records.KeepImages():
             images.keep(db, name, write)
         case records.SetWindow(messages):
             sql = """INSERT INTO heads (conversation, head) VALUES (?, ?)
                 ON CONFLICT (conversation) DO UPDATE SET head = excluded.head"""
             db.execute(sql, (name, _json(messages)))
-            db.execute("UPDATE conversations SET tail = messages WHERE id = ?", (name,))
+            db.execute("UPDATE conversations SET tail = messages - ? WHERE id = ?", (ahead, name))
         case records.SaveCall(index, call):
             sql = """INSERT INTO calls (conversation, position, call) VALUES (?, ?, ?)
                 ON CONFLICT (conversation, position) DO UPDATE SET call = excluded.call"""
@@ -136,7 +168,7 @@ def _write(db: Connection, name: str, write: records.Write) -> None:
         case records.StoredSchedule():
             _save_schedule(db, write)
         case records.SaveWindowState():
-            db.execute("UPDATE conversations SET marks = ? WHERE id = ?", (_json(write), name))
+            pass  # The fence has saved it.
         case _:
             assert_never(write)
 
@@ -159,11 +191,10 @@ def _save_schedule(db: Connection, schedule: records.StoredSchedule) -> None:
         )
 
 
-def _append(db: Connection, name: str, run_id: str | None, message: Message) -> None:
+def _append(db: Connection, name: str, run_id: str | None, message: Message, ahead: int) -> None:
     sql = """INSERT INTO messages (conversation, position, run_id, message, digest, time)
-        SELECT id, messages, ?, ?, ?, updated FROM conversations WHERE id = ?"""
-    db.execute(sql, (run_id, _json(message), digest(message), name))
-    db.execute("UPDATE conversations SET messages = messages + 1 WHERE id = ?", (name,))
+        SELECT id, messages - ?, ?, ?, ?, updated FROM conversations WHERE id = ?"""
+    db.execute(sql, (ahead, run_id, _json(message), digest(message), name))
 
 
 def _in_history(db: Connection, name: str, message: Message) -> bool:

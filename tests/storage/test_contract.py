@@ -143,6 +143,16 @@ def test_the_window_changes_and_the_history_only_grows(store):
     assert texts(store.read(q.ReadHistory("c", run_id="r"))) == ["a", "c", "d"]
 
 
+def test_the_writes_of_one_commit_take_effect_in_their_order(store):
+    kept = (Message("user", "kept"),)
+    first = start("a"), say("1", "a"), end("a"), start("b"), say("2", "b")
+    commit(store, "c", *first, r.KeepMessages(kept), r.SetWindow(kept), say("3", "b"), end("b"))
+    commit(store, "c", say("4", "a"))
+    assert texts(store.read(q.ReadHistory("c"))) == ["1", "2", "kept", "3", "4"]
+    assert texts(store.read(q.ReadWindow("c"))) == ["kept", "3", "4"]
+    assert [texts(store.read(q.Load("c", run))[1].messages) for run in "ab"] == [["1"], ["2", "3"]]
+
+
 def test_a_result_comes_back_whole_and_a_steering_prompt_has_its_hosts(store):
     commit(store, "c", start("r"), start("steer"), say("a"))
     assert store.read(q.Load("c", "r", with_snapshot=False)) == (None, None)

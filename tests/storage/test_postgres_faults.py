@@ -110,6 +110,13 @@ def test_the_wait_has_an_end_and_the_store_works_again_afterwards(start, proxy, 
     assert agent("hello", run_id="r").text == "hello" and agent.status().store_error is None
 
 
+def test_a_commit_takes_one_round_trip(writer, proxy):
+    store, sent = writer(proxy.url), []
+    proxy.to_server = lambda chunk: sent.append(chunk) or chunk
+    assert store.commit([batch(name, 1, say("hello")) for name in "ab"]) == ["applied"] * 2
+    assert len(sent) == 1
+
+
 def test_a_connection_that_swallows_a_commit_is_replaced(writer, proxy, monkeypatch):
     store, chunks = writer(proxy.url), itertools.count()
     monkeypatch.setattr(session, "SILENT_SERVER_S", 1)

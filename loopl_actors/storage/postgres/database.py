@@ -37,6 +37,7 @@ SETTINGS = {
     "statement_timeout": f"{STATEMENT_TIMEOUT_S}s",
     "jit": "off",
 }
+FAILURES = psycopg.Error, OSError, ValueError
 # By SQLSTATE, or by its class: https://www.postgresql.org/docs/current/errcodes-appendix.html
 LOST = ("08", "57P", "25P03", "25006")
 LOCKED, ROLLED_BACK = "55P03", "40"
@@ -87,19 +88,21 @@ class Database:
         """Turns a failure of psycopg into a `StoreError` that names the remedy."""
         try:
             yield
-        except psycopg.Error as error:
-            # An error's details can quote a row, and its `pgconn` has the password.
-            code, said = error.sqlstate or "", error.diag.message_primary or str(error)
-            failed = f"the store {self} failed ({' '.join(said.split())})"
-            lost = code.startswith(LOST) if code else isinstance(error, psycopg.OperationalError)
-            if lost:
-                raise UnreachableError(f"{failed}; check the server and the URL") from None
-            if code.startswith(ROLLED_BACK):
-                raise RolledBackError(f"{failed}; try again") from None
-            kind = StoreLockedError if code == LOCKED else StoreError
-            raise kind(f"{failed}; {REMEDIES.get(code, 'see the log of its server')}") from None
-        except (OSError, ValueError) as error:
-            raise StoreError(f"the store {self} failed ({error})") from None
+        except FAILURES as error:
+            raise self.explain(error) from None
+
+    def explain(self, error: Exception) -> StoreError:
+        """Raise it `from None`: details can quote a row, and a `pgconn` has the password."""
+        if not isinstance(error, psycopg.Error):
+            return StoreError(f"the store {self} failed ({error})")
+        code, said = error.sqlstate or "", error.diag.message_primary or str(error)
+        failed = f"the store {self} failed ({' '.join(said.split())})"
+        if code.startswith(LOST) if code else isinstance(error, psycopg.OperationalError):
+            return UnreachableError(f"{failed}; check the server and the URL")
+        if code.startswith(ROLLED_BACK):
+            return RolledBackError(f"{failed}; try again")
+        kind = StoreLockedError if code == LOCKED else StoreError
+        return kind(f"{failed}; {REMEDIES.get(code, 'see the log of its server')}")
 
 
 def set_up(settings: dict[str, str]) -> str:

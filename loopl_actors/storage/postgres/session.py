@@ -20,7 +20,7 @@ from psycopg.pq import ExecStatus, Format
 from psycopg.pq.abc import PGresult
 
 from loopl_actors.storage.interface import Row
-from loopl_actors.storage.postgres.database import STATEMENT_TIMEOUT_S, Database, set_up
+from loopl_actors.storage.postgres.database import FAILURES, STATEMENT_TIMEOUT_S, Database, set_up
 
 POLL_S = 0.2
 # By then a server that works has answered, if only to say that the statement took too long.
@@ -81,7 +81,7 @@ class Session:
     def __init__(
         self, database: Database, on_silence: Callable[[float], None] = lambda seconds: None
     ) -> None:
-        self._errors, self._on_silence = database.errors, on_silence
+        self._database, self._on_silence = database, on_silence
         self._connection = database.open()
         self._libpq, self.loader = self._connection.pgconn, Transformer(self._connection)
         self._prepared: dict[str, bytes] = {}
@@ -91,16 +91,18 @@ class Session:
         self.execute(set_up(SETTINGS))
 
     def execute(self, sql: str, values: Sequence[Any] = (), /) -> Result:
-        with self._errors():
+        try:
             if not (name := self._prepared.get(sql)):
                 name = self._prepared[sql] = b"loopl_%d" % len(self._prepared)
                 self._queue(len(sql))
                 self._libpq.send_prepare(name, translate(sql).encode())
-            dumped = [_dumped(value) for value in values]
-            formats = [int(isinstance(value, bytes)) for value in values]
+            dumped = list(map(_dumped, values))
+            formats = [isinstance(value, bytes) for value in values]
             result = self._queue(sum(map(len, filter(None, dumped))))
             self._libpq.send_query_prepared(name, dumped, formats, Format.BINARY)
-            return result
+        except FAILURES as error:
+            raise self._database.explain(error) from None
+        return result
 
     @contextlib.contextmanager
     def scan(self, sql: str, values: Sequence[Any] = (), /) -> Iterator[Iterator[Row]]:
@@ -113,7 +115,8 @@ class Session:
     def _pages(self, cursor: str) -> Iterator[Row]:
         count = 4
         while True:
-            with self._errors():  # A prepared FETCH would keep the columns of its first cursor.
+            # A prepared FETCH would keep the columns of its first cursor.
+            with self._database.errors():
                 page = self._queue(0)
                 fetch = f"FETCH {count} FROM {cursor}".encode()
                 self._libpq.send_query_params(fetch, None, result_format=Format.BINARY)
@@ -133,7 +136,7 @@ class Session:
     def sync(self) -> None:
         """Send what is queued and wait for its results. Raises for the first that failed."""
         libpq = self._libpq
-        with self._errors():
+        with self._database.errors():
             libpq.pipeline_sync()
             while libpq.flush():
                 self._wait(select.POLLIN | select.POLLOUT)

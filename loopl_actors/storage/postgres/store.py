@@ -48,7 +48,12 @@ class PostgresStore:
         return self._outage.problem
 
     def commit(self, batches: Sequence[Batch]) -> list[CommitResult]:
-        return self.transact(lambda db: [writes.apply(db, batch) for batch in batches])
+        def attempt(db: Session) -> list[CommitResult]:
+            apply = next(first_attempt, writes.apply)
+            return [apply(db, batch) for batch in batches]
+
+        first_attempt = iter([writes.apply_or_abort])
+        return self.transact(attempt)
 
     def read(self, query: Query[Reply]) -> Reply:
         begin = WRITE if isinstance(query, Change) else READ
