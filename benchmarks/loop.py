@@ -36,7 +36,7 @@ POSTGRES_ROWS = {
     "`Agent`, with PostgreSQL": "ours",
     "LangGraph, with its PostgreSQL checkpointer": "langgraph",
 }
-POSTGRES_RUNS = {20: 10, 200: 1}
+POSTGRES_RUNS = {20: 20, 200: 2}
 ROUNDS = 3
 
 
@@ -75,25 +75,32 @@ def cycle_costs(rounds):
 
 
 def postgres_costs(rounds):
-    """The server syncs each commit, as it does by default. Each run has a new database."""
+    """The server syncs each commit, as it does by default.
+
+    A process keeps its connection, as a daemon does. Its first run also pays for the server's cold
+    caches and new files, and is shown apart.
+    """
     if not postgres.binaries():
         return f"{postgres.MISSING}.\n"
     costs = defaultdict(list)
     with postgres.Server(durable=True) as server:
         for (cycles, runs), _ in itertools.product(POSTGRES_RUNS.items(), range(rounds)):
             for label, name in POSTGRES_ROWS.items():
-                urls = [server.new_database() for _ in range(runs)]
+                url = server.new_database()
                 postgres.execute(server.url(), "CHECKPOINT")  # Or one could fall within a run.
-                costs[label, cycles] += launch(name, runs, cycles, {"databases": urls})[0]
+                first, *later = launch(name, 1 + runs, cycles, {"url": url})[0]
+                costs[label, f"Run of {cycles}"] += [seconds / cycles for seconds in later]
+                costs[label, f"First run of {cycles}"].append(first / cycles)
+    columns = [f"{kind} of {n}" for kind in ("Run", "First run") for n in POSTGRES_RUNS]
     ours, theirs = (
-        [1000 * statistics.median(costs[label, n]) / n for n in POSTGRES_RUNS]
+        [1000 * statistics.median(costs[label, column]) for column in columns]
         for label in POSTGRES_ROWS
     )
     shares = [our / their for our, their in zip(ours, theirs, strict=True)]
     labels = [*POSTGRES_ROWS, "**`Agent` over LangGraph**"]
     rows = zip(labels, (ours, theirs, shares), strict=True)
     return table(
-        ["Milliseconds a tool cycle", *(f"Run of {n:,}" for n in POSTGRES_RUNS)],
+        ["Milliseconds a tool cycle", *columns],
         [[label, *(f"{each:.2f}" for each in figures)] for label, figures in rows],
     )
 

@@ -6,13 +6,24 @@ import sys
 import tempfile
 import time
 
+
+def measure(run, **options):
+    started = time.perf_counter()
+    succeeded = run(**options)
+    print(time.perf_counter() - started, time.monotonic(), flush=True)
+    assert succeeded == cycles
+
+
 name, repeats, cycles, options = json.loads(sys.argv[1])
 module, on_disk = importlib.import_module(f"benchmarks.loops.{name}"), options.pop("store", False)
-for url in options.pop("databases", [None] * repeats):
-    with tempfile.TemporaryDirectory() as folder:
-        run = module.prepare(cycles, store=f"{folder}/agent.db" if on_disk else url, **options)
-        started = time.perf_counter()
-        succeeded = run()
-        print(time.perf_counter() - started, time.monotonic(), flush=True)
-        assert succeeded == cycles
-        getattr(run, "close", lambda: None)()
+if url := options.get("url"):
+    run = module.prepare(cycles, store=url)
+    for number in range(repeats):
+        measure(run, conversation=str(number))
+    run.close()
+else:
+    for _ in range(repeats):
+        with tempfile.TemporaryDirectory() as folder:
+            run = module.prepare(cycles, store=f"{folder}/agent.db" if on_disk else None, **options)
+            measure(run)
+            getattr(run, "close", lambda: None)()

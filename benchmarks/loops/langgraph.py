@@ -40,8 +40,8 @@ def prepare(cycles, tools=1, store=None):
     graph.add_edge(START, "model").add_edge("tools", "model")
     agent = graph.add_conditional_edges("model", tools_condition).compile(checkpointer)
 
-    def run():
-        config = {"recursion_limit": 2 * cycles + 10, "configurable": {"thread_id": "main"}}
+    def run(conversation="main"):
+        config = {"recursion_limit": 2 * cycles + 10, "configurable": {"thread_id": conversation}}
         messages = agent.invoke({"messages": [("user", "Go")]}, config)["messages"]
         return sum(message.type == "tool" and message.status == "success" for message in messages)
 

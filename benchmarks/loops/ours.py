@@ -11,7 +11,7 @@ async def last_event(agent):
 
 INTERFACES = {
     "messages": lambda agent: agent.supervisor.ask(Prompt("Go")).result,
-    "call": lambda agent: agent("Go"),
+    "call": lambda agent, **options: agent("Go", **options),
     "stream": lambda agent: list(agent.stream("Go"))[-1].result,
     "asyncio": lambda agent: asyncio.run(last_event(agent)).result,
 }
@@ -24,8 +24,8 @@ def prepare(cycles, tools=1, store=None, interface="call"):
     )
     agent = Agent(model, tools=[tool(echo, name=name) for name in names(tools)], store=store)
 
-    def run():
-        messages = INTERFACES[interface](agent).messages
+    def run(**options):
+        messages = INTERFACES[interface](agent, **options).messages
         return sum(result.status == "success" for m in messages for result in m.tool_results)
 
     run.close = agent.shutdown
