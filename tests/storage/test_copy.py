@@ -12,7 +12,7 @@ from loopl_actors.protocol import queries
 from loopl_actors.storage import copy, open_store, read_store
 from loopl_actors.storage.copy import copy_store
 from loopl_actors.storage.postgres import format
-from tests.cli.harness import loopl
+from tests.cli.harness import exported, loopl
 from tests.storage import full_sample
 from tests.storage.test_contract import commit, say
 from tests.storage.test_format import SAMPLES, sample
@@ -121,8 +121,13 @@ def test_memory_does_not_grow_with_the_store(store, postgres_url, tmp_path):
         tracemalloc.stop()
 
 
-def test_the_command_copies_without_showing_the_password(full, postgres_server, postgres_url):
+def test_the_commands_copy_and_read_without_showing_the_password(
+    full, postgres_server, postgres_url
+):
     first, again = (loopl("copy", full, postgres_url) for _ in range(2))
     assert first.returncode == 0 and "conversations: 6" in first.stdout
     assert again.returncode == 1 and "not empty" in again.stderr
-    assert postgres_server.password not in first.stdout + again.stderr
+    assert exported(postgres_url, "long") == exported(full, "long") != []
+    missing = loopl("history", "nobody", "--store", postgres_url)
+    assert "no conversation 'nobody'" in missing.stderr
+    assert postgres_server.password not in first.stdout + again.stderr + missing.stderr

@@ -154,6 +154,14 @@ def test_a_user_needs_only_a_schema_of_their_own(start, postgres_url):
     assert start(store=url)("hello").text == "hello"
 
 
+def test_a_pooler_that_shares_sessions_is_refused_before_anything_is_written(postgres_url):
+    """Through such a pooler, all connections get one answer when they ask for their process."""
+    execute(postgres_url, "CREATE FUNCTION public.pg_backend_pid() RETURNS int RETURN 1")
+    with pytest.raises(StoreError, match="session mode"):
+        open_store(f"{postgres_url}?options=-csearch_path%3Dpublic,pg_catalog")
+    assert execute(postgres_url, "SELECT to_regnamespace('loopl')") == [(None,)]
+
+
 def test_an_encoding_that_cannot_hold_all_text_is_refused(postgres_server):
     with pytest.raises(StoreError, match=r"LATIN1.*UTF8"):
         open_store(postgres_server.new_database("TEMPLATE template0 ENCODING 'LATIN1'"))

@@ -83,6 +83,20 @@ class Database:
         with self.errors():
             return psycopg.connect(autocommit=True, **self._parameters)
 
+    def refuse_shared_sessions(self) -> None:
+        """Raise if two connections lead to one session. A busy pooler may go unnoticed."""
+        sql = "SELECT pg_backend_pid()"
+        with self.errors(), contextlib.closing(self.open()) as first:
+            # A pooler tells its client a process id of its own making.
+            if (found := first.execute(sql).fetchone()) == (first.info.backend_pid,):
+                return
+            with contextlib.closing(self.open()) as second:
+                if second.execute(sql).fetchone() == found:
+                    raise StoreError(
+                        f"a pooler shares the sessions of {self} among its clients; "
+                        "connect to the server itself, or to a pooler in session mode"
+                    )
+
     @contextlib.contextmanager
     def errors(self) -> Iterator[None]:
         """Turns a failure of psycopg into a `StoreError` that names the remedy."""

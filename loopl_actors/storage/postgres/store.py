@@ -40,6 +40,7 @@ class PostgresStore:
         self.database = database
         self.location: str | None = database.name
         self._outage, self._closed = Outage(database.name), False
+        database.refuse_shared_sessions()
         format.migrate(database)
         self._idle = [_connect(database, self._outage)]
 
