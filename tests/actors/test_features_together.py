@@ -5,12 +5,11 @@ import json
 import pytest
 
 from loopl_actors import (
+    Agent,
     AgentConfig,
     BusyError,
-    Deferred,
     Prompt,
     SummarizingConversationManager,
-    ToolContext,
     ToolUse,
     events,
     sub_agent,
@@ -18,17 +17,11 @@ from loopl_actors import (
 )
 from loopl_actors.cycle import parking
 from loopl_actors.testing import ScriptedModel, VirtualClock
-from tests.soak.kit import Inbox, until_parked
+from tests.soak.kit import Inbox, until, until_parked
+from tests.support.hosts import BUILDER, build
 from tests.support.pictures import picture
 
 PICTURE = picture()
-
-
-@tool
-def build(ctx: ToolContext) -> Deferred:
-    """Start a build."""
-    ctx.state["builds"] = ctx.state.get("builds", 0) + 1
-    return Deferred(timeout=1000)
 
 
 def delegated(name, task):
@@ -45,8 +38,7 @@ def other() -> None:
 def test_a_ticks_sub_agent_defers_a_call_over_a_restart(start, store, inbox, woken_by, delivered):
     def daemon(now):
         (clock := VirtualClock()).set_time(now)
-        helper = sub_agent("helper", "Help.", tools=[build])
-        agent = start(tools=[helper], store=store, clock=clock)
+        agent = start(tools=[BUILDER], store=store, clock=clock)
         agent.subscribe(inbox)
         agent.schedule('call helper {"task": "call build"}', every=100, context="ops")
         return agent, clock
@@ -147,3 +139,29 @@ def test_a_summary_takes_the_place_of_images_though_it_has_more_text(start):
         agent("See.", images=[photo])
     assert max(shown) == 3 and summary.strip() in agent.messages()[0].text
     assert sum(len(message.images) for message in agent.history()) == 8
+
+
+@pytest.mark.parametrize("delivered", ["at once", "after the takeover"])
+@pytest.mark.parametrize("ending", ["is killed", "shuts down"])
+def test_a_ticks_sub_agent_defers_a_call_over_a_failover(
+    postgres_url, start, host, inbox, ending, delivered
+):
+    """Further ticks come all the while, and are skipped."""
+    first = host("ticking_replica", postgres_url)
+    call = first.stdout.readline().strip()
+    second = start(tools=[BUILDER], store=postgres_url)
+    with Agent.connect(postgres_url) as client:
+        client.subscribe(inbox, "default")
+        second.resume(wait=False)
+        first.kill() if ending == "is killed" else first.terminate()
+        if delivered == "after the takeover":
+            assert inbox.take(events.ResultNeeded).tool_use_id == call
+        # One that the first replica stored just before it died is answered with "expired".
+        status = second.deliver(call, ["green", PICTURE])
+        assert status == "applied" or (status, delivered) == ("expired", "at once")
+        tick, child = until(lambda: (runs := client.runs()[:2])[0].result and runs)
+        assert tick.result.text == "green" and child.parent.run_id == tick.run_id
+        assert client.state(child.conversation) == {"builds": 1}
+        (image,) = client.history(child.conversation)[2].images
+        assert client.image(image).data == PICTURE.data
+        until(lambda: [each for each in client.pending() if each.tool_use_id != call])

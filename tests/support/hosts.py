@@ -6,7 +6,19 @@ import sys
 import threading
 from pathlib import Path
 
-from loopl_actors import Agent, LocalModel, Prompt, Shutdown, Stop, events, hook, sub_agent, tool
+from loopl_actors import (
+    Agent,
+    Deferred,
+    LocalModel,
+    Prompt,
+    Shutdown,
+    Stop,
+    ToolContext,
+    events,
+    hook,
+    sub_agent,
+    tool,
+)
 from loopl_actors.hooks import BeforeInvocationEvent
 from loopl_actors.testing import ScriptedModel
 from tests.soak.daemon import die_at_commit
@@ -55,6 +67,26 @@ def run(store, text):
     """Run one prompt, and keep the store."""
     say(office(store)(text))
     signal.pause()
+
+
+@tool
+def build(ctx: ToolContext) -> Deferred:
+    """Start a build."""
+    ctx.state["builds"] = ctx.state.get("builds", 0) + 1
+    return Deferred(timeout=1000)
+
+
+BUILDER = sub_agent("helper", "Help.", tools=[build])
+
+
+def ticking_replica(store):
+    """Print the id of the call that the first tick's sub-agent defers."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    with Agent(ScriptedModel(obey), tools=[BUILDER], store=store) as agent:
+        agent.subscribe(inbox := Inbox(), "default")
+        agent.schedule('call helper {"task": "call build"}', every=0.2)
+        say(inbox.take(events.ResultNeeded).tool_use_id)
+        threading.Event().wait()
 
 
 def die_after_one_commit(store, text):
