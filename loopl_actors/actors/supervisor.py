@@ -192,6 +192,8 @@ class Supervisor(Actor):
                     refuse(message, error)
             case Letter() | Lost() | Daemons() if self._remoting:
                 self._remoting.take(message)
+                if self._failover and isinstance(message, Daemons):
+                    self._failover.on_replicas_changed()
             case ChildDied():
                 try:
                     self._children.restart(message)

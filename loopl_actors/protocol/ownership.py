@@ -65,9 +65,13 @@ class Poll(Change[Membership], frozen=True):
 
 
 class FindAbandoned(Query[tuple[str, ...]], frozen=True):
-    """Up to `limit` conversations of these `dead` owners, by name, from the one `after` this."""
+    """Up to `limit` conversations of these `dead` owners, by name, from the one `after` this.
+
+    They are either those that are `parked`, or those that are not.
+    """
 
     dead: frozenset[str]
+    parked: bool
     after: str
     limit: int
 

@@ -281,6 +281,35 @@ def test_a_restart_of_the_database_takes_no_run_from_a_live_replica(a, b, postgr
     assert (sender.result().text, queued.result().text) == ("released", "a")
 
 
+def test_a_run_that_outwaits_the_database_goes_on_once_it_is_back(
+    a, b, postgres_server, hang, inbox, monkeypatch
+):
+    monkeypatch.setattr("loopl_actors.storage.postgres.outage.WAIT_S", 0)
+    sender = send(a, "call stuck")
+    hang.reached()
+    b.subscribe(inbox)
+    b.resume()
+    postgres_server.stop()
+    hang.release()
+    assert sender.result().reason == "store_error" and a.status().store_error
+    postgres_server.start()
+    assert UNCERTAIN in inbox.result().text
+
+
+def test_runs_that_were_at_work_are_taken_over_before_those_that_wait(a, b, hang, inbox):
+    waiting = [send(a, "call build", conversation=f"a{number}") for number in range(250)]
+    for sender in waiting:
+        sender.take(events.ResultNeeded)
+    until_parked(a)
+    send(a, "call stuck", conversation="z")
+    hang.reached()
+    b.subscribe(inbox)
+    b.resume()
+    a.shutdown()
+    until(lambda: len(inbox.all(events.ResultNeeded)) == 250 and inbox.all(events.Finished))
+    assert [event.conversation for event in inbox.seen].index("z") < 250
+
+
 def test_a_run_that_found_no_model_is_not_taken_over(replica, b, owners):
     b.resume()
     a = replica("a", Caching(lambda request: ModelUnavailableError("it is missing")))

@@ -37,7 +37,9 @@ class Failover:
         self._router, self._scheduler = router, scheduler
         self._scope: contextvars.Context | None = None
         self._known = Membership()
-        self._taking_over = self._must_check = False
+        # Whether parked runs, the others, or both are being taken over.
+        self._taking: set[bool] = set()
+        self._must_check = False
         self._dormant = 0
         self._awaiting_count: list[Callable[[], None]] = []
         self._counting = False
@@ -47,6 +49,10 @@ class Failover:
         """From now on or, with None, no longer. The others are told at once."""
         self._scope = scope
         self._children.query(StoreActor, self._poll_query(), self._note)
+
+    def on_replicas_changed(self) -> None:
+        """One that has shut down has handed over its runs."""
+        self._take_from(frozenset({NOBODY}))
 
     def _ticks_elsewhere(self, schedule: StoredSchedule) -> bool:
         return schedule.armed_by in self._known.live or any(self._known.live.values())
@@ -79,25 +85,30 @@ class Failover:
                     self._replica.release(name, hand_over)
             if self._scope is not None:
                 self._scheduler.expect(found.next_tick)
-                # An owner whose connection was only cut is back by the next poll.
-                if (dead := found.dead & (before.dead | {NOBODY})) and not self._taking_over:
-                    self._take_page(dead, "")
+            # An owner whose connection was only cut is back by the next poll.
+            self._take_from(found.dead & (before.dead | {NOBODY}))
 
     def _after(self, delay: float, action: Callable[[], None]) -> None:
         job = self._children.new_job(None, lambda _: action())
         self._replica.clock.call_later(delay, lambda: job.finish(None))
 
-    def _take_page(self, dead: frozenset[str], after: str) -> None:
-        def found(names: tuple[str, ...] | JobFailed) -> None:
-            scope, self._taking_over = self._scope, False
-            if not (isinstance(names, JobFailed) or scope is None or self._children.closing):
-                self._taking_over = bool(names)
-                replies = Replies(len(names), lambda _: self._take_page(dead, names[-1]))
-                for name in names:
-                    self._router.route(name, TakeOver(scope, replies))
+    def _take_from(self, dead: frozenset[str]) -> None:
+        """Parked runs can be very many, so those that were at work must not wait behind them."""
+        for parked in {False, True} - self._taking if dead and self._scope is not None else ():
+            self._take_page(ownership.FindAbandoned(dead, parked, "", PAGE))
 
-        self._taking_over = True
-        self._children.query(StoreActor, ownership.FindAbandoned(dead, after, PAGE), found)
+    def _take_page(self, page: ownership.FindAbandoned) -> None:
+        def found(names: tuple[str, ...] | JobFailed) -> None:
+            scope = None if self._children.closing else self._scope
+            if isinstance(names, JobFailed) or not names or scope is None:
+                self._taking.remove(page.parked)
+                return
+            replies = Replies(len(names), lambda _: self._take_page(replace(page, after=names[-1])))
+            for name in names:
+                self._router.route(name, TakeOver(scope, replies))
+
+        self._taking.add(page.parked)
+        self._children.query(StoreActor, page, found)
 
     def _check_owners(self) -> None:
         """A conversation learns of its loss at its next commit, but none may come."""

@@ -7,10 +7,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from loopl_actors.actors.messages import ChangeSchedule
 from loopl_actors.actors.remoting.encoding import crosses
 from loopl_actors.cycle.inputs import ScheduleChange
-from loopl_actors.protocol.commands import Command, Recipient
+from loopl_actors.protocol.answers import Refused
+from loopl_actors.protocol.commands import Command, Recipient, Stop
+from loopl_actors.protocol.errors import ConflictError
 from loopl_actors.protocol.records import StoredSchedule
+from loopl_actors.runtime.subscribers import answer
 
 
 @crosses
@@ -19,6 +23,19 @@ class Forwarded(Command, frozen=True):
 
     conversation: str
     command: Any
+
+    def in_local_form(self) -> Any:
+        """The command as the owner's runner takes it."""
+        match command := self.command:
+            case AnsweredStop(run_id):
+                return Stop(self.conversation, run_id)
+            case PlannedChange():
+                return ChangeSchedule(command.new.schedule_id, command.plan, command)
+        return command
+
+
+def not_ours() -> ConflictError:
+    return ConflictError("another replica has the conversation")
 
 
 @crosses
@@ -52,6 +69,12 @@ class PlannedChange(Command, frozen=True):
     def plan(self, stored: StoredSchedule | None) -> ScheduleChange | None:
         new = replace(self.new, due=math.inf) if self.ends else self.new
         return ScheduleChange(stored, new, self.run_id, self.is_new) if stored == self.old else None
+
+    def tell(self, outcome: object) -> None:
+        """Answer with the outcome of the `ChangeSchedule` that this became."""
+        if isinstance(outcome, ScheduleChange):
+            outcome = ChangeMade(outcome.skipped)
+        answer(self, outcome or Refused(self, not_ours()))
 
 
 @crosses

@@ -31,6 +31,7 @@ from loopl_actors.actors.replicas.messages import (
     Forwarded,
     PlannedChange,
     TakeOver,
+    not_ours,
 )
 from loopl_actors.actors.replicas.replica import Replica
 from loopl_actors.actors.store import StoreActor
@@ -72,7 +73,7 @@ class ReplicaRunner(ConversationRunner):
     def enqueue(self, command: Pending, found_by: Lookup | None = None) -> None:
         # Two replicas must never wait for each other.
         if isinstance(command, Forwarded) and (self._forwarding or self._children.closing):
-            self._reject(command, _not_ours())
+            self._reject(command, not_ours())
         else:
             super().enqueue(command, found_by)
 
@@ -100,7 +101,7 @@ class ReplicaRunner(ConversationRunner):
             except _OwnedElsewhereError as elsewhere:
                 (owner,) = elsewhere.args
             if isinstance(command, Forwarded) or _is_for_sub_agent(command):
-                raise RequestFailedError(_not_ours())
+                raise RequestFailedError(not_ours())
             if (yield from self._forward(command, owner)):
                 return
             if time.monotonic() > first_tried + PATIENCE_S:
@@ -110,7 +111,7 @@ class ReplicaRunner(ConversationRunner):
                 yield from self._pause()
 
     def _carry_out_here(self, pending: Pending) -> Iterator[None]:
-        command = _in_local_form(pending) if isinstance(pending, Forwarded) else pending
+        command = pending.in_local_form() if isinstance(pending, Forwarded) else pending
         match command:
             case TakeOver():
                 yield from self._take_over(command)
@@ -118,7 +119,7 @@ class ReplicaRunner(ConversationRunner):
                 if self.state and (yield from self._is_lost()):
                     while self._commits.under_way:
                         yield
-                    self._fail(_not_ours())
+                    self._fail(not_ours())
             case SuspendChild() if not self.state:
                 pass
             case Leave():
@@ -143,10 +144,10 @@ class ReplicaRunner(ConversationRunner):
             self._unstored.append((self._commits.next_revision, command))
 
     def _take_over(self, command: TakeOver) -> Iterator[None]:
-        """A sub-agent's run is left for its parent to pick up."""
+        """A run that we have just suspended stays so, and a sub-agent's is left for its parent."""
         yield from self._load()
         assert self.state is not None
-        queue = self.state.queue if self.state.dormant else ()
+        queue = self.state.queue if self._hand_over else ()
         for run_id in [each.spec.run_id for each in queue if not each.spec.parent]:
             log.info("run_taken_over", conversation=self.name, run_id=run_id)
             self._start_or_attach(wake(events.RunRef(self.name, run_id), None, command.scope))
@@ -174,7 +175,7 @@ class ReplicaRunner(ConversationRunner):
     def _reject(self, command: Pending, error: BaseException) -> None:
         self._hand_over |= _is_outage(error)
         if isinstance(command, Forwarded) and self._children.closing:
-            error = _not_ours()
+            error = not_ours()
         if isinstance(error, ConflictError):  # Subscribers hear of it from the owner.
             deliver(recipient_of(command), refusal(command, error))
         else:
@@ -200,7 +201,7 @@ class ReplicaRunner(ConversationRunner):
         self._claimed = True
         if self.parked:
             if (yield from self._is_lost()):
-                raise _not_ours()
+                raise not_ours()
             return
         first, address = self.pending[0], self._replica.address
         caller = first.spec.parent if isinstance(first, StartOrAttach) else None
@@ -255,7 +256,7 @@ class ReplicaRunner(ConversationRunner):
                     return True
                 sent = PlannedChange.of(change)
         for each in [each for each in self.pending if isinstance(each, Forwarded)]:
-            self._reject(each, _not_ours())
+            self._reject(each, not_ours())
         kept = [each for each in self.pending if not isinstance(each, Forwarded)]
         self.pending = deque(kept)
         forwarding = self._forwarding = self._replica.forwarder.send(owner, self.name, sent)
@@ -324,27 +325,6 @@ class ReplicaRunner(ConversationRunner):
         super().close(ending, cause, error)
 
 
-class _Planner:
-    """Turns the outcome of a `PlannedChange` into its answer."""
-
-    def __init__(self, command: PlannedChange) -> None:
-        self._command = command
-
-    def tell(self, outcome: object) -> None:
-        if isinstance(outcome, ScheduleChange):
-            outcome = ChangeMade(outcome.skipped)
-        answer(self._command, outcome or answers.Refused(self._command, _not_ours()))
-
-
-def _in_local_form(forwarded: Forwarded) -> Pending:
-    command: Pending = forwarded.command
-    if isinstance(command, AnsweredStop):
-        return Stop(forwarded.conversation, command.run_id)
-    if isinstance(command, PlannedChange):
-        return ChangeSchedule(command.new.schedule_id, command.plan, _Planner(command))
-    return command
-
-
 def _is_for_sub_agent(command: Pending) -> bool:
     """Whether a parent has sent it, which has then lost its family."""
     if isinstance(command, StartOrAttach):
@@ -355,7 +335,3 @@ def _is_for_sub_agent(command: Pending) -> bool:
 def _is_outage(error: BaseException) -> bool:
     """Runs that fail for want of the database go on by themselves once it is back."""
     return isinstance(error, UnreachableError | StoreLockedError)
-
-
-def _not_ours() -> ConflictError:
-    return ConflictError("another replica has the conversation")

@@ -88,9 +88,10 @@ def poll(query: ownership.Poll, db: Connection) -> Membership:
 
 @answer.register
 def abandoned(query: ownership.FindAbandoned, db: Connection) -> tuple[str, ...]:
-    sql = f"""SELECT conversation FROM owners WHERE owner = ANY ({TEXTS}) AND conversation > ?
+    sql = f"""SELECT conversation FROM owners o WHERE owner = ANY ({TEXTS}) AND conversation > ?
+        AND EXISTS (SELECT FROM parked WHERE conversation = o.conversation) = ?::boolean
         ORDER BY conversation LIMIT ?"""
-    rows = db.execute(sql, (_array(query.dead), query.after, query.limit))
+    rows = db.execute(sql, (_array(query.dead), query.after, query.parked, query.limit))
     return tuple(name for (name,) in rows)
 
 
