@@ -5,6 +5,7 @@ import threading
 import time
 from dataclasses import dataclass
 
+import psycopg
 import pytest
 
 from loopl_actors import (
@@ -260,6 +261,19 @@ def test_an_owner_that_does_not_know_of_its_loss_cannot_commit(a, b, postgres_ur
     assert UNCERTAIN in first.result().text
     assert [inbox.result().text for inbox in later] == ["b", "Last."]
     assert all(len(inbox.all(events.Accepted)) == 1 for inbox in [first, *later])
+
+
+def test_both_senders_of_a_prompt_whose_commit_is_lost_get_its_answer(a, b, postgres_url, hang):
+    send(a, "call stuck")
+    hang.reached()
+    with psycopg.connect(postgres_url) as claim:  # It holds up the commit, which then loses.
+        claim.execute("UPDATE loopl.owners SET owner = ''")
+        senders = [send(b, "Twice.", run_id="same")]
+        until(lambda: execute(postgres_url, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+        senders.append(send(a, "Twice.", run_id="same"))
+        a.status()
+    assert [sender.result().text for sender in senders] == ["Twice."] * 2
+    assert len(a.runs()) == 2
 
 
 def test_a_stop_is_not_lost_with_its_conversation(a, b, postgres_url, hang):

@@ -116,20 +116,17 @@ class ReplicaRunner(ConversationRunner):
             case TakeOver():
                 yield from self._take_over(command)
             case CheckOwner():
-                if self.state and (yield from self._is_lost()):
-                    while self._commits.under_way:
-                        yield
-                    self._fail(not_ours())
+                yield from self._check_owner()
             case SuspendChild() if not self.state:
                 pass
             case Leave():
                 self._replica.forwarder.leave(command)
                 yield from super()._carry_out(command)
             case StartOrAttach(spec=spec):
-                known = spec.run_id in self._runs.by_id
+                if command.refusal and spec.run_id not in self._runs.by_id:
+                    yield from self._check_owner()  # A new owner may have this run.
                 yield from super()._carry_out(command)
-                run = self._runs.by_id.get(spec.run_id)
-                if run and not (known or run.accepted or spec.parent):
+                if self._is_unaccepted(spec.run_id):
                     self._keep_until_stored(pending)
             case _:
                 yield from super()._carry_out(command)
@@ -142,6 +139,10 @@ class ReplicaRunner(ConversationRunner):
     def _keep_until_stored(self, command: Pending) -> None:
         if self._commits.under_way:
             self._unstored.append((self._commits.next_revision, command))
+
+    def _is_unaccepted(self, run_id: str) -> bool:
+        run = self._runs.by_id.get(run_id)
+        return bool(run and not (run.accepted or run.spec.parent))
 
     def _take_over(self, command: TakeOver) -> Iterator[None]:
         """A run that we have just suspended stays so, and a sub-agent's is left for its parent."""
@@ -212,6 +213,12 @@ class ReplicaRunner(ConversationRunner):
         if (owner := (yield from self._ask(StoreActor, claim))) != address:
             self._claimed = False
             raise _OwnedElsewhereError(owner)
+
+    def _check_owner(self) -> Iterator[None]:
+        if self.state and (yield from self._is_lost()):
+            while self._commits.under_way:
+                yield
+            self._fail(not_ours())
 
     def _is_lost(self) -> Waiting[bool]:
         lost = ownership.FindLost((self.name,), self._replica.address)
@@ -296,23 +303,27 @@ class ReplicaRunner(ConversationRunner):
         log.warning("conversation_lost", conversation=self.name)
         if self.parked:
             self._unpark(self.parked)
-        self._again = [*(self._again or ()), *unstored, *self._take_listeners()]
+        again = [each for each in unstored if self._must_repeat(innermost(each))]
+        self._again = [*(self._again or ()), *again, *self._take_listeners()]
         self._commits.held.clear()
         self._jobs.suspend_sub_agents(error)
         self._suspend(results.TAKEN_OVER, error)
 
+    def _must_repeat(self, command: Pending) -> bool:
+        return not isinstance(command, StartOrAttach) or self._is_unaccepted(command.spec.run_id)
+
     def _take_listeners(self) -> Iterator[StartOrAttach]:
         """The commands with which they follow their runs. A parent is told of the loss instead."""
-        for run in [run for run in self._runs.by_id.values() if not run.spec.parent]:
-            listeners, run.listeners = run.listeners, []
-            if not run.accepted:  # Its prompt is sent again, and subscribers have not heard of it.
-                del self._runs.by_id[run.spec.run_id]
-                listeners = listeners[bool(listeners) and listeners[0] is run.starter :]
-            scope = self._runs.scope if run.scope is None else run.scope
-            for listener in listeners or ((None,) if run.accepted else ()):
-                again = wake(events.RunRef(self.name, run.spec.run_id), listener, scope)
-                again.output, again.accepted = run.output, run.accepted
-                yield again
+        for run_id, run in list(self._runs.by_id.items()):
+            if self._is_unaccepted(run_id):
+                del self._runs.by_id[run_id]  # Nobody has heard of it, and it is sent again.
+            elif not run.spec.parent:
+                listeners, run.listeners = run.listeners, []
+                scope = self._runs.scope if run.scope is None else run.scope
+                for listener in listeners or (None,):
+                    again = wake(events.RunRef(self.name, run_id), listener, scope)
+                    again.output, again.accepted = run.output, True
+                    yield again
 
     def close(self, ending: AgentResult, cause: BaseException | None, error: BaseException) -> None:
         """A prompt in line may be in the store, so its end is the `ending`, which is not final."""
