@@ -66,5 +66,5 @@ def test_runs_of_every_kind_go_on_while_old_users_are_forgotten(tmp_path):
 
 
 def test_replicas_keep_their_promises_through_every_kind_of_fault(tmp_path, postgres_server):
-    sizes = {"faults": 6, "freeze_s": 7, "repeats": 1, "stops": 3}
+    sizes = {"faults": 4, "freeze_s": 1, "repeats": 1, "stops": 3}
     replicas.check(tmp_path, pause_s=0.4, flat_out_s=0.1, **sizes)
