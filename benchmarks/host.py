@@ -19,6 +19,7 @@ from benchmarks.plan import Outcome, Plan, Reply, Side
 from benchmarks.task_format import CONVERSATION, Call, Offer, Step
 
 BACKGROUND_LEAD_S = 3
+SETTLE_S = 4  # After a warm-up, so that neither side has any loading left to do.
 
 
 def kit(plan: Plan) -> list[Offer]:
@@ -56,6 +57,7 @@ async def drive(plan: Plan, opening: AbstractAsyncContextManager[Side], calls: d
     async with opening as side, asyncio.TaskGroup() as group:
         for step in plan.warm_up:
             await ask(step)
+        await side.idle(SETTLE_S if plan.warm_up else 0)
         before = side.totals() if plan.warm_up else (0, 0)
         behind = [group.create_task(ask(step, background=True)) for step in plan.background]
         await asyncio.sleep(BACKGROUND_LEAD_S if behind else 0)

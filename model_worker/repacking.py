@@ -12,13 +12,14 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 from llama_cpp._ggml import libggml
 
 _Q4_K = 12  # ggml_type. It alone has both a repacked and a tiled kernel on x86.
 _INTERLEAVED_ROWS = 8
 _WIDEST_REPACKED = 16
+_MOST_PLAIN_BATCHES = 100  # By then, narrow batches have lost about as long as repacking takes.
 _OBJECT_HEADER = 32  # The bytes that ggml puts before each tensor.
 
 
@@ -51,6 +52,13 @@ def ggml(name: str, result: Any, *parameters: Any) -> Any:
 
 _op_name = ggml("op_name", c_char_p, c_int)
 _size = ggml("nbytes", c_size_t, POINTER(Tensor))
+_fill = ggml("backend_tensor_set", None, POINTER(Tensor), c_void_p, c_size_t, c_size_t)
+
+
+class _Layouts(NamedTuple):
+    tensor: Tensor  # The model's own.
+    plain: Tensor
+    repacked: Tensor
 
 
 def knows_tensors() -> bool:
@@ -87,34 +95,57 @@ def find_matrices(visit_graph: Callable[[Callable[[int], None]], None]) -> list[
 class Repacker:
     """Makes the twins of `matrices`. With none, or no memory for them, it does nothing.
 
-    It owns the twins' memory, so it must be kept for as long as the model is run.
+    That takes seconds, which a first short answer would not win back. So the twins are made in idle
+    time, or else once enough narrow batches have gone without them. It owns the twins' memory, so
+    it must be kept for as long as the model is run.
     """
 
     def __init__(self, matrices: list[Tensor], threads: int) -> None:
-        self._layouts: list[tuple[Tensor, Tensor, Tensor]] = []  # The model's, plain, repacked.
+        self.pending: list[_Layouts] = []
+        self._made: list[_Layouts] = []
+        self._threads, self._narrow_batches = threads, 0
         self._repacked = False
         allocate = ggml("backend_buft_alloc_buffer", c_void_p, c_void_p, c_size_t)
         if not (matrices and (buffer := allocate(_buffer_type(), sum(map(_size, matrices))))):
             return
         weakref.finalize(self, ggml("backend_buffer_free", None, c_void_p), buffer)
         place = ggml("backend_tensor_alloc", c_int, c_void_p, POINTER(Tensor), c_void_p)
-        fill = ggml("backend_tensor_set", None, POINTER(Tensor), c_void_p, c_size_t, c_size_t)
         address = ggml("backend_buffer_get_base", c_void_p, c_void_p)(buffer)
-        with ThreadPoolExecutor(threads) as pool:
-            for tensor in matrices:
-                plain, twin = Tensor.from_buffer_copy(tensor), Tensor.from_buffer_copy(tensor)
-                twin.buffer = twin.data = None
-                place(buffer, twin, address)
-                pool.submit(fill, twin, plain.data, 0, _size(plain))
-                address += _size(plain)
-                self._layouts.append((tensor, plain, twin))
+        for tensor in matrices:
+            plain, twin = Tensor.from_buffer_copy(tensor), Tensor.from_buffer_copy(tensor)
+            twin.buffer = twin.data = None
+            place(buffer, twin, address)
+            address += _size(plain)
+            self.pending.append(_Layouts(tensor, plain, twin))
+
+    def repack_some(self) -> None:
+        """Take so few matrices that a request which arrives meanwhile hardly waits."""
+        self._repack(2 * self._threads)
+
+    def repack_all(self) -> None:
+        self._repack(len(self.pending))
 
     def before_batch(self, width: int) -> None:
-        if (repacked := width <= _WIDEST_REPACKED) != self._repacked:
-            self._repacked = repacked
-            for tensor, plain, twin in self._layouts:
-                chosen = twin if repacked else plain
-                tensor.buffer, tensor.data, tensor.extra = chosen.buffer, chosen.data, chosen.extra
+        narrow = width <= _WIDEST_REPACKED
+        self._narrow_batches += narrow
+        if self.pending and self._narrow_batches > _MOST_PLAIN_BATCHES:
+            self.repack_all()
+        if narrow != self._repacked:
+            self._use(repacked=narrow)
+
+    def _repack(self, count: int) -> None:
+        due, self.pending = self.pending[:count], self.pending[count:]
+        with ThreadPoolExecutor(self._threads) as pool:
+            for _, plain, twin in due:
+                pool.submit(_fill, twin, plain.data, 0, _size(plain))
+        self._made += due
+        self._use(self._repacked)
+
+    def _use(self, repacked: bool) -> None:
+        self._repacked = repacked
+        for tensor, plain, twin in self._made:
+            chosen = twin if repacked else plain
+            tensor.buffer, tensor.data, tensor.extra = chosen.buffer, chosen.data, chosen.extra
 
 
 def _buffer_type() -> int:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 # A quick tool's result comes within this time, so other work waits that long before it starts.
 _QUICK_TOOL_S = 0.05
+_REPACK_AFTER_S = 0.005
 _REST_AFTER_S = 10.0
 
 
@@ -58,12 +59,14 @@ def _resolve(source: str | None, connection: Connection) -> Path:
 
 
 def _work(engine: Engine, connection: Connection) -> None:
-    """Commands come first, then requests, then idle prefill, then saving."""
+    """Commands come first, then requests, then idle prefill, then repacking, then saving."""
     while True:
         if engine.busy:
             wait_s, task = _QUICK_TOOL_S * engine.expecting, engine.step
         elif engine.idle_prefill.pending:
             wait_s, task = _QUICK_TOOL_S, engine.start_idle_prefill
+        elif engine.repacker.pending:
+            wait_s, task = _REPACK_AFTER_S, engine.repacker.repack_some
         else:
             wait_s, task = _REST_AFTER_S, engine.rest
         match connection.receive(wait_s):

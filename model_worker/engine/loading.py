@@ -65,6 +65,8 @@ def load(
         plain = suits_plain(path, vocabulary.metadata, settings)
         weights = llama.Weights(path, settings.gpu_layers, progress, plain=plain)
         repacker = Repacker(find_matrices(weights.visit_graph) if plain else [], threads)
+        if seeded:  # Rounding must not depend on how long the worker has been idle.
+            repacker.repack_all()
         vision = None
         try:
             vision = _vision(path, weights, settings, threads, alive)

@@ -168,6 +168,8 @@ def check(folder, samples=300):
     chance, model = random.Random(4), LocalModel(TINY, context_length=2048, max_tokens=4)
     with Agent(model) as agent:
         agent.supervisor.ask(Prompt("Hello."))
+        # Or the worker would read ahead for that conversation once it is free, which is a step too.
+        agent.forget("default")
         stops = [stop_prefill(agent, model, chance, n) for n in range(max(samples // 3, 1))]
         assert agent.supervisor.ask(Prompt("Hello.", "after")).result.text
     times["prefill in the real worker"], slices = zip(*stops, strict=True)

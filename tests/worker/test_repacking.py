@@ -38,6 +38,13 @@ def test_each_batch_gets_the_arithmetic_of_a_model_that_was_loaded_for_it(tiny_g
     as_plain, as_repacked = logits(plain), logits(llama.Weights(tiny_gguf, 0))
     assert not np.array_equal(as_plain[:2], as_repacked[:2])
     repacker = Repacker(find_matrices(plain.visit_graph), threads=2)
+    assert np.array_equal(logits(plain, repacker.before_batch), as_plain)
+    repacker.repack_some()
+    partly = logits(plain, repacker.before_batch)
+    assert not np.array_equal(partly[0], as_plain[0]) and repacker.pending
+    assert np.corrcoef(partly[0], as_plain[0])[0, 1] > 0.99
+    for _ in range(100):  # A worker that is never idle repacks too.
+        repacker.before_batch(1)
     assert np.array_equal(logits(plain, lambda width: repacker.before_batch(1)), as_repacked)
     assert np.array_equal(logits(plain, lambda width: repacker.before_batch(17)), as_plain)
     mixed = logits(plain, repacker.before_batch)
