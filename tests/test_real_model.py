@@ -34,7 +34,7 @@ def fixed_time(monkeypatch):
 
 @pytest.fixture(scope="module")
 def smol(smol_gguf):
-    with LocalModel(smol_gguf, context_length=2048, temperature=0) as model:
+    with LocalModel(smol_gguf, context_length=2048, temperature=0, seed=0) as model:
         yield model
 
 

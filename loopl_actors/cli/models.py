@@ -28,7 +28,7 @@ REMOTE: dict[str, tuple[Callable[..., Model], str]] = {
     "ollama": (OllamaModel, "OLLAMA_HOST"),
 }
 _SETTINGS = ("context_length", "max_tokens", "temperature")
-_LOCAL_SETTINGS = ("threads", "gpu_layers", "reasoning")
+_LOCAL_SETTINGS = ("threads", "gpu_layers", "reasoning", "seed")
 
 
 def choose_model(options: Options) -> Model:

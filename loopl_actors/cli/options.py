@@ -70,6 +70,10 @@ class Options:
     temperature: Annotated[
         float | None, Option(min=0, metavar="NUMBER", help="0 always takes the likeliest token.")
     ] = None
+    seed: Annotated[
+        int | None,
+        Option(min=0, metavar="NUMBER", help="Makes a local model's replies repeatable."),
+    ] = None
     reasoning: Annotated[
         str | None,
         Option(metavar="on|off|TOKENS", help="Whether a local model thinks first, or how long."),

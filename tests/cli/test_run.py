@@ -15,21 +15,22 @@ from tests.support.mock_hub import MockHub
 
 
 def test_the_real_model_answers_with_both_tools(smol_gguf, tmp_path):
-    # The clock is fixed, so that the model is asked the same thing at any hour.
+    # The clock and the seed are fixed, so that the model gives the same answer at any hour.
     fixed = tmp_path / "fixed.py"
     fixed.write_text(
         "from dataclasses import replace\n"
         "from loopl_actors import calculator, current_time\n"
-        "stopped = lambda timezone: 'Monday 2027-03-08 03:05 ' + current_time(timezone)[-3:]\n"
+        "stopped = lambda timezone: 'Tuesday 2027-01-05 04:02 ' + current_time(timezone)[-3:]\n"
         "TOOLS = [calculator, replace(current_time, handler=stopped)]\n"
     )
     question = "What time is it in Tokyo, and what is 3 * 17?"
-    done = loopl("run", "--tools", str(fixed), "--", question, env={"LOOPL_MODEL": str(smol_gguf)})
+    flags = "--tools", str(fixed), "--seed", "0"
+    done = loopl("run", *flags, "--", question, env={"LOOPL_MODEL": str(smol_gguf)})
     assert done.returncode == 0, done.stderr
     assert "← calculator: 51" in done.stderr
-    assert "← current_time: Monday 2027-03-08 03:05 JST" in done.stderr
+    assert "← current_time: Tuesday 2027-01-05 04:02 JST" in done.stderr
     assert "51" in done.stdout
-    assert ":05" in done.stdout
+    assert ":02" in done.stdout
 
 
 def test_a_pipe_gets_the_answer_alone(server, tool_flags):

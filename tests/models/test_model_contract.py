@@ -42,7 +42,8 @@ def weather(city: str) -> str:
 
 @pytest.fixture(scope="module")
 def local(smol_gguf):
-    with LocalModel(smol_gguf, context_length=1024, max_tokens=MAX_TOKENS, temperature=0) as model:
+    settings = {"context_length": 1024, "max_tokens": MAX_TOKENS, "temperature": 0, "seed": 0}
+    with LocalModel(smol_gguf, **settings) as model:
         yield model
 
 

@@ -37,11 +37,12 @@ def test_a_tensor_has_the_fields_that_ggml_gives_it(plain):
 def test_each_batch_gets_the_arithmetic_of_a_model_that_was_loaded_for_it(tiny_gguf, plain):
     as_plain, as_repacked = logits(plain), logits(llama.Weights(tiny_gguf, 0))
     assert not np.array_equal(as_plain[:2], as_repacked[:2])
-    repacker = Repacker(find_matrices(plain.visit_graph), threads=2)
+    matrices = find_matrices(plain.visit_graph)
+    places, repacker = [tensor.data for tensor in matrices], Repacker(matrices, threads=2)
     assert np.array_equal(logits(plain, repacker.before_batch), as_plain)
     repacker.repack_some()
     partly = logits(plain, repacker.before_batch)
-    assert not np.array_equal(partly[0], as_plain[0]) and repacker.pending
+    assert sum(tensor.data not in places for tensor in matrices) == 4 < len(matrices)
     assert np.corrcoef(partly[0], as_plain[0])[0, 1] > 0.99
     for _ in range(100):  # A worker that is never idle repacks too.
         repacker.before_batch(1)

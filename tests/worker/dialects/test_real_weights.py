@@ -30,7 +30,7 @@ def ask(smol_gguf):
         _, *events, metadata = asyncio.run(collect(request(*messages, tools=TOOLS, **fields)))
         return Message("assistant", assemble(events)[0]), metadata.usage
 
-    with LocalModel(smol_gguf, temperature=0, max_tokens=100) as model:
+    with LocalModel(smol_gguf, temperature=0, seed=0, max_tokens=100) as model:
         yield ask
 
 
