@@ -36,7 +36,7 @@ POSTGRES_ROWS = {
     "`Agent`, with PostgreSQL": "ours",
     "LangGraph, with its PostgreSQL checkpointer": "langgraph",
 }
-POSTGRES_RUNS = {20: 20, 200: 2}
+POSTGRES_RUNS = {20: 15, 200: 1}
 ROUNDS = 3
 
 
