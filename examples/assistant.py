@@ -30,8 +30,9 @@ SYSTEM = "You are a household's assistant. Use your tools, and answer in a sente
 MORNING = "Good morning. Look at the shopping list, and tell me what is on it."
 SHOP = {"command": sys.executable, "args": [str(Path(__file__).resolve().with_name("shop_mcp.py"))]}
 LOOPL = Path(sys.executable).with_name("loopl")
-# The job outlives this process, and waits for the next one if it has to.
-JOB = '{ sh -c "$1" 2>&1; echo "Exit status $?"; } | "$2" deliver "$3" - --retry 86400'
+# The job outlives this process and its output, and waits for the next one if it has to.
+JOB = """exec >>jobs.log 2>&1
+{ sh -c "$1" 2>&1; echo "Exit status $?"; } | "$2" deliver "$3" - --retry 86400"""
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)

@@ -21,7 +21,7 @@ async def add_item(name: str) -> str:
 
 
 @server.tool(structured_output=False)
-async def show_list() -> str:
+async def read_shopping_list() -> str:
     """Read the shopping list."""
     return "On the list: " + names("SELECT name FROM items WHERE NOT ordered")
 

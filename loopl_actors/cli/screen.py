@@ -85,7 +85,8 @@ class Screen(AbstractContextManager["Screen"]):
     def _reading(self, fraction: float) -> None:
         label = f"Reading the prompt: {fraction:.0%}"
         self.spin(label if fraction < 1 else "Thinking")
+        # A prompt that is all read by its first report gets no line.
         tenth = int(fraction * 10)
-        if not self.console.is_interactive and self._reported.get("read") != tenth:
+        if not self.console.is_interactive and self._reported.get("read", 10) != tenth:
             self._reported["read"] = tenth
             self.say(label)

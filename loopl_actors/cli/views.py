@@ -26,6 +26,7 @@ class View(ABC):
         self.screen, self._tree = screen, CallTree()
         self._running: dict[tuple[str, str], ToolUse] = {}
         self._reported: dict[str, tuple[str, float]] = {}
+        self._fallback: events.ModelFallback | None = None
 
     @abstractmethod
     def add_text(self, delta: str) -> None: ...
@@ -66,6 +67,9 @@ class View(ABC):
                 what = f"The model has made the same call of {', '.join(tools)} {repeats} times"
                 advice = f"If it is stuck, {self.how_to_stop}, and tell it what to do instead."
                 self.say(event, one_line(f"{what} in a row. {advice}"), "yellow")
+            case events.ModelFallback(name, cause) if event != self._fallback:
+                self._fallback = event  # It comes again before each reply of an outage.
+                self.say(event, one_line(f"Asking {name} in place of {cause}"), "yellow")
             case _ if notice := _notice(event):
                 self.say(event, one_line(notice), "yellow")
 
@@ -99,8 +103,6 @@ def _notice(event: events.Event) -> str | None:
     match event:
         case events.Discarded():
             return "That attempt at a reply was discarded."
-        case events.ModelFallback(name, cause):
-            return f"Asking {name} in place of {cause}"
         case events.Throttle(delay, cause):
             return f"Trying again in {delay:g} s: {cause}"
         case events.ContextReduced(before, after):

@@ -21,7 +21,7 @@ OBEYED = ("\x1b]", "\x1b[2J", "\x9b", "\x07", "\u202e")
 
 
 def environment(**extra):
-    settings = ("LOOPL_MODEL", "LOOPL_API_KEY", "LOOPL_STORE")
+    settings = ("LOOPL_MODEL", "LOOPL_API_KEY", "LOOPL_STORE", "LOOPL_CONTEXT")
     theirs = (*settings, "OPENAI_", "ANTHROPIC_", "COLUMNS", "LINES")
     kept = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
     return kept | {"TERM": "xterm-256color", "PROMPT_TOOLKIT_NO_CPR": "1"} | extra

@@ -63,6 +63,8 @@ def test_send_gives_the_answer_or_the_events_and_runs_an_id_once(daemon, store, 
     done = shell("send", "-", *named, "--context", '{"user": "ana"}', stdin="\ufeffwhoami\r\n")
     assert (done.returncode, done.stdout) == (0, "ana\n")
     assert done.stderr.splitlines() == ["One moment.", "→ whoami()", "← whoami: ana"]
+    ben = {"LOOPL_CONTEXT": '{"user": "ben"}'}
+    assert loopl("send", "whoami", "--store", store, env=ben).stdout == "ben\n"
     assert shell("send", "Other words", *named).stdout == "ana\n"
     assert len(agent.runs("ana")) == 1
     done = shell("send", HOSTILE, "--json")

@@ -114,6 +114,6 @@ def test_a_fault_is_one_line(plain, monkeypatch, arguments, status, cause):
 
 def test_a_slow_prompt_shows_how_much_of_it_has_been_read():
     with Screen(stream := io.StringIO()) as screen:
-        for fraction in (0.31, 0.35, 0.62, 1):
+        for fraction in (1, 0.31, 0.35, 0.62, 1, 1):
             screen.loading(events.ModelLoading("read", "plain", fraction))
     assert stream.getvalue().splitlines() == [f"Reading the prompt: {n}%" for n in (31, 62, 100)]

@@ -33,6 +33,7 @@ def test_it_keeps_notes_a_job_and_an_approval_through_a_kill(start, tmp_path, ap
         next(line for line in keeper.stderr if "loopl deliver" in line)
         first.kill()
         first.wait()
+        first.stdout.close()
         (tmp_path / "disk").write_text("Saved 3 files.\n")
 
         (second := start("assistant.py", *options, "--user", "ana")).expect("Ready")

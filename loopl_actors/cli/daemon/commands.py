@@ -24,7 +24,8 @@ def send(
     ] = None,
     conversation: Annotated[str, CONVERSATION] = "default",
     context: Annotated[
-        str | None, Option(metavar="JSON", help="For tools and hooks, such as who is asking.")
+        str | None,
+        Option(envvar="LOOPL_CONTEXT", metavar="JSON", help="For tools, such as who is asking."),
     ] = None,
     image: Annotated[list[Path] | None, IMAGE] = None,
     run_id: Annotated[

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from loopl_actors.agent import Agent
 from loopl_actors.cli.screen import Screen
-from loopl_actors.cli.terminal import TryAgainError
+from loopl_actors.cli.terminal import TryAgainError, one_line
 from loopl_actors.protocol.answers import RunInfo
 from loopl_actors.protocol.commands import RunState
 from loopl_actors.protocol.errors import NoDaemonError
@@ -36,7 +36,8 @@ def with_daemon(store: str, retry: float, work: Callable[[Agent], T]) -> T:
             if since is None:
                 since = time.monotonic()
                 if retry:
-                    Screen(sys.stderr).say(f"Waiting up to {retry:g} s for a daemon.", "yellow")
+                    notice = f"Waiting up to {retry:g} s for a daemon: {one_line(str(error))}"
+                    Screen(sys.stderr).say(notice, "yellow")
             if not time.monotonic() - since < retry:
                 raise TryAgainError(str(error)) from None
         time.sleep(RETRY_EVERY_S)

@@ -51,3 +51,8 @@ def test_a_sub_agents_tools_are_listed_below_it():
         "└─ pay (may need approval)",
         "pay (may need approval)",
     ]
+
+
+def test_an_outage_is_named_once_for_each_cause():
+    happened = [events.ModelFallback("small", f"big: {cause}") for cause in (503, 503, 429)]
+    assert drawn(happened) == [f"Asking small in place of big: {cause}" for cause in (503, 429)]
