@@ -1,6 +1,6 @@
 """A figure is the median processor time of one run, from sending it to holding its result.
 
-That of `Agent.connect` covers both sides. That of a command is the least of its tries.
+That of `Agent.connect` covers both sides. That of a command is from one try.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from loopl_actors import Agent, Deliver, Prompt, Schedule, ToolUse, events
 from tests.support.mock_api import MockAPI, Ollama
 
 WAYS = "Messages", "`Agent`", "asyncio", "`Agent.connect`", "`loopl send`", "`loopl run`"
-RUNS, COMMANDS = 15, 2
+RUNS = 15
 TEXT = "Set the light of room 7, and look up w3 w50 w700."
 
 
@@ -123,11 +123,7 @@ def send_ms(case, size, store, agent):
 
 def measure(case, size, scale):
     """The milliseconds in each column, or None where the feature has no such command."""
-    runs, commands = (max(round(count * scale), 1) for count in (RUNS, COMMANDS))
-
-    def least(timed, *arguments):
-        return min(timed(case, size, store, *arguments) for _ in range(commands))
-
+    runs = max(round(RUNS * scale), 1)
     with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as loop:
         store = Path(folder, "agent.db")
 
@@ -138,8 +134,8 @@ def measure(case, size, scale):
             ways = (by_messages, blocking, under_asyncio, blocking)
             senders = zip((agent, agent, agent, connected), ways, strict=True)
             costs = [median_ms(case, size, *sender, runs) for sender in senders]
-            costs.append(None if case.scheduled else least(send_ms, agent))
-        return [*costs, least(run_ms) if case.in_run else None]
+            costs.append(None if case.scheduled else send_ms(case, size, store, agent))
+        return [*costs, run_ms(case, size, store) if case.in_run else None]
 
 
 def report(scale):
