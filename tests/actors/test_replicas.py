@@ -295,13 +295,14 @@ def test_a_restart_of_the_database_takes_no_run_from_a_live_replica(a, b, postgr
     assert (sender.result().text, queued.result().text) == ("released", "a")
 
 
+@pytest.mark.parametrize("text", ["call stuck", 'call helper {"task": "call stuck"}'])
 def test_a_run_that_outwaits_the_database_goes_on_once_it_is_back(
-    a, b, postgres_server, hang, inbox, monkeypatch
+    a, b, postgres_server, hang, inbox, monkeypatch, text
 ):
     monkeypatch.setattr("loopl_actors.storage.postgres.outage.WAIT_S", 0)
-    sender = send(a, "call stuck")
+    sender = send(a, text)
     hang.reached()
-    b.subscribe(inbox)
+    b.subscribe(inbox, "default")
     b.resume()
     postgres_server.stop()
     hang.release()

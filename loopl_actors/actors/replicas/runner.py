@@ -297,7 +297,6 @@ class ReplicaRunner(ConversationRunner):
         unstored, self._unstored = [command for _, command in self._unstored], deque()
         self._claimed = True
         if not isinstance(error, ConflictError):
-            self._hand_over = _is_outage(error)
             super()._fail(error)
             return
         log.warning("conversation_lost", conversation=self.name)
@@ -308,6 +307,10 @@ class ReplicaRunner(ConversationRunner):
         self._commits.held.clear()
         self._jobs.suspend_sub_agents(error)
         self._suspend(results.TAKEN_OVER, error)
+
+    def _suspend(self, ending: AgentResult, cause: BaseException | None) -> None:
+        self._hand_over = _is_outage(cause)
+        super()._suspend(ending, cause)
 
     def _must_repeat(self, command: Pending) -> bool:
         return not isinstance(command, StartOrAttach) or self._is_unaccepted(command.spec.run_id)
@@ -343,6 +346,6 @@ def _is_for_sub_agent(command: Pending) -> bool:
     return isinstance(command, SuspendChild)
 
 
-def _is_outage(error: BaseException) -> bool:
+def _is_outage(error: BaseException | None) -> bool:
     """Runs that fail for want of the database go on by themselves once it is back."""
     return isinstance(error, UnreachableError | StoreLockedError)
