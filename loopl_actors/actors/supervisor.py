@@ -191,8 +191,9 @@ class Supervisor(Actor):
                 except BaseException as error:
                     refuse(message, error)
             case Letter() | Lost() | Daemons() if self._remoting:
+                daemons = self._remoting.daemons
                 self._remoting.take(message)
-                if self._failover and isinstance(message, Daemons):
+                if self._failover and self._remoting.daemons != daemons:
                     self._failover.on_replicas_changed()
             case ChildDied():
                 try:

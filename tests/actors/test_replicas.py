@@ -80,6 +80,10 @@ def send(agent, text, **options):
     return inbox
 
 
+def until_acquainted(agent):
+    until(lambda: len(agent.supervisor._actor_weakref()._remoting.daemons) == 2)
+
+
 def disown(url, tell=True):
     """What a claim does to an owner that is dead, here to one that is not."""
     sql = "UPDATE loopl.owners SET owner = ''"
@@ -188,6 +192,18 @@ def test_resume_keeps_taking_over_with_its_own_context_variables(a, replica, inb
     a.shutdown()
     assert b.decide(inbox.take(events.ApprovalNeeded).approval_id, True) == "applied"
     assert [inbox.result().text for _ in range(3)] == ["b", "b", "ops"]
+
+
+def test_a_shutdown_hands_over_without_waiting_for_a_poll(replica, hang, inbox, monkeypatch):
+    monkeypatch.setattr("loopl_actors.actors.replicas.failover.POLL_S", 10 * PATIENCE_S)
+    a, b = replica("a"), replica("b")
+    send(a, "call stuck")
+    hang.reached()
+    b.subscribe(inbox)
+    b.resume()
+    until_acquainted(b)
+    a.shutdown()
+    assert UNCERTAIN in inbox.result().text
 
 
 def test_a_sender_follows_its_run_when_the_owner_shuts_down(a, b, hang):
@@ -367,7 +383,7 @@ def test_forget_reaches_every_model_and_spares_what_another_replica_runs(replica
     a("Hello.", conversation="done")
     send(a, "call stuck")
     hang.reached()
-    until(lambda: len(b.supervisor._actor_weakref()._remoting.daemons) == 2)
+    until_acquainted(b)
     with pytest.raises(BusyError, match="default"):
         b.forget("done", "default")
     assert [model.forgotten for model in models] == [["done"], ["done"]]
