@@ -1,16 +1,19 @@
 """Daemons, clients and the database die, freeze and come back."""
 
+import itertools
+import os
 import signal
 
 import pytest
 
-from loopl_actors import Agent, Decide, NoDaemonError, Prompt, Refused, Resume, events
+from loopl_actors import Agent, Decide, GetStatus, NoDaemonError, Prompt, Refused, Resume, events
 from loopl_actors.storage import channel
-from loopl_actors.storage.postgres import channel as postgres_channel
+from loopl_actors.storage.postgres import channel as postgres_channel, database
 from tests.remoting.test_connect import gated
 from tests.soak.kit import Inbox, until
 from tests.support.hosts import GATED
 from tests.support.postgres import cut_connections, execute
+from tests.support.proxy import Proxy
 
 SLOW = 'call send_slowly {"note": "once"}'
 
@@ -22,6 +25,12 @@ def no_grace(monkeypatch):
 
 def count(url, table):
     return execute(url, f"SELECT count(*) FROM loopl.{table}")[0][0]
+
+
+def freeze(process):
+    """Some of its threads may run on for a moment after the signal is sent."""
+    process.send_signal(signal.SIGSTOP)
+    os.waitpid(process.pid, os.WUNTRACED)
 
 
 def served(agent):
@@ -100,7 +109,7 @@ def test_a_frozen_daemon_never_runs_what_was_given_up(
     process, agent = daemon(shared), connect(shared)
     agent.supervisor.tell(Prompt(GATED, reply_to=inbox))
     asked = inbox.take(events.ApprovalNeeded)
-    process.send_signal(signal.SIGSTOP)
+    freeze(process)
     with monkeypatch.context() as patch:
         patch.setattr(channel, "SILENCE_S", 0)
         agent.supervisor.tell(Decide(asked.approval_id, True, reply_to=inbox))
@@ -139,7 +148,7 @@ def test_a_frozen_client_is_cut_off_and_catches_up_when_it_wakes(
     own = start(store=shared, tools=[gated])
     client = program("follow", shared, GATED)
     assert [client.stdout.readline() for _ in range(2)] == ["Accepted\n", "ApprovalNeeded\n"]
-    client.send_signal(signal.SIGSTOP)
+    freeze(client)
     with monkeypatch.context() as patch:
         patch.setattr(channel, "MAX_LAG_S", 0.1)
         for _ in range(200):  # More than a socket holds.
@@ -181,6 +190,19 @@ def test_a_database_that_stays_away_ends_the_wait(
     with pytest.raises(NoDaemonError, match="check the server") as raised:
         agent.status()
     assert postgres_server.password not in str(raised.value)
+
+
+def test_a_connection_that_stays_open_and_never_answers_is_replaced(
+    postgres_server, postgres_url, start, connect, inbox, hang, monkeypatch
+):
+    monkeypatch.setattr(postgres_channel, "GRACE_S", 90)
+    start(store=postgres_url)
+    with Proxy(postgres_server, postgres_url) as proxy:
+        agent, chunks = connect(proxy.url), itertools.count()
+        monkeypatch.setattr(database.LimitedConnection, "patience", 1)
+        proxy.to_client = lambda chunk: chunk if next(chunks) else hang()
+        agent.supervisor.tell(GetStatus(inbox))
+        assert inbox.take().accepting
 
 
 def test_a_subscriber_hears_every_daemon(postgres_url, start, inbox):

@@ -87,10 +87,12 @@ def test_every_commit_whose_answer_is_lost_takes_effect_once(start, proxy):
     assert agent.conversations() == [] and next(commits) > 20
 
 
-@pytest.mark.parametrize("fault", ["cut", "silent"])
-def test_shutdown_ends_the_wait(start, postgres_url, proxy, inbox, little_patience, fault):
+@pytest.mark.parametrize("fault", ["cut", "silent", "frozen"])
+def test_shutdown_ends_the_wait(start, postgres_url, proxy, inbox, hang, little_patience, fault):
     agent = start(store=proxy.url)
     proxy.to_server = lambda chunk: None if fault == "cut" else b""
+    if fault == "frozen":  # Not even the end of a session gets through.
+        proxy.to_client = hang
     for command in [Prompt("hello", name, inbox) for name in "abc"] + [Decide("id", True)]:
         agent.supervisor.tell(command)
     until(lambda: agent.status().store_error)

@@ -183,3 +183,13 @@ def test_no_query_finds_forgotten_text(start, postgres_url):
     tables = execute(postgres_url, "SELECT tablename FROM pg_tables WHERE schemaname = 'loopl'")
     for table in ["pg_stats", *(f"loopl.{name}" for (name,) in tables)]:
         assert not execute(postgres_url, f"SELECT FROM {table} t WHERE t::text LIKE '%SECRET%'")
+
+
+def test_the_planner_samples_no_letter(postgres_url):
+    """Its statistics would stay for as long as the table is found empty."""
+    open_store(postgres_url).close()
+    sql = """INSERT INTO loopl.letters (recipient, sender, sender_session, bodies)
+        SELECT 'a', 'b', 'c', ARRAY['SECRET'::bytea] FROM generate_series(1, 3)"""
+    execute(postgres_url, f"{sql}; ANALYZE loopl.letters")
+    sampled = "SELECT attname FROM pg_stats WHERE tablename = 'letters'"
+    assert {name for (name,) in execute(postgres_url, sampled)} == {"recipient", "id", "sent"}

@@ -69,6 +69,10 @@ class PostgresChannel(Channel):
         self._next_look = self._expect_daemon_until = -math.inf
         self._join()
 
+    def close(self) -> None:
+        self._db.patience = channel.FLUSH_S
+        super().close()
+
     def _join(self) -> None:
         self._me = {"address": self.address, "session": new_id(), "daemon": self._daemon}
         # A table that is empty whenever it is analysed would be read whole, dead rows and all.

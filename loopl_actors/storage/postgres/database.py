@@ -2,10 +2,12 @@
 
 import contextlib
 import re
+import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import psycopg
+from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
 
 from loopl_actors.protocol.errors import StoreError
@@ -15,6 +17,8 @@ SCHEMA = "loopl"
 # How long the server lets a process that is frozen or cut off keep a transaction, and its locks.
 SILENT_CLIENT_S = 5
 STATEMENT_TIMEOUT_S = 30
+# By then a server that works has answered, if only to say that the statement took too long.
+SILENT_SERVER_S = STATEMENT_TIMEOUT_S + 5
 # Parameters of libpq, each of which the URL can override.
 DEFAULTS = {
     "fallback_application_name": "loopl",
@@ -49,9 +53,37 @@ REMEDIES = {
     "54000": "keep a conversation's name and a run_id to 2,500 bytes together",
 }
 
+T = TypeVar("T")
+
 
 class RolledBackError(StoreError):
     """The server ended a transaction that clashed with another, as in a deadlock."""
+
+
+class LimitedConnection(psycopg.Connection[Any]):
+    """Gives up on a server that is silent for `patience` seconds, which any thread may change.
+
+    psycopg would wait for ever, and TCP notices nothing if a server or a proxy is only frozen.
+    """
+
+    patience: float = SILENT_SERVER_S
+
+    def wait(self, gen: PQGen[T], *arguments: Any, **options: Any) -> T:
+        return super().wait(self._limited(gen), *arguments, **options)
+
+    def _limited(self, steps: PQGen[T]) -> PQGen[T]:
+        """Several times a second, psycopg sends in whether the socket is ready."""
+        heard = time.monotonic()
+        try:
+            wanted = next(steps)
+            while True:
+                if ready := (yield wanted):
+                    heard = time.monotonic()
+                elif time.monotonic() > heard + self.patience:
+                    raise psycopg.OperationalError(f"no answer came for {self.patience:g} s")
+                wanted = steps.send(ready)
+        except StopIteration as end:
+            return cast(T, end.value)
 
 
 class Database:
@@ -70,7 +102,7 @@ class Database:
     def __repr__(self) -> str:
         return self.name
 
-    def connect(self, **settings: str) -> psycopg.Connection[Any]:
+    def connect(self, **settings: str) -> LimitedConnection:
         """A connection in autocommit mode, with `SETTINGS` and then these. Raises `StoreError`."""
         with self.errors(), contextlib.ExitStack() as undo:
             db = undo.enter_context(contextlib.closing(self.open()))
@@ -78,10 +110,10 @@ class Database:
             undo.pop_all()
             return db
 
-    def open(self) -> psycopg.Connection[Any]:
+    def open(self) -> LimitedConnection:
         """As `connect`, but the caller runs `set_up`."""
         with self.errors():
-            return psycopg.connect(autocommit=True, **self._parameters)
+            return LimitedConnection.connect(autocommit=True, **self._parameters)
 
     def refuse_shared_sessions(self) -> None:
         """Raise if two connections lead to one session. A busy pooler may go unnoticed."""

@@ -1,6 +1,7 @@
 """The store's format in PostgreSQL: recognising it, and bringing a store up to date."""
 
 import contextlib
+import math
 import re
 from typing import Any
 
@@ -29,7 +30,7 @@ TYPES = {
 NO_SAMPLES = f"""SELECT format('ALTER TABLE %I ALTER %I SET STATISTICS 0;', relname, attname)
     FROM pg_class JOIN pg_attribute ON attrelid = oid
     WHERE relnamespace = '{SCHEMA}'::regnamespace AND relkind = 'r'
-    AND atttypid IN ('text'::regtype, 'bytea'::regtype)
+    AND attlen = -1 -- Text, bytes and arrays.
     AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = attrelid AND attnum = ANY (indkey))"""
 
 AnyConnection = Session | psycopg.Connection[Any]
@@ -47,6 +48,7 @@ SCRIPTS = schema.scripts("postgres", _with_own_types)
 def migrate(database: Database) -> None:
     """Create or migrate the store in one transaction. Those who start together take turns."""
     db = database.connect(lock_timeout="0", statement_timeout="0")
+    db.patience = math.inf
     with database.errors(), contextlib.closing(db), db.transaction():
         db.execute(f"SELECT pg_advisory_xact_lock({MIGRATING})")
         if (found := _format(db, database)) == FORMAT:

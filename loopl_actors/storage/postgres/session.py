@@ -20,11 +20,9 @@ from psycopg.pq import ExecStatus, Format
 from psycopg.pq.abc import PGresult
 
 from loopl_actors.storage.interface import Row
-from loopl_actors.storage.postgres.database import FAILURES, STATEMENT_TIMEOUT_S, Database, set_up
+from loopl_actors.storage.postgres.database import FAILURES, SILENT_SERVER_S, Database, set_up
 
 POLL_S = 0.2
-# By then a server that works has answered, if only to say that the statement took too long.
-SILENT_SERVER_S = STATEMENT_TIMEOUT_S + 5
 # libpq sends less than 8 kB in one piece. The server times a client only between pipelines and
 # until their first message is whole, so a larger statement has a pipeline to itself.
 PIPELINE_BYTES, STATEMENT_BYTES = 8000, 120
