@@ -1,13 +1,16 @@
 """The socket beside a store file."""
 
+import os
 import socket
 import stat
+import struct
+import tempfile
 from pathlib import Path
 
 import pytest
 
 from loopl_actors import Agent, NoDaemonError
-from loopl_actors.storage.sqlite.channel import LENGTH
+from loopl_actors.storage.sqlite.channel import ACL, LENGTH
 from tests.soak.kit import until
 
 
@@ -24,8 +27,29 @@ def test_those_may_connect_who_may_write_the_store(store, start):
     assert not socket_of(store).exists()
 
 
-def test_a_path_of_any_length_and_a_link_to_it_work(tmp_path, start, connect):
-    start(store=(store := tmp_path / ("f" * 200) / f"{'é' * 100}.db"))
+def test_an_access_control_list_lets_in_its_users_and_not_the_group(store, start):
+    """With a list, the group's bits say only how much its entries may grant."""
+    start(store=store)
+    owner, named, group, mask, others = (1, 6, -1), (2, 6, 7), (4, 0, -1), (16, 6, -1), (32, 0, -1)
+    entries = (struct.pack("<HHi", *each) for each in (owner, named, group, mask, others))
+    try:
+        os.setxattr(store, ACL, acl := struct.pack("<I", 2) + b"".join(entries))
+    except (AttributeError, OSError):
+        pytest.skip("this file system has no access control lists of Linux's kind")
+    until(lambda: stat.S_IMODE(socket_of(store).stat().st_mode) == 0o660)
+    assert os.getxattr(socket_of(store), ACL) == acl
+    os.removexattr(store, ACL)
+    until(lambda: ACL not in os.listxattr(socket_of(store)))
+
+
+@pytest.mark.parametrize("long_tmpdir", [False, True])
+def test_a_path_of_any_length_and_a_link_to_it_work(
+    tmp_path, start, connect, monkeypatch, long_tmpdir
+):
+    (folder := tmp_path / ("f" * 200)).mkdir()
+    if long_tmpdir:
+        monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    start(store=(store := folder / f"{'é' * 100}.db"))
     (link := tmp_path / "link.db").symlink_to(store)
     assert connect(store)("one").text == "one" and connect(link)("two").text == "two"
 

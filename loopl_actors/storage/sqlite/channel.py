@@ -11,6 +11,7 @@ import os
 import selectors
 import socket
 import struct
+import sys
 import tempfile
 import time
 import weakref
@@ -27,6 +28,8 @@ from loopl_actors.storage.channel import Address, Channel, Daemons, Letter, Lost
 LENGTH = struct.Struct("!I")
 # A socket's path has 103 bytes at most, and a draft's name takes some of them.
 SHORT_PATH_BYTES = 80
+# Where Linux keeps a file's access control list. With one, the group's bits are only its mask.
+ACL = "system.posix_acl_access"
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -186,7 +189,7 @@ class DaemonChannel(_SocketChannel):
             if not (self._listener and os.path.lexists(self._path)):
                 self._stop_listening()
                 self._listen(store)
-            elif self._in_place() and self._copied != _permissions(store):
+            elif self._in_place() and self._copied != self._permissions(store):
                 self._permit(self._path, store)
         except OSError as error:
             if not self._failed:
@@ -214,12 +217,18 @@ class DaemonChannel(_SocketChannel):
     def _permit(self, path: Path, store: os.stat_result) -> None:
         """Those may connect who may both read and write the store."""
         writers = store.st_mode & store.st_mode >> 1 & 0o222
+        *_, acl = permissions = self._permissions(store)
         try:
             os.chown(path, store.st_uid if os.geteuid() == 0 else -1, store.st_gid)
         except OSError:  # We are not in the store's group, and ours must not stand in for it.
-            writers &= 0o200
+            writers, acl = writers & 0o200, b""
+        if sys.platform == "linux" and acl != _acl(path):
+            os.setxattr(path, ACL, acl)
         path.chmod(writers | writers << 1)
-        self._copied = _permissions(store)
+        self._copied = permissions
+
+    def _permissions(self, store: os.stat_result) -> tuple[int, int, int, bytes]:
+        return store.st_mode, store.st_uid, store.st_gid, _acl(self._store)
 
     def _accept(self) -> None:
         assert self._listener
@@ -296,8 +305,11 @@ class ClientChannel(_SocketChannel):
             self._answer(Daemons(heard))
 
 
-def _permissions(file: os.stat_result) -> tuple[int, int, int]:
-    return file.st_mode, file.st_uid, file.st_gid
+def _acl(path: Path) -> bytes:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            return os.getxattr(path, ACL)
+    return b""
 
 
 @contextlib.contextmanager
@@ -306,7 +318,8 @@ def _shortened(path: Path) -> Iterator[Path]:
     if len(os.fsencode(path)) <= SHORT_PATH_BYTES:
         yield path
         return
-    with tempfile.TemporaryDirectory(prefix="loopl-") as folder:
+    fits = len(os.fsencode(tempfile.gettempdir()) + b"/loopl-12345678/to") <= SHORT_PATH_BYTES
+    with tempfile.TemporaryDirectory(prefix="loopl-", dir=None if fits else "/tmp") as folder:
         (link := Path(folder, "to")).symlink_to(path)
         yield link
 
