@@ -6,7 +6,8 @@ import signal
 
 import pytest
 
-from loopl_actors import Deferred, Prompt, ToolContext, ToolUse, events, sub_agent, tool
+from loopl_actors import Deferred, Prompt, StoreError, ToolContext, ToolUse, events, sub_agent, tool
+from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing import ScriptedModel
 from tests.cli import harness
 from tests.cli.harness import HOSTILE, OBEYED, Terminal, loopl
@@ -148,6 +149,17 @@ def test_a_sender_that_leaves_stops_nothing_and_stop_does(daemon, store, shell):
     assert [run.result.reason for run in agent.runs()] == ["cancelled", "cancelled"]
     assert shell("stop", "default").returncode == 5
     assert shell("approve", approval.approval_id).returncode == 5
+
+
+def test_a_stop_that_cannot_be_stored_is_not_retried_for_ever(daemon, store, shell, monkeypatch):
+    def full(*_):
+        raise StoreError("the disk is full")
+
+    waiting(daemon(store), "build", events.ResultNeeded)
+    monkeypatch.setattr(SQLiteStore, "commit", full)
+    done = shell("stop", "default", "--retry", 1)
+    assert done.returncode == 4 and "the disk is full" in done.stderr
+    assert "Waiting" not in done.stderr
 
 
 def test_retry_waits_for_a_daemon_that_is_restarted(daemon, store):

@@ -8,7 +8,13 @@ from loopl_actors.agent import Agent
 from loopl_actors.cli import formatting
 from loopl_actors.cli.daemon.connection import unfinished_runs, with_daemon
 from loopl_actors.cli.inputs import parse_json, read_stdin
-from loopl_actors.cli.terminal import TooLateError, UsageError, as_usage_errors, write
+from loopl_actors.cli.terminal import (
+    TooLateError,
+    TryAgainError,
+    UsageError,
+    as_usage_errors,
+    write,
+)
 from loopl_actors.protocol.answers import Decision, RunInfo
 from loopl_actors.protocol.commands import Decide, Deliver, Prompt, Stop
 from loopl_actors.protocol.config import Limits
@@ -108,5 +114,7 @@ def _was_cancelled(agent: Agent, run: RunInfo) -> bool:
     last = agent.supervisor.ask(Prompt(None, run.conversation, run_id=run.run_id))
     result = cast(Terminal, last).result
     if not result.final:
-        raise NoDaemonError(f"the run {run.run_id!r} may not have stopped: {result.summary}")
+        # While its store fails, a daemon stays up, so waiting for another would never end.
+        error = TryAgainError if result.reason == "store_error" else NoDaemonError
+        raise error(f"the run {run.run_id!r} may not have stopped: {result.summary}")
     return result.reason == "cancelled"
