@@ -45,6 +45,10 @@ class FindLost(Query[tuple[str, ...]], frozen=True):
     replica: str
 
 
+class FindReplicas(Query[frozenset[str]], frozen=True):
+    """The addresses of the replicas that are alive."""
+
+
 class Membership(msgspec.Struct, frozen=True):
     """`live` has each live replica, and whether it takes over. `dead` are owners that are gone.
 

@@ -102,10 +102,10 @@ class ToolSource:
 class Tool:
     """A handler, sync or async, that gets arguments of `input_schema` as keywords.
 
-    `timeout` overrides `AgentConfig.tool_timeout`. An `exclusive` tool never runs twice at once.
-    An `idempotent` one is run again, under the same `tool_use_id`, if a crash cuts it short.
-    One that is `always_shown` is in every request, however many tools there are. `origin` is the
-    source that it came from, and its name there.
+    `timeout` overrides `AgentConfig.tool_timeout`. An `exclusive` tool runs one call at a time in
+    each replica. An `idempotent` one is run again, under the same `tool_use_id`, if a crash cuts it
+    short. One that is `always_shown` is in every request, however many tools there are. `origin` is
+    the source that it came from, and its name there.
     `needs_approval` is a flag, or a test that gets the arguments and the prompt's `context`.
     `bind` turns the model's arguments into the keywords, and raises `ValueError` for bad ones;
     without it they are checked against the schema and passed as they are. The parameter for

@@ -267,6 +267,24 @@ def test_the_sender_of_a_parked_run_follows_it_to_its_new_owner(a, b, postgres_u
     assert sender.result().text == "b" and len(sender.all(events.Accepted)) == 1
 
 
+def test_a_shutdown_ends_a_parked_run_that_it_only_then_finds_lost(a, b, postgres_url):
+    (sender := send(a, "call deploy")).take(events.ApprovalNeeded)
+    until_parked(a)
+    disown(postgres_url, tell=False)
+    send(b, "Next.").take(events.Accepted)
+    a.shutdown()
+    assert [end.result.reason for end in sender.all(events.Terminal)] == ["shutdown"]
+
+
+def test_an_owner_that_cannot_be_reached_is_given_up(a, postgres_url, monkeypatch):
+    monkeypatch.setattr("loopl_actors.actors.replicas.runner.ATTEMPTS", 3)
+    with psycopg.connect(postgres_url, autocommit=True) as mute:
+        mute.execute("SELECT pg_advisory_lock(hashtextextended('mute', 0))")
+        mute.execute("INSERT INTO loopl.owners VALUES ('default', 'default', 'mute')")
+        result = send(a, "Hello.").result()
+    assert not result.final and "could not be reached" in result.summary
+
+
 def test_an_owner_that_does_not_know_of_its_loss_cannot_commit(a, b, postgres_url, hang):
     first = send(a, "call stuck")
     hang.reached()
@@ -383,8 +401,19 @@ def test_forget_reaches_every_model_and_spares_what_another_replica_runs(replica
     a("Hello.", conversation="done")
     send(a, "call stuck")
     hang.reached()
-    until_acquainted(b)
     with pytest.raises(BusyError, match="default"):
         b.forget("done", "default")
     assert [model.forgotten for model in models] == [["done"], ["done"]]
     assert a.history("done") == [] and list(owners()) == ["default"]
+
+
+def test_forget_reaches_the_others_from_a_replica_whose_connection_was_cut(replica, postgres_url):
+    b = replica("b")
+    sql = "SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND pid <> %s"
+    with psycopg.connect(postgres_url, autocommit=True) as db:
+        sessions = db.execute(sql, [db.info.backend_pid]).fetchall()
+        replica("a", model := Caching())("Hello.")
+        for session in sessions:
+            db.execute("SELECT pg_terminate_backend(%s)", session)
+    b.forget("default")
+    assert set(model.forgotten) == {"default"}

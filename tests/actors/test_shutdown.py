@@ -15,6 +15,7 @@ import pytest
 
 from loopl_actors import (
     Done,
+    Forget,
     GetRuns,
     LocalModel,
     Prompt,
@@ -26,7 +27,8 @@ from loopl_actors import (
 )
 from loopl_actors.hooks import MessageAddedEvent
 from loopl_actors.runtime.actor import join
-from tests.soak.kit import PATIENCE_S, descriptors, running, until
+from loopl_actors.testing import ScriptedModel
+from tests.soak.kit import PATIENCE_S, descriptors, obey, running, until
 
 WAYS = {
     "Shutdown": lambda ref: ref.ask(Shutdown(), timeout=PATIENCE_S),
@@ -162,6 +164,20 @@ def test_a_command_that_races_the_end_is_answered_or_raises(start, store, way):
             with contextlib.suppress(pykka.ActorDeadError):
                 assert future.get(timeout=PATIENCE_S) is not None
         join(ref)
+
+
+def test_a_prompt_that_is_still_in_line_may_be_sent_again(start, store, inbox, hang):
+    class Slow(ScriptedModel):
+        def forget(self, conversation, store):
+            hang()
+
+    agent = start(Slow(obey), store=store)
+    agent.supervisor.tell(Forget("default"))
+    hang.reached()
+    agent.supervisor.tell(Prompt("Held up.", reply_to=inbox))
+    agent.shutdown()
+    result = inbox.result()
+    assert (result.reason, result.final) == ("shutdown", False) and "refused" in result.summary
 
 
 @pytest.mark.parametrize("shut_down", [True, False])

@@ -446,7 +446,13 @@ class ConversationRunner:
             self._suspend(ending, cause)
         finally:
             while self.pending:
-                self._reject(self.pending.popleft(), error)
+                command = self.pending.popleft()
+                if not isinstance(command, StartOrAttach):
+                    self._reject(command, error)
+                elif cause is None and command.purpose == "prompt":
+                    self._runs.reject(command, results.refused("shutdown", str(error)))
+                else:
+                    self._runs.reject(command, ending, cause)
 
     def _follow_suspended_child(self, child: ChildSuspended) -> None:
         """Suspend the run with its sub-agent, once its other calls have done what they can."""

@@ -58,7 +58,7 @@ class Call(Waiter):
         """Whether the last reply only says that its daemon is shutting down."""
         match self._original, self._last:
             case StartOrAttach(), events.Terminal(result):
-                return result.reason == "shutdown" or SHUTTING_DOWN in result.summary
+                return result.reason == "shutdown"
             case _, answers.Refused(_, error):
                 return SHUTTING_DOWN in str(error)
         return False

@@ -74,7 +74,7 @@ class Failover:
             self._known, self._must_check = found, self._must_check or found.rejoined
 
     def _on_polled(self, found: Membership | JobFailed) -> None:
-        self._after(POLL_S, self.poll)
+        self._replica.call_later(POLL_S, self.poll)
         before = self._known
         self._note(found)
         if not (isinstance(found, JobFailed) or self._children.closing):
@@ -87,10 +87,6 @@ class Failover:
                 self._scheduler.expect(found.next_tick)
             # An owner whose connection was only cut is back by the next poll.
             self._take_from(found.dead & (before.dead | {NOBODY}))
-
-    def _after(self, delay: float, action: Callable[[], None]) -> None:
-        job = self._children.new_job(None, lambda _: action())
-        self._replica.clock.call_later(delay, lambda: job.finish(None))
 
     def _take_from(self, dead: frozenset[str]) -> None:
         """Parked runs can be very many, so those that were at work must not wait behind them."""
@@ -137,7 +133,7 @@ class Failover:
                 answer(command, replace(status, dormant=self._dormant))
 
         given: list[bool] = []
-        self._after(STATUS_S, give)
+        self._replica.call_later(STATUS_S, give)
         self._awaiting_count.append(give)
         self._count()
 

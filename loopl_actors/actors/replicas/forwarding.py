@@ -56,18 +56,18 @@ class Forwarder:
     and goes back to the line by `route` if its owner is lost.
     """
 
-    def __init__(
-        self,
-        remoting: Remoting,
-        children: ChildSupervisor,
-    ) -> None:
+    def __init__(self, remoting: Remoting, children: ChildSupervisor) -> None:
         self._remoting, self._children = remoting, children
         self.route: Callable[[str, StartOrAttach], None] = lambda name, command: None
         self._open: dict[str, dict[Forwarding, None]] = {}
         self.unsettled = 0
+        self._closed = False
 
     def send(self, owner: str, conversation: str, command: Any) -> Forwarding:
+        """After `close`, nobody would end its run, so it stays in a line that is about to close."""
         forwarding = Forwarding(conversation, command, self)
+        if self._closed:
+            return forwarding
         self._open.setdefault(conversation, {})[forwarding] = None
         self.unsettled += 1
         if isinstance(command, StartOrAttach):
@@ -122,7 +122,7 @@ class Forwarder:
             if forwarding.is_settled:
                 run = events.RunRef(forwarding.conversation, forwarding.command.spec.run_id)
                 deliver(forwarding.listener, events.terminal(ending, run))
-        self.unsettled = 0
+        self.unsettled, self._closed = 0, True
 
 
 def _is_sent_back(reply: object) -> bool:

@@ -12,7 +12,7 @@ from loopl_actors.actors.remoting.encoding import crosses
 from loopl_actors.cycle.inputs import ScheduleChange
 from loopl_actors.protocol.answers import Refused
 from loopl_actors.protocol.commands import Command, Recipient, Stop
-from loopl_actors.protocol.errors import ConflictError
+from loopl_actors.protocol.errors import ConflictError, StoreError
 from loopl_actors.protocol.records import StoredSchedule
 from loopl_actors.runtime.subscribers import answer
 
@@ -36,6 +36,10 @@ class Forwarded(Command, frozen=True):
 
 def not_ours() -> ConflictError:
     return ConflictError("another replica has the conversation")
+
+
+def unanswered(who: str) -> StoreError:
+    return StoreError(f"{who} could not be reached; see the replicas' logs, and send it again")
 
 
 @crosses

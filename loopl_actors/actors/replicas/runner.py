@@ -5,8 +5,6 @@ another replica is the owner, it forwards each command. If another takes the con
 its work, and puts back in line its listeners and the commands that are not in the store.
 """
 
-import itertools
-import time
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -32,23 +30,22 @@ from loopl_actors.actors.replicas.messages import (
     PlannedChange,
     TakeOver,
     not_ours,
+    unanswered,
 )
-from loopl_actors.actors.replicas.replica import Replica
+from loopl_actors.actors.replicas.replica import ATTEMPTS, RETRY_S, Replica
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.cycle import effects, inputs, results
 from loopl_actors.cycle.inputs import ScheduleChange
 from loopl_actors.log import log
 from loopl_actors.protocol import answers, events, ownership, queries
 from loopl_actors.protocol.commands import Decide, Deliver, ReplaceMessages, Stop
-from loopl_actors.protocol.errors import ConflictError, StoreError
+from loopl_actors.protocol.errors import ConflictError
 from loopl_actors.protocol.records import Write
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.job import JobFailed
 from loopl_actors.runtime.subscribers import answer, deliver
 from loopl_actors.storage.interface import StoreLockedError, UnreachableError
 
-# How soon a command that found no owner to take it is sent again, and for how long that goes on.
-RETRY_S, PATIENCE_S = 0.05, 60
 Change = Stop | Decide | Deliver | ReplaceMessages
 
 
@@ -94,8 +91,7 @@ class ReplicaRunner(ConversationRunner):
         return again is not None
 
     def _carry_out(self, command: Pending) -> Iterator[None]:
-        first_tried = time.monotonic()
-        for attempt in itertools.count():
+        for attempt in range(ATTEMPTS):
             try:
                 return (yield from self._carry_out_here(command))
             except _OwnedElsewhereError as elsewhere:
@@ -104,11 +100,9 @@ class ReplicaRunner(ConversationRunner):
                 raise RequestFailedError(not_ours())
             if (yield from self._forward(command, owner)):
                 return
-            if time.monotonic() > first_tried + PATIENCE_S:
-                why = f"no replica that owns {self.name!r} answered for {PATIENCE_S} s"
-                raise RequestFailedError(StoreError(f"{why}; see their logs, and send it again"))
             if attempt:
                 yield from self._pause()
+        raise RequestFailedError(unanswered(f"the replica that owns {self.name!r}"))
 
     def _carry_out_here(self, pending: Pending) -> Iterator[None]:
         command = pending.in_local_form() if isinstance(pending, Forwarded) else pending
@@ -279,8 +273,7 @@ class ReplicaRunner(ConversationRunner):
         return reply is not None
 
     def _pause(self) -> Iterator[None]:
-        job = self._children.new_job(None, lambda _: None, self.name)
-        self._replica.clock.call_later(RETRY_S, lambda: job.finish(None))
+        job = self._replica.call_later(RETRY_S, lambda: None, self.name)
         while not job.over:
             yield
 

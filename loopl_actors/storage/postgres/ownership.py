@@ -72,6 +72,12 @@ def lost(query: ownership.FindLost, db: Connection) -> tuple[str, ...]:
 
 
 @answer.register
+def live_replicas(query: ownership.FindReplicas, db: Connection) -> frozenset[str]:
+    rows = db.execute("SELECT address FROM peers WHERE daemon AND alive(address)")
+    return frozenset(address for (address,) in rows)
+
+
+@answer.register
 def poll(query: ownership.Poll, db: Connection) -> Membership:
     replicas, dead = db.execute(LIVE), db.execute(DEAD)
     sql = "SELECT min(deadline) FROM waits WHERE kind = 'schedule'"
