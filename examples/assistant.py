@@ -26,7 +26,8 @@ from loopl_actors import (
     tool,
 )
 
-SYSTEM = "You are a household's assistant. Use your tools, and answer in a sentence or two."
+SYSTEM = """You are a household's assistant. Use your tools, and answer in a sentence or two.
+The shopping list is not in your notes: call read_shopping_list to see it."""
 MORNING = "Good morning. Look at the shopping list, and tell me what is on it."
 SHOP = {"command": sys.executable, "args": [str(Path(__file__).resolve().with_name("shop_mcp.py"))]}
 LOOPL = Path(sys.executable).with_name("loopl")
