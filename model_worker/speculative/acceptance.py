@@ -26,8 +26,8 @@ class AcceptanceModel:
     def __init__(self, weights: Features) -> None:
         self.weights = _WEIGHTS | weights
 
-    def chance(self, features: Features) -> float:
-        score = sum([self.weights[name] * value for name, value in features.items()])
+    def chance(self, features: Features, offset: float = 0) -> float:
+        score = offset + sum([self.weights[name] * value for name, value in features.items()])
         return 0.5 + math.tanh(score / 2) / 2
 
     def observe(self, features: Features, accepted: bool) -> None:

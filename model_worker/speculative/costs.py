@@ -67,13 +67,19 @@ class BatchCostModel:
         return float(np.interp(width, widths, [self._samples[w][0] for w in widths]))
 
     def _optimistic(self, width: int) -> float:
-        """A straight line from a lone token, as flat as any measure or a typical CPU suggests."""
+        """A straight line, as flat as any measure or a typical CPU suggests.
+
+        It starts at the nearest narrower width whose cost is known, or else at a lone token.
+        """
         costs = {known: min(samples) for known, samples in self._samples.items()} or {1: 1.0}
         lone = costs.pop(1, None) or min(
             cost / (1 + (known - 1) * _TYPICAL_SLOPE) for known, cost in costs.items()
         )
         slopes = [max(0, cost - lone) / (known - 1) for known, cost in costs.items()]
-        return lone + min([lone * _TYPICAL_SLOPE, *slopes]) * width if width > 1 else lone
+        slope = min([lone * _TYPICAL_SLOPE, *slopes])
+        if narrower := [w for w in costs if w < width and len(self._samples[w]) >= _TRIES]:
+            return costs[max(narrower)] + slope * (width - max(narrower))
+        return lone + slope * width if width > 1 else lone
 
 
 def _past_tile(width: int) -> int:

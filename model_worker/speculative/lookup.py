@@ -14,6 +14,7 @@ _NGRAM_SIZES = (32, 16, 8, 6, 4, 3, 2, 1)
 _LONGEST = _NGRAM_SIZES[0]
 _OCCURRENCES = 4
 _LEAST_CHANCE = 0.1
+_OFFSET_RATE = 0.3
 _FORCED_GAIN = 0.5  # A token that the grammar would force saves only its place in a later batch.
 
 
@@ -44,6 +45,7 @@ class Lookup:
     def __init__(self, model: AcceptanceModel, generation: Generation, corpora: Iterable[Corpus]):
         self._model, self._generation, self._given = model, generation, corpora
         self._reply = REPLY_START
+        self._offset = 0.0  # It lowers the chances in a reply whose guesses miss, as in new prose.
 
     @cached_property
     def _corpora(self) -> list[Corpus]:
@@ -54,7 +56,7 @@ class Lookup:
         self.learn()
         tail, chance = self._reply[-_LONGEST:], 1.0
         for _ in range(self._generation.room - 1):
-            rated = [(self._model.chance(why), guess, why) for guess, why in self._guesses(tail)]
+            rated = [(self._chance(why), guess, why) for guess, why in self._guesses(tail)]
             if not rated or chance < _LEAST_CHANCE:
                 return
             odds, guess, why = max(rated, key=lambda each: each[:2])
@@ -72,8 +74,14 @@ class Lookup:
             self._reply = reply[:end]
             for guess, features in self._guesses(self._reply[-_LONGEST:]):
                 if guess != END:
-                    self._model.observe(features, guess == reply[end])
+                    right = guess == reply[end]
+                    error = right - self._chance(features)
+                    self._offset = min(0, self._offset + _OFFSET_RATE * error)
+                    self._model.observe(features, right)
         self._reply = reply
+
+    def _chance(self, features: Features) -> float:
+        return self._model.chance(features, self._offset)
 
     def _guesses(self, tail: str) -> list[tuple[str, Features]]:
         matches: list[_Match] = []
