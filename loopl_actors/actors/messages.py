@@ -105,6 +105,10 @@ class Leave(Stop, frozen=True):
     passes_on: bool = False
 
 
+class StopSubAgent(Stop, frozen=True):
+    """A parent's `Stop` for its sub-agent. It is void if another replica has taken the family."""
+
+
 class SuspendChild(Command, frozen=True):
     """A sub-agent's parent has failed. The child stays suspended, to be resumed with it."""
 

@@ -15,6 +15,7 @@ from loopl_actors import (
     Prompt,
     Shutdown,
     ToolContext,
+    ToolUse,
     events,
     sub_agent,
     tool,
@@ -317,6 +318,24 @@ def test_a_stop_is_not_lost_with_its_conversation(a, b, postgres_url, hang):
     (waiting := send(b, "call deploy", run_id="new")).take(events.ApprovalNeeded)
     a.stop(run_id="new")
     assert waiting.result().reason == "cancelled"
+
+
+def test_a_former_owner_does_not_stop_the_new_owners_sub_agent(
+    a, replica, postgres_url, hang, inbox
+):
+    def deploy_if_unsure(request):
+        return ToolUse("deploy") if UNCERTAIN in str(reply := obey(request)) else reply
+
+    a.subscribe(inbox)
+    next(stream := a.stream('call helper {"task": "call stuck"}'))
+    hang.reached()
+    disown(postgres_url, tell=False)
+    send(b := replica("b", Caching(deploy_if_unsure)), "Next.")
+    (approval,) = until(b.approvals)
+    stream.close()
+    until(lambda: approval.conversation in {end.conversation for end in inbox.all(events.Terminal)})
+    assert a.decide(approval.approval_id, True) == "applied"
+    assert until(lambda: b.runs(approval.conversation)[0].result).text == "b"
 
 
 def test_a_restart_of_the_database_takes_no_run_from_a_live_replica(a, b, postgres_server, hang):

@@ -11,14 +11,13 @@ from msgspec.structs import astuple, replace
 
 from loopl_actors.actors.conversation.live_runs import LiveRun, LiveRuns
 from loopl_actors.actors.hook_bus import HookBus, TimedHooks
-from loopl_actors.actors.messages import ParseOutput, StartOrAttach, SuspendChild
+from loopl_actors.actors.messages import ParseOutput, StartOrAttach, StopSubAgent, SuspendChild
 from loopl_actors.actors.model.actor import ModelActor
 from loopl_actors.actors.model.images import send_with_images
 from loopl_actors.actors.tool_pool import ToolPool
 from loopl_actors.cycle import effects, results
 from loopl_actors.cycle.inputs import BackoffOver, Reply, ToolDone
 from loopl_actors.protocol import events
-from loopl_actors.protocol.commands import Stop
 from loopl_actors.protocol.hooks import BeforeToolCallEvent
 from loopl_actors.protocol.records import RunSpec, Wait
 from loopl_actors.protocol.result import AgentResult, Metrics
@@ -35,7 +34,7 @@ FORWARDED = (
     events.ToolFinished,
 )
 
-SubAgentCommand = StartOrAttach | Stop | SuspendChild
+SubAgentCommand = StartOrAttach | StopSubAgent | SuspendChild
 
 
 class ChildSuspended(NamedTuple):
@@ -147,7 +146,7 @@ class RunJobs:
         def time_out() -> None:
             if not job.over:
                 call.timed_out = True
-                self.outgoing.append(Stop(*astuple(call.child)))
+                self.outgoing.append(StopSubAgent(*astuple(call.child)))
 
         if call.timeout_s:
             call.call_off = self._children.call_at(call.deadline, time_out, self._conversation)
@@ -173,7 +172,7 @@ class RunJobs:
         """Cut a job short, and stop its sub-agent if it has one."""
         self._children.cancel(job := self.by_id.pop(job_id))
         if isinstance(job.message, SubAgentCall):
-            self.outgoing.append(Stop(*astuple(job.message.child)))
+            self.outgoing.append(StopSubAgent(*astuple(job.message.child)))
 
     def suspend_sub_agents(self, cause: BaseException) -> None:
         self.outgoing += [

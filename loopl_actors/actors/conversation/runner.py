@@ -134,8 +134,8 @@ class ConversationRunner:
 
     def enqueue(self, command: Pending, found_by: Lookup | None = None) -> None:
         """Put a command at the end of the line, or in the place that its lookup has kept."""
-        if type(command) is Stop:
-            self._guard(self._stop_early, command)
+        if isinstance(command, Stop) and not isinstance(command, Leave):
+            self._guard(self._stop_early, Stop(self.name, command.run_id))
         if found_by:
             for place, each in enumerate(self.pending):
                 if isinstance(each, Lookup) and each.number >= found_by.number:
@@ -185,7 +185,10 @@ class ConversationRunner:
                 run, state = self._runs.by_id.get(run_id or ""), self.state
                 if run and state and run.leave(command) and not state.is_steered(run.spec.run_id):
                     self._step(Stop(name, run_id))
-            case Stop() | Decide() | Deliver() | ReplaceMessages():
+            case Stop(_, run_id):
+                yield from self._load()
+                self._step(Stop(name, run_id))
+            case Decide() | Deliver() | ReplaceMessages():
                 yield from self._load()
                 if isinstance(command, Decide) and command.arguments is not None:
                     yield from self._check_arguments(command.approval_id, command.arguments)

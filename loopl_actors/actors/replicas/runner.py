@@ -19,7 +19,14 @@ from loopl_actors.actors.conversation.runner import (
     RequestFailedError,
     Waiting,
 )
-from loopl_actors.actors.messages import ChangeSchedule, Leave, Lookup, StartOrAttach, SuspendChild
+from loopl_actors.actors.messages import (
+    ChangeSchedule,
+    Leave,
+    Lookup,
+    StartOrAttach,
+    StopSubAgent,
+    SuspendChild,
+)
 from loopl_actors.actors.remoting.replies import innermost, recipient_of, refusal
 from loopl_actors.actors.replicas.forwarding import Forwarding
 from loopl_actors.actors.replicas.messages import (
@@ -202,7 +209,7 @@ class ReplicaRunner(ConversationRunner):
         caller = first.spec.parent if isinstance(first, StartOrAttach) else None
         parent = caller.conversation if caller else None
         # A command that was under way while this replica was frozen must not make it the owner.
-        only_if_ours = isinstance(first, Forwarded) or parent is not None
+        only_if_ours = isinstance(first, Forwarded | StopSubAgent) or parent is not None
         claim = ownership.Claim(self.name, address, parent, only_if_ours)
         if (owner := (yield from self._ask(StoreActor, claim))) != address:
             self._claimed = False
@@ -336,7 +343,7 @@ def _is_for_sub_agent(command: Pending) -> bool:
     """Whether a parent has sent it, which has then lost its family."""
     if isinstance(command, StartOrAttach):
         return bool(command.spec.parent) or command.purpose == "stop"
-    return isinstance(command, SuspendChild)
+    return isinstance(command, StopSubAgent | SuspendChild)
 
 
 def _is_outage(error: BaseException | None) -> bool:
