@@ -1,5 +1,7 @@
 """The stage of a call that waits for approval, and the command that ends it."""
 
+from typing import Any
+
 from msgspec.structs import replace
 
 from loopl_actors.cycle import inputs, tool_state
@@ -9,6 +11,7 @@ from loopl_actors.cycle.tool_call import CallContext, Outcome, denied, not_run
 from loopl_actors.protocol import events
 from loopl_actors.protocol.answers import Decision
 from loopl_actors.protocol.commands import Decide
+from loopl_actors.protocol.content import ToolUse
 from loopl_actors.protocol.records import SaveCall, Stage
 
 
@@ -53,8 +56,7 @@ def store_decision(ctx: StepContext, command: Decide) -> int | None:
             continue
         is_open = call.allowed is None and call.stage in (Stage.WAITING, Stage.BEFORE, Stage.ASKING)
         if is_open and ctx.now < approval.deadline:
-            unchanged = tool_state.same(command.arguments, approval.tool_use.input)
-            corrected = None if unchanged else command.arguments
+            corrected = _correction(command, approval.tool_use)
             calls[index] = replace(
                 call, allowed=command.allow, denial=command.reason, corrected=corrected
             )
@@ -64,3 +66,13 @@ def store_decision(ctx: StepContext, command: Decide) -> int | None:
             ctx.writes.append(SaveCall(index, replace(calls[index], stage=Stage.ASKING)))
             return index
     return None
+
+
+def repeats(command: Decide, decision: Decision) -> bool:
+    """Whether a command says just what a stored decision does, and is from the same person."""
+    verdict = command.allow, command.reason, command.by, _correction(command, decision.tool_use)
+    return verdict == (decision.allow, decision.reason, decision.by, decision.arguments)
+
+
+def _correction(command: Decide, asked: ToolUse) -> dict[str, Any] | None:
+    return None if tool_state.same(command.arguments, asked.input) else command.arguments

@@ -149,6 +149,19 @@ def test_stop_decide_and_deliver_reach_the_owner(a, b, hang):
     assert b.decide(approval.approval_id, True) == "expired"
 
 
+@pytest.mark.parametrize(("by", "status"), [("ana", "applied"), ("ben", "expired")])
+def test_a_decision_whose_answer_is_lost_is_looked_up(a, b, hang, monkeypatch, by, status):
+    approval = send(a, "call deploy").take(events.ApprovalNeeded)
+    send(a, "call stuck").take(events.Accepted)
+    if by != "ana":
+        a.decide(approval.approval_id, True, by="ana")
+    lost = iter([True])
+    is_sent_back = "loopl_actors.actors.replicas.forwarding._is_sent_back"
+    monkeypatch.setattr(is_sent_back, lambda reply: next(lost, False))
+    assert b.decide(approval.approval_id, True, by=by) == status
+    assert list(lost) == [] and [each.by for each in b.decisions()] == ["ana"]
+
+
 def test_a_sender_that_leaves_cancels_its_forwarded_run(a, b, hang):
     send(a, "call stuck")
     hang.reached()

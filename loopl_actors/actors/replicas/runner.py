@@ -41,7 +41,7 @@ from loopl_actors.actors.replicas.messages import (
 )
 from loopl_actors.actors.replicas.replica import ATTEMPTS, RETRY_S, Replica
 from loopl_actors.actors.store import StoreActor
-from loopl_actors.cycle import effects, inputs, results
+from loopl_actors.cycle import approvals, effects, inputs, results
 from loopl_actors.cycle.inputs import ScheduleChange
 from loopl_actors.log import log
 from loopl_actors.protocol import answers, events, ownership, queries
@@ -106,6 +106,9 @@ class ReplicaRunner(ConversationRunner):
             if isinstance(command, Forwarded) or _is_for_sub_agent(command):
                 raise RequestFailedError(not_ours())
             if (yield from self._forward(command, owner)):
+                return
+            if isinstance(command, Decide) and (yield from self._is_stored(command)):
+                answer(command, answers.Decided(command.approval_id, "applied"))
                 return
             if attempt:
                 yield from self._pause()
@@ -278,6 +281,12 @@ class ReplicaRunner(ConversationRunner):
         if reply is not None and not isinstance(command, StartOrAttach):
             deliver(recipient_of(command), reply)
         return reply is not None
+
+    def _is_stored(self, command: Decide) -> Waiting[bool]:
+        """An owner may have died between storing a decision and saying so."""
+        find = queries.FindDecisions(approval_id=command.approval_id)
+        stored = yield from self._ask(StoreActor, find)
+        return any(approvals.repeats(command, decision) for decision in stored)
 
     def _pause(self) -> Iterator[None]:
         job = self._replica.call_later(RETRY_S, lambda: None, self.name)

@@ -15,6 +15,7 @@ from loopl_actors.cli.terminal import (
     as_usage_errors,
     write,
 )
+from loopl_actors.cycle.approvals import repeats
 from loopl_actors.protocol.answers import Decision, RunInfo
 from loopl_actors.protocol.commands import Decide, Deliver, Prompt, Stop
 from loopl_actors.protocol.config import Limits
@@ -48,7 +49,7 @@ def decide(
     if not (made := with_daemon(store, retry, work)):
         raise TooLateError("that call was stopped or passed its deadline, so it was not run")
     decision = made[-1]
-    if _verdict(decision, decision.tool_use) != _verdict(ours, decision.tool_use):
+    if not repeats(ours, decision):
         raise TooLateError(f"that call was decided already. {_describe(decision)}")
     write(sys.stdout, f"{_describe(decision)}\n")
 
@@ -60,16 +61,9 @@ def _login() -> str:
         raise UsageError("this user has no login name; say who decides with --by") from None
 
 
-def _verdict(decision: Decide | Decision, asked: ToolUse) -> tuple[object, ...]:
-    return decision.allow, decision.reason, decision.by, _corrected(decision, asked).input
-
-
-def _corrected(decision: Decide | Decision, asked: ToolUse) -> ToolUse:
-    return asked if decision.arguments is None else ToolUse(asked.name, decision.arguments)
-
-
 def _describe(decision: Decision) -> str:
-    use = _corrected(decision, decision.tool_use)
+    asked = decision.tool_use
+    use = asked if decision.arguments is None else ToolUse(asked.name, decision.arguments)
     who = f" by {decision.by}" if decision.by else ""
     verdict = "Allowed" if decision.allow else "Denied"
     return f"{verdict}{who} in {decision.conversation}: {formatting.call(use)}"
