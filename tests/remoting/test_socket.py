@@ -63,8 +63,11 @@ def test_a_deleted_socket_is_made_again(store, start, connect):
 
 def test_a_daemon_that_cannot_listen_still_runs(store, start, caplog):
     socket_of(store).mkdir()
-    assert start(store=store)("hello").text == "hello" and "cannot_listen" in caplog.text
-    with pytest.raises(NoDaemonError):
+    with start(store=store) as agent:
+        assert agent("hello").text == "hello" and "cannot_listen" in caplog.text
+        with pytest.raises(NoDaemonError, match="folder that can hold a socket"):
+            Agent.connect(store)
+    with pytest.raises(NoDaemonError, match="no daemon runs"):
         Agent.connect(store)
     assert not list(store.parent.glob(".*"))
 

@@ -24,6 +24,7 @@ from loopl_actors.protocol.content import new_id
 from loopl_actors.protocol.errors import NoDaemonError, StoreError, describe
 from loopl_actors.storage import channel
 from loopl_actors.storage.channel import Address, Channel, Daemons, Letter, Lost
+from loopl_actors.storage.sqlite.file import has_writer
 
 LENGTH = struct.Struct("!I")
 # A socket's path has 103 bytes at most, and a draft's name takes some of them.
@@ -285,7 +286,14 @@ class ClientChannel(_SocketChannel):
                 undo.pop_all()
             self._add(sock)
         except (FileNotFoundError, ConnectionRefusedError):
-            self._report_none(f"no daemon runs the store {self._store}; start one")
+            why = f"no daemon runs the store {self._store}; start one"
+            if has_writer(self._store):
+                why = (
+                    f"a process has the store open, but does not listen on {self._path}; "
+                    "wait if it is starting or stopping, or if it has logged cannot_listen, "
+                    "keep the store in a folder that can hold a socket"
+                )
+            self._report_none(why)
         except OSError as error:
             self._report_none(f"{self._path} cannot be reached ({error}); check its daemon")
 

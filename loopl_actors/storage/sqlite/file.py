@@ -157,6 +157,16 @@ class StoreFile:
         self._lock_file.close()
 
 
+def has_writer(path: Path) -> bool:
+    """It takes no lock, so it cannot keep a writer out. False if we may not read the lock file."""
+    with contextlib.suppress(OSError), Path(f"{path}-lock").open("rb") as file:
+        try:
+            os.lockf(file.fileno(), os.F_TEST, 0)
+        except (BlockingIOError, PermissionError):
+            return True
+    return False
+
+
 def _exists(path: Path) -> bool:
     return path.exists() and (path.is_dir() or path.stat().st_size > 0)
 
