@@ -51,7 +51,8 @@ class Server(contextlib.AbstractContextManager):
         self.folder, self._numbers = Path(tempfile.mkdtemp(prefix="loopl-pg-")), itertools.count()
         self.log, self.running = self.folder / "log", False
         (self.folder / "password").write_text(self.password)
-        os.chown(self.folder, unprivileged().get("user", -1), -1)
+        for path in self.folder, self.folder / "password":  # The umask may keep others out.
+            os.chown(path, unprivileged().get("user", -1), -1)
         self._cleaner = subprocess.Popen(
             ["sh", "-c", CLEAN_UP, self._binaries / "pg_ctl", self.folder],
             stdin=subprocess.PIPE,
