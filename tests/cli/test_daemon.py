@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import shlex
 import signal
 
 import pytest
@@ -83,9 +84,9 @@ def test_a_run_that_is_not_waited_for_can_be_followed_later(daemon, store, shell
     assert (done.returncode, done.stdout) == (4, "")
     assert done.stderr.endswith("(--run-id late)\n")
     with harness.start("send", "--run-id", run_id, "--store", store) as sender:
-        command = line_with("loopl deliver", sender.stderr).partition("loopl ")[2].split()
-        assert command == ["deliver", needed.tool_use_id, "RESULT"]
-        assert shell(*command[:2], "-", "--error", stdin="It broke.\r\n").returncode == 0
+        command = shlex.split(line_with("loopl deliver", sender.stderr).partition("loopl ")[2])
+        assert command == ["deliver", "--store", str(store.resolve()), needed.tool_use_id, "RESULT"]
+        assert loopl(*command[:-1], "-", "--error", stdin="It broke.\r\n").returncode == 0
         assert "It broke." in sender.stdout.read() and sender.wait() == 0
     assert agent.history()[2].tool_results[0].status == "error"
     assert shell(*command).returncode == 5
@@ -138,7 +139,8 @@ def test_a_sender_that_leaves_stops_nothing_and_stop_does(daemon, store, shell):
         terminal.expect("loopl approve ")
         terminal.type("y\r\x03")
         assert terminal.status() == 130
-    assert terminal.text.endswith("To stop it: loopl stop default --run-id first")
+    stop = shlex.join(["loopl", "stop", "--store", str(store.resolve()), "default"])
+    assert f"To stop it: {stop} --run-id first" in terminal.raw
     assert not any(code in terminal.raw for code in OBEYED)
     with harness.start("send", "Next", "--store", store, "--run-id", "second") as sender:
         line_with("Queued behind", sender.stderr)
@@ -235,3 +237,14 @@ def test_each_command_takes_a_postgres_url_and_hides_its_password(
     agent.shutdown()
     postgres_server.stop()
     assert shell("status")[0] == 4
+
+
+def test_a_command_to_paste_has_no_password(daemon, postgres_server, postgres_url):
+    daemon(postgres_url)
+    shown = postgres_url.replace(f":{postgres_server.password}", "")
+    for name, variable, option in ("a", postgres_url, []), ("b", "other.db", ["--store", shown]):
+        words = "send", "pay Bob", "-c", name, "--store", postgres_url
+        with harness.start(*words, env={"LOOPL_STORE": variable}) as sender:
+            command = shlex.split(line_with("loopl approve", sender.stderr))
+            sender.terminate()
+        assert command[:-1] == ["loopl", "approve", *option]

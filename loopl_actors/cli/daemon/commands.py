@@ -53,7 +53,7 @@ def send(
 
     command = make_prompt(prompt, image or [], conversation, context, run_id, if_busy)
     follows = run_id is not None and prompt is None
-    raise Exit(Sender(command, follows, not no_wait, json).send(store, retry))
+    raise Exit(Sender(store, command, follows, not no_wait, json).send(retry))
 
 
 @app.command()

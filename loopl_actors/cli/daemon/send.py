@@ -1,5 +1,6 @@
 """`loopl send`."""
 
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -26,6 +27,7 @@ from loopl_actors.protocol.commands import IfBusy, Prompt
 from loopl_actors.protocol.content import new_id
 from loopl_actors.protocol.errors import LooplError, NoDaemonError
 from loopl_actors.protocol.result import AgentResult
+from loopl_actors.storage import locate
 
 
 def make_prompt(
@@ -51,18 +53,21 @@ def make_prompt(
 class Sender:
     """Sends one prompt, and again if its daemon is lost. One that `follows` starts no run."""
 
-    def __init__(self, prompt: Prompt, follows: bool, wait: bool, json: bool) -> None:
+    def __init__(self, store: str, prompt: Prompt, follows: bool, wait: bool, json: bool) -> None:
         self._prompt, self._follows, self._wait, self._json = prompt, follows, wait, json
-        self._stop = shlex.join(["loopl", "stop", prompt.conversation, "--run-id", prompt.run_id])
+        self._store = store
+        self._stop = _command("stop", store, prompt.conversation, "--run-id", prompt.run_id)
         self._screen, self._sent = Screen(sys.stderr), False
         self._view = (
-            JsonView(self._screen, sys.stdout) if json else _DaemonView(self._screen, self._stop)
+            JsonView(self._screen, sys.stdout)
+            if json
+            else _DaemonView(self._screen, store, self._stop)
         )
 
-    def send(self, store: str, retry: float) -> int:
+    def send(self, retry: float) -> int:
         """Returns the exit status."""
         try:
-            result = with_daemon(store, retry, self._follow)
+            result = with_daemon(self._store, retry, self._follow)
             if result and not result.final:
                 raise TryAgainError(result.summary)
         except KeyboardInterrupt:
@@ -103,9 +108,9 @@ class Sender:
 class _DaemonView(AnswerView):
     """Shows each reply whole, as no deltas come. It asks nothing, since anyone may answer."""
 
-    def __init__(self, screen: Screen, stop: str) -> None:
+    def __init__(self, screen: Screen, store: str, stop: str) -> None:
         super().__init__(screen, sys.stdout)
-        self.how_to_stop = f"run {stop}"
+        self._store, self.how_to_stop = store, f"run {stop}"
 
     def show(self, event: events.Event) -> None:
         super().show(event)
@@ -114,7 +119,15 @@ class _DaemonView(AnswerView):
                 self.say(event, message.text.strip())
             case events.ApprovalNeeded(approval_id, use):
                 self.say(event, f"Approval needed: {formatting.call(use)}", "yellow", exact=True)
-                self.say(event, f"  loopl approve {approval_id}", "bold", exact=True)
+                approve = _command("approve", self._store, approval_id)
+                self.say(event, f"  {approve}", "bold", exact=True)
                 self.spin("Waiting for approval")
             case events.ResultNeeded(use):
-                self.say(event, f"{use.name} waits for: loopl deliver {use.id} RESULT", exact=True)
+                deliver = _command("deliver", self._store, use.id, "RESULT")
+                self.say(event, f"{use.name} waits for: {deliver}", exact=True)
+
+
+def _command(name: str, store: str, *words: str) -> str:
+    """A command to paste. It names the store, without a password, unless `LOOPL_STORE` does."""
+    option = [] if store == os.environ.get("LOOPL_STORE") else ["--store", str(locate(store))]
+    return shlex.join(["loopl", name, *option, *words])
