@@ -226,3 +226,25 @@ def test_noisy_steps_do_not_put_an_end_to_drafting(seed):
         count = costs.affordable(gains, 1, 1)
         spent, written = spent + step(1 + count), written + 1 + sum(gains[:count])
     assert spent / written < CPU[1] / 2
+
+
+def test_a_width_is_not_tried_when_a_narrower_one_already_costs_too_much():
+    costs = BatchCostModel()
+    for width in (64, 1, 2, 3, 4) * 2:
+        costs.observe(width, CPU[width])
+    assert costs.affordable([0.3] * 7, 1, 1) == 0
+
+
+def test_misses_lower_the_chances_in_their_own_reply_before_the_model_has_learnt(
+    vocabulary, monkeypatch
+):
+    def drafted():
+        writer, chance = Writer(vocabulary), random.Random(0)
+        flips = [" heads", " tails", " edge", " lost"]
+        asked = [Message("user", "".join(chance.choices(flips, k=2000)))]
+        _, steps = writer.write(asked, "".join(chance.choices(flips, k=100)))
+        return sum(count for count, _ in steps)
+
+    with_offset = drafted()
+    monkeypatch.setattr("model_worker.speculative.lookup._OFFSET_RATE", 0)
+    assert with_offset < drafted() / 2
