@@ -126,7 +126,11 @@ class Handler(BaseHTTPRequestHandler):
 class Terminal:
     """The command on a pseudo-terminal. `text` is what an emulator shows, scrollback included."""
 
-    ADOPT = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+    # A shell's background job ignores SIGINT, and so would the command.
+    ADOPT = (
+        "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); "
+        "os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+    )
 
     def __init__(self, *arguments, columns=100, rows=24):
         self.screen = pyte.HistoryScreen(columns, rows, history=100_000)

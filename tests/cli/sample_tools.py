@@ -10,7 +10,7 @@ from loopl_actors.hooks import AfterToolCallEvent, hook
 @tool
 def echo(text: str) -> str:
     """Say it back."""
-    print("printed by a tool")
+    print("printed by a tool\n", end="")  # One write, so that no other line can land within it.
     subprocess.run(["echo", "printed by a child"], check=True)
     return text
 

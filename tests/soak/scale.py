@@ -13,8 +13,8 @@ from loopl_actors.testing import ScriptedModel
 from tests.soak.kit import PATIENCE_S, Figure, descriptors, obey, resident_mb
 
 THREADS = Limits().threads
-# The three pools, the five actors, the timers and the loop for async tools.
-MOST_THREADS = 3 * THREADS + 7
+# The three pools, the five actors, the timers, the loop for async tools and the store's channel.
+MOST_THREADS = 3 * THREADS + 8
 
 
 class Endings(queue.SimpleQueue):
