@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option, Typer
 
 from loopl_actors.cli.copy import copy
 from loopl_actors.cli.daemon import commands as daemon
-from loopl_actors.cli.options import IMAGE, JSON_EVENTS, STORE, Options, with_options
+from loopl_actors.cli.options import IMAGE, JSON_EVENTS, PROMPT, STORE, Options, with_options
 from loopl_actors.cli.replay import replay
 
 app = Typer(
@@ -42,10 +42,7 @@ def before_any_command(
 @with_options()
 def run(
     options: Options,
-    prompt: Annotated[
-        str | None,
-        Argument(metavar="PROMPT", help="Use - to read it from stdin. With none, continue."),
-    ] = None,
+    prompt: Annotated[str | None, PROMPT] = None,
     image: Annotated[list[Path] | None, IMAGE] = None,
     json: Annotated[bool, JSON_EVENTS] = False,
 ) -> None:

@@ -7,13 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 STORE = Option(
     "--store", envvar="LOOPL_STORE", metavar="STORE", help="A SQLite file, or a postgresql:// URL."
 )
 CONVERSATION = Option("--conversation", "-c", metavar="NAME", help="The conversation to add to.")
 IMAGE = Option(metavar="FILE", help="An image to ask about. It may be repeated.")
+PROMPT = Argument(metavar="PROMPT", help="Use - to read it from stdin. With none, continue.")
 JSON_EVENTS = Option("--json", help="Print each event as a line of JSON.")
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Exit, Option, Typer
 
-from loopl_actors.cli.options import CONVERSATION, IMAGE, JSON_EVENTS, STORE
+from loopl_actors.cli.options import CONVERSATION, IMAGE, JSON_EVENTS, PROMPT, STORE
 
 app = Typer()
 
@@ -18,10 +18,7 @@ Retry = Annotated[
 @app.command()
 def send(
     store: Store,
-    prompt: Annotated[
-        str | None,
-        Argument(metavar="PROMPT", help="Use - to read it from stdin. With none, continue."),
-    ] = None,
+    prompt: Annotated[str | None, PROMPT] = None,
     conversation: Annotated[str, CONVERSATION] = "default",
     context: Annotated[
         str | None,
