@@ -24,7 +24,7 @@ from loopl_actors.protocol import queries
 from loopl_actors.storage import read_store
 from loopl_actors.storage.sqlite.store import SQLiteStore
 from tests.soak import meddling
-from tests.soak.kit import PATIENCE_S, Inbox
+from tests.soak.kit import PATIENCE_S, Inbox, until_parked
 from tests.soak.senders import DELETIONS
 from tests.support.hosts import GATED, office, sent
 
@@ -83,7 +83,8 @@ def test_deleted_files_are_written_again(start, store, suffixes, then):
 
 def test_a_store_whose_folder_is_gone_acknowledges_nothing(start, tmp_path):
     agent = start(store=tmp_path / "data" / "agent.db")
-    shutil.rmtree(tmp_path / "data")
+    # It is moved first, or the daemon could make its socket again as the folder is emptied.
+    shutil.rmtree((tmp_path / "data").rename(tmp_path / "trash"))
     with pytest.raises(EventLoopError) as raised:
         agent("hello")
     assert raised.value.result.reason == "store_error" and not raised.value.result.final
@@ -151,16 +152,51 @@ def test_upkeep_by_another_program_is_not_taken_for_a_replacement(start, store):
         assert agent(statement).text == statement
 
 
+NEXT_REVISION = "UPDATE conversations SET revision = revision + 1"
+
+
 def test_a_conflict_fails_its_run_before_its_tool_and_no_other(store, inbox):
+    class Meddler:
+        """Writes from the supervisor's thread, so before the commit that would park the run."""
+
+        def tell(self, event):
+            if isinstance(event, events.ApprovalNeeded):
+                upkeep(store, NEXT_REVISION)
+            inbox.tell(event)
+
     with office(store) as agent:
-        agent.supervisor.tell(Prompt(GATED, reply_to=inbox))
+        agent.supervisor.tell(Prompt(GATED, reply_to=Meddler()))
         asked = inbox.take(events.ApprovalNeeded)
-        with contextlib.closing(sqlite3.connect(store)) as db, db:
-            db.execute("UPDATE conversations SET revision = revision + 1")
         with pytest.raises(StoreError, match="another program changed"):
             agent.decide(asked.approval_id, True)
         assert inbox.result().reason == "store_error" and sent(store) == []
         assert agent("hello", conversation="other").text == "hello"
+
+
+@pytest.mark.parametrize("allow", [True, False])
+def test_a_parked_run_that_another_program_has_changed_is_suspended(store, inbox, allow):
+    with office(store) as agent:
+        agent.supervisor.tell(Prompt(GATED, reply_to=inbox))
+        asked = inbox.take(events.ApprovalNeeded)
+        until_parked(agent)
+        upkeep(store, NEXT_REVISION)
+        upkeep(store, "DELETE FROM parked")  # As the commit of another supervisor does.
+        assert agent.decide(asked.approval_id, allow) == "applied"
+        result = inbox.result()
+        assert result.reason == "store_error" and "another program changed" in result.summary
+        assert [run.state for run in agent.runs()] == ["suspended"] and sent(store) == []
+        assert agent.resume()[0].outcome == "answered" and sent(store) == ["once"] * allow
+
+
+@pytest.mark.parametrize("allow", [True, False])
+def test_a_parked_run_goes_on_from_a_new_revision_that_left_it_whole(store, inbox, allow):
+    with office(store) as agent:
+        agent.supervisor.tell(Prompt(GATED, reply_to=inbox))
+        asked = inbox.take(events.ApprovalNeeded)
+        until_parked(agent)
+        upkeep(store, NEXT_REVISION)
+        assert agent.decide(asked.approval_id, allow) == "applied"
+        assert inbox.result().outcome == "answered" and sent(store) == ["once"] * allow
 
 
 @pytest.mark.parametrize(
