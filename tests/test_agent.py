@@ -48,12 +48,13 @@ class Stalling(Model):
         self.cancelled = threading.Event()
 
     async def stream(self, request):
-        yield ContentBlockDelta("Once upon")
-        if len(request.messages) == 1:
-            try:
+        try:
+            yield ContentBlockDelta("Once upon")
+            if len(request.messages) == 1:
                 await asyncio.Event().wait()
-            finally:
-                self.cancelled.set()
+        except (asyncio.CancelledError, GeneratorExit):  # It may be closed while still at `yield`.
+            self.cancelled.set()
+            raise
         yield MessageStop()
 
 

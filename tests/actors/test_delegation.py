@@ -53,8 +53,9 @@ def test_the_test_sees_arguments_as_the_tool_would(send, sent, arguments):
     heard = Heard()
     with Agent(model, tools=[send]) as agent:
         agent.supervisor.tell(Prompt("Send", reply_to=heard))
-        asked = heard.until(events.ApprovalNeeded)
-        heard.until(events.ToolFinished)
+        either = events.ApprovalNeeded | events.ToolFinished  # The two calls go on side by side.
+        both = {type(event): event for event in (heard.until(either), heard.until(either))}
+        asked = both[events.ApprovalNeeded]
         assert sent == [(2, None)] and agent.approvals() == [asked]
         assert agent.decide(asked.approval_id, False, "Not today.") == "applied"
         assert heard.until().result.text == "Not run: it was denied. Not today. | sent"

@@ -2,9 +2,9 @@
 
 import pytest
 
-from loopl_actors import AgentConfig, Prompt, ToolUse, events, sub_agent, tool
+from loopl_actors import Prompt, ToolUse, events, sub_agent, tool
 from loopl_actors.protocol.content import history_fault
-from loopl_actors.testing import ScriptedModel
+from loopl_actors.testing import ScriptedModel, VirtualClock
 from tests.soak.kit import first_result, until
 from tests.support.hosts import DELEGATED, GATED, office, sent
 
@@ -53,11 +53,11 @@ def test_a_kill_between_a_parents_end_and_its_childs_leaves_no_orphan(host, stor
 def test_an_approval_whose_deadline_passed_while_down_is_a_denial(start, store, inbox):
     calls = []
     gated = tool(name="gated", needs_approval=True)(lambda: calls.append(1))
-    with start(store=store, tools=[gated], config=AgentConfig(approval_timeout=0.3)) as agent:
+    with start(store=store, tools=[gated], clock=VirtualClock()) as agent:
         agent.supervisor.tell(Prompt("call gated", reply_to=inbox))
         asked = inbox.take(events.ApprovalNeeded)
-    agent = start(store=store, tools=[gated])
-    until(lambda: not agent.approvals())
+    agent = start(store=store, tools=[gated], clock=VirtualClock(asked.deadline + 1))
+    assert agent.approvals() == []
     assert agent.decide(asked.approval_id, True) == "expired"
     agent.resume()
     assert "Nobody approved it in time" in agent.history()[-1].text and not calls

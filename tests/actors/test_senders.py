@@ -174,16 +174,26 @@ def test_leaving_a_run_that_one_only_woke_does_not_cancel_it(office):
     ids=["call", "stream", "asyncio"],
 )
 def test_a_process_that_is_told_to_exit_suspends_its_run(office, wait):
-    def terminate():
-        office.hang.reached()
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+    handled, main = [], threading.main_thread().ident
 
-    before = signal.signal(signal.SIGUSR1, lambda *_: sys.exit())
+    def exit_once(*_):
+        if not handled:
+            handled.append(True)
+            sys.exit()
+
+    def terminate():
+        """Python overlooks a signal that comes just as it begins to wait, so it is repeated."""
+        office.hang.reached()
+        until(lambda: handled or signal.pthread_kill(main, signal.SIGUSR1))
+
+    before = signal.signal(signal.SIGUSR1, exit_once)
+    (sender := threading.Thread(target=terminate)).start()
     try:
-        threading.Thread(target=terminate).start()
         with pytest.raises(SystemExit), office.start() as agent:
             wait(agent)
     finally:
+        handled.append(True)
+        sender.join()
         signal.signal(signal.SIGUSR1, before)
     with office.start() as agent:
         assert [run.state for run in agent.runs()] == ["suspended"]

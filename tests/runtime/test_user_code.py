@@ -257,15 +257,15 @@ def test_a_stop_between_two_events_lets_an_async_model_finish_its_cleanup(start,
     assert inbox.take() == "closed"
 
 
-def test_abandoned_threads_are_replaced_up_to_a_cap(start, stuck, hang):
-    limits = Limits(threads=1, max_abandoned_threads=3)
-    agent = start(
-        tools=[tool(timeout=0.02)(stuck), act],
-        config=AgentConfig(limits=limits),
-    )
+def test_abandoned_threads_are_replaced_up_to_a_cap(start, stuck, hang, inbox):
+    config, clock = AgentConfig(limits=Limits(threads=1, max_abandoned_threads=3)), VirtualClock()
+    agent = start(tools=[tool(timeout=5)(stuck), act], config=config, clock=clock)
     for count in (1, 2, 3):
         assert agent("call act").text == "acted"
-        assert "timed out" in agent("call stuck").text
+        agent.supervisor.tell(Prompt("call stuck", reply_to=inbox))
+        hang.reached()
+        clock.advance(5)
+        assert "timed out" in inbox.result().text
         assert agent.status().abandoned_threads == count
     assert "raise max_abandoned_threads" in agent("call act").text
     hang.release()

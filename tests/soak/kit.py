@@ -99,6 +99,7 @@ def until_parked(agent):
     """Wait until no conversation is in memory, which by design no command can tell."""
     agent.status()
     until(lambda: not agent.supervisor._actor_weakref()._router.runners)
+    agent.status()  # The timer for its deadline is set just after the last one has left.
 
 
 def python(module, *arguments, **options):

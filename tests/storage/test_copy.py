@@ -74,14 +74,15 @@ def test_the_runs_of_an_old_store_go_on_in_postgres(store, postgres_url, number)
 def test_a_target_that_is_not_empty_or_a_store_in_use_is_refused(
     start, full, target, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(format, "IN_USE_TIMEOUT_S", 0.5)
-    with start(store=target) as agent:
-        for ends in ((full, target), (target, tmp_path / "other.db")):
-            with pytest.raises(StoreError, match="is in use"):
-                copy_store(*ends)
-        agent("mine")
-    with pytest.raises(StoreError, match="is in use"):
-        copy_store(target, target)
+    with monkeypatch.context() as patch:
+        patch.setattr(format, "IN_USE_TIMEOUT_S", 0.5)
+        with start(store=target) as agent:
+            for ends in ((full, target), (target, tmp_path / "other.db")):
+                with pytest.raises(StoreError, match="is in use"):
+                    copy_store(*ends)
+            agent("mine")
+        with pytest.raises(StoreError, match="is in use"):
+            copy_store(target, target)
     with pytest.raises(StoreError, match="not empty"):
         copy_store(full, target)
     assert [run.text for run in read_store(target, queries.FindRuns())] == ["mine"]

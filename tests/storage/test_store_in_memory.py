@@ -23,6 +23,7 @@ from loopl_actors.protocol.errors import StoreError
 from loopl_actors.protocol.records import EndRun
 from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing import ScriptedModel, VirtualClock
+from tests.soak.kit import until
 from tests.support.helpers import Heard, results
 
 
@@ -91,16 +92,19 @@ def test_a_failed_commit_loses_no_message_and_repeats_no_call(monkeypatch):
 
 
 def test_a_conversation_leaves_memory_without_a_collection():
+    def kept():
+        runners = (each for each in gc.get_objects() if type(each) is ConversationRunner)
+        return sum(runner.name.startswith("gone-") for runner in runners)
+
     gc.collect()
     gc.disable()
     try:
         with Agent(ScriptedModel(lambda request: "Hi.")) as agent:
             for number in range(50):
                 agent("Go", conversation=f"gone-{number}")
-            runners = [each for each in gc.get_objects() if type(each) is ConversationRunner]
+            until(lambda: kept() < 3)  # A thread holds its job for a moment after it has replied.
     finally:
         gc.enable()
-    assert sum(runner.name.startswith("gone-") for runner in runners) < 3
 
 
 def test_a_run_that_outpaces_the_store_starves_no_read_and_no_stop(monkeypatch):

@@ -4,6 +4,7 @@ import asyncio
 import signal
 import sys
 import threading
+import time
 from pathlib import Path
 
 from loopl_actors import (
@@ -146,8 +147,8 @@ def serve(gguf):
             assert agent.supervisor.ask(Prompt("Hello.")).result.text
             try:
                 say(model.pid)
-                while not threading.Event().wait(0.05):
-                    pass
+                while True:
+                    time.sleep(0.05)
             except KeyboardInterrupt:
                 pass
 
