@@ -1,7 +1,21 @@
+from datetime import date
+from types import SimpleNamespace
+
 import pytest
 
 from model_worker import llama
+from model_worker.engine import idle_prefill
+from model_worker.prompt import template
 from tests.worker.toys import LAYERS, write_toy
+
+
+@pytest.fixture(autouse=True)
+def calendar(monkeypatch):
+    """Many templates show the date, so it changes only when a test sets `day`."""
+    calendar = SimpleNamespace(day=date(2030, 5, 6), today=lambda: calendar.day)
+    for module in (template, idle_prefill):
+        monkeypatch.setattr(module, "date", calendar)
+    return calendar
 
 
 @pytest.fixture(scope="session")

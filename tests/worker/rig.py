@@ -15,6 +15,10 @@ from loopl_actors.protocol.model import ModelRequest
 from loopl_actors.protocol.stream import ContentBlockDelta, Metadata
 from model_worker.engine.drafter import Drafter
 from model_worker.engine.loading import load
+from tests.worker.toys import token_of
+
+# Rounding moves a toy's logits by up to 0.02, in ways that depend on the batches and the processor.
+NEAR_TIE = 0.05
 
 
 def words(length, seed=0):
@@ -60,6 +64,8 @@ class Rig:
         self.ids = count()
         defaults = {"context_length": 1024, "max_tokens": 24, "threads": 1}
         self.engine = load(path, wire.Settings(**defaults | settings), self.receive)
+        # Measured times would decide the drafts. When every step costs 1, there are plenty.
+        self.engine.clock = count().__next__
 
     def receive(self, report):
         match wire.decode_report(wire.encode(report)):
@@ -100,6 +106,23 @@ def cold(path, request, **settings):
     rig = Rig(path, **settings)
     rig.engine.drafter = Drafter()
     return rig.ask(request).text
+
+
+def assert_as_cold(text, path, request, **settings):
+    """A toy's `text` is the `cold` reply, except that one near tie may have gone the other way."""
+    rig, letters, ties = Rig(path, **settings), iter(text), []
+    rig.engine.drafter, real = Drafter(), rig.engine.context.logits
+
+    def logits(row):
+        found, token = real(row).copy(), token_of(next(letters, " "))
+        if not ties and found.argmax() != token:
+            ties.append(token)
+            found[token] += NEAR_TIE
+        return found
+
+    rig.engine.context.logits = logits
+    expected = rig.ask(request).text
+    assert text == expected, f"{text!r} is not {expected!r}"
 
 
 async def collect(model, request):

@@ -8,7 +8,7 @@ import pytest
 from loopl_actors import ModelCrashedError
 from model_worker import llama
 from model_worker.engine import loading
-from tests.worker.rig import Rig, cold, request, words
+from tests.worker.rig import Rig, assert_as_cold, request, words
 
 TURN = request(words(99))
 
@@ -34,7 +34,7 @@ def replace(path):
 def test_a_worker_keeps_the_weights_that_it_loaded(toy, path, mapped, change):
     rig = Rig(path)
     change(path)
-    assert rig.ask(TURN).text == cold(toy, TURN)
+    assert_as_cold(rig.ask(TURN).text, toy, TURN)
 
 
 def test_no_reply_comes_of_weights_that_were_overwritten(toy, path, mapped):
@@ -46,7 +46,7 @@ def test_no_reply_comes_of_weights_that_were_overwritten(toy, path, mapped):
             rig.ask(TURN)
         assert not rig.answers[0].text
     else:
-        assert rig.ask(TURN).text == cold(toy, TURN)
+        assert_as_cold(rig.ask(TURN).text, toy, TURN)
 
 
 def test_a_new_file_gets_no_state_of_one_that_it_replaced_during_a_load(path, monkeypatch):

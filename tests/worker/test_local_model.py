@@ -9,11 +9,13 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from loopl_actors import Agent, LocalModel
+from loopl_actors.models.local.worker import Worker
 from loopl_actors.protocol.errors import (
     ContextWindowOverflowError,
     MaxTokensReachedError,
@@ -23,10 +25,8 @@ from loopl_actors.protocol.errors import (
 from loopl_actors.protocol.stream import ContentBlockDelta, Loading, MessageStart
 from loopl_actors.protocol.wire import state_files
 from loopl_actors.testing import ScriptedModel
-from tests.worker.rig import ask, cold, collect, request, words
+from tests.worker.rig import ask, assert_as_cold, collect, request, words
 from tests.worker.toys import write_toy
-
-ENDLESS = {"max_tokens": None, "context_length": 8192, "temperature": 1.0}
 
 
 def local(path, **settings):
@@ -45,6 +45,41 @@ def in_worker(monkeypatch, folder, code):
     """Run `code` in each worker as its interpreter starts, to stand in for a failing device."""
     (folder / "sitecustomize.py").write_text(code)
     monkeypatch.setenv("PYTHONPATH", str(folder))
+
+
+STALLING = """
+from model_worker.engine.engine import Engine
+real = Engine.step
+def step(self):
+    if not any({} for request in self._requests.values()):
+        real(self)
+Engine.step = step
+"""
+
+
+@pytest.fixture
+def endless(toy, tmp_path, monkeypatch):
+    """Makes a model whose worker stalls in a long reply, which so cannot end before it is cut."""
+    in_worker(monkeypatch, tmp_path, STALLING.format("len(request.generation.reply) > 100"))
+    return partial(local, toy, max_tokens=None, context_length=8192, temperature=1.0)
+
+
+@pytest.fixture
+def loads_when_asked(monkeypatch):
+    """No worker starts to load before its first request, however late that comes."""
+    ask, write, asked = Worker.ask, Worker._write, {}
+
+    def asking(worker, *arguments):
+        taken = ask(worker, *arguments)
+        asked.setdefault(worker, threading.Event()).set()
+        return taken
+
+    def writing(worker):
+        asked.setdefault(worker, threading.Event()).wait(60)
+        write(worker)
+
+    monkeypatch.setattr(Worker, "ask", asking)
+    monkeypatch.setattr(Worker, "_write", writing)
 
 
 async def interrupted(model, interrupt):
@@ -75,6 +110,7 @@ def logged(caplog):
     logging.getLogger("loopl_actors").removeHandler(handler)
 
 
+@pytest.mark.usefixtures("loads_when_asked")
 def test_a_reply_follows_its_loading_events_and_nothing_is_left_behind(toy, capfd):
     before = set(threading.enumerate()), os.listdir("/dev/fd")
     model = local(toy)
@@ -84,7 +120,8 @@ def test_a_reply_follows_its_loading_events_and_nothing_is_left_behind(toy, capf
         loading = events[: events.index(MessageStart())]
         assert {(event.stage, event.name) for event in loading} == {("load", "llama")}
         again = ask(model, request("hi"))
-        assert again.events[0] == MessageStart() and again.text == cold(toy, request("hi"))
+        assert again.events[0] == MessageStart()
+        assert_as_cold(again.text, toy, request("hi"))
         assert model.stats().generated_tokens == 48
     assert gone(pid) and model.pid is None
     assert set(threading.enumerate()) <= before[0] and len(os.listdir("/dev/fd")) <= len(before[1])
@@ -109,7 +146,8 @@ def test_many_event_loops_share_one_worker(toy):
     turns = [request(words(30, n), conversation=f"c{n}") for n in range(8)]
     with local(toy) as model, ThreadPoolExecutor(8) as pool:
         replies = list(pool.map(lambda turn: ask(model, turn).text, turns))
-    assert replies == [cold(toy, turn) for turn in turns]
+    for reply, turn in zip(replies, turns, strict=True):
+        assert_as_cold(reply, toy, turn)
 
 
 @pytest.mark.parametrize(
@@ -167,7 +205,7 @@ def test_overflow_follows_the_length_that_the_model_was_trained_on(tmp_path):
         assert model.context_length == 256 and ask(model, request("hi")).done
 
 
-def test_a_request_straight_after_a_cancel_is_answered(toy):
+def test_a_request_straight_after_a_cancel_is_answered(toy, tmp_path, monkeypatch):
     async def cancel_then_ask(model):
         stream = model.stream(request(words(7000)))
         while isinstance(await anext(stream), Loading):
@@ -178,14 +216,16 @@ def test_a_request_straight_after_a_cancel_is_answered(toy):
         task.cancel()
         return await collect(model, request("hi"))
 
+    partly_read = "0 < request.seq.evaluated < len(request.seq.tokens) - 1000"
+    in_worker(monkeypatch, tmp_path, STALLING.format(partly_read))
     with local(toy, context_length=8192) as model:
-        assert asyncio.run(cancel_then_ask(model)).text == cold(toy, request("hi"))
+        assert_as_cold(asyncio.run(cancel_then_ask(model)).text, toy, request("hi"))
         assert model.stats().generated_tokens == 24
 
 
 @pytest.mark.parametrize("number", [signal.SIGSEGV, signal.SIGKILL])
-def test_a_killed_worker_is_logged_and_replaced_once(toy, number, logged):
-    with local(toy, **ENDLESS) as model:
+def test_a_killed_worker_is_logged_and_replaced_once(endless, number, logged):
+    with endless() as model:
         pid = model.pid
         with pytest.raises(ModelCrashedError, match=f"signal {number.value}"):
             asyncio.run(interrupted(model, lambda: os.kill(pid, number)))
@@ -195,8 +235,8 @@ def test_a_killed_worker_is_logged_and_replaced_once(toy, number, logged):
         assert len(logged("worker_failed")) == 1
 
 
-def test_a_silent_worker_is_killed(toy):
-    with local(toy, **ENDLESS, silence_timeout=3) as model:
+def test_a_silent_worker_is_killed(endless):
+    with endless(silence_timeout=3) as model:
         pid = model.pid
         with pytest.raises(ModelCrashedError, match="silent for 3 s"):
             asyncio.run(interrupted(model, lambda: os.kill(pid, signal.SIGSTOP)))
@@ -235,14 +275,15 @@ def test_a_fault_while_decoding_is_named_and_gets_a_new_worker(
         assert gone(pid) and ask(model, request("hi")).done
 
 
-def test_closing_leaves_no_request_waiting(toy):
-    model = local(toy, **ENDLESS)
+def test_closing_leaves_no_request_waiting(endless):
+    model = endless()
     model.open()
     with pytest.raises(ModelCrashedError, match="closed"):
         asyncio.run(interrupted(model, model.close))
     assert model.pid is None
 
 
+@pytest.mark.usefixtures("loads_when_asked")
 def test_an_idle_worker_saves_unloads_and_comes_back(toy, tmp_path, logged):
     turn = request(words(200), store=str(tmp_path / "db"))
     with local(toy, idle_timeout=0.01) as model:
@@ -280,6 +321,7 @@ def test_pull_gives_the_path_or_one_line(toy, tmp_path):
         LocalModel(tmp_path / "absent.gguf").pull()
 
 
+@pytest.mark.usefixtures("loads_when_asked")
 def test_load_returns_when_the_model_is_ready_or_raises(toy, tmp_path):
     with local(toy) as model:
         model.load((progress := []).append)
@@ -303,6 +345,7 @@ def test_a_deleted_working_directory_does_not_stop_a_worker(toy, tmp_path, monke
         assert ask(model, request("hi")).done
 
 
+@pytest.mark.usefixtures("loads_when_asked")
 def test_the_default_model_stays_the_same_from_one_worker_to_the_next(toys, tmp_path, monkeypatch):
     monkeypatch.setenv("LOOPL_CACHE", str(tmp_path))
     (tmp_path / "models").mkdir()

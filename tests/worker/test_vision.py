@@ -23,7 +23,7 @@ from loopl_actors import (
 from model_worker import mtmd
 from model_worker.weights import projectors
 from tests.support.pictures import noise, saved
-from tests.worker.rig import Rig, cold, request, words
+from tests.worker.rig import Rig, assert_as_cold, request, words
 from tests.worker.toys import write_projector, write_toy
 
 # Tiles that can be split, a tile that needs one batch, and M-RoPE.
@@ -128,8 +128,8 @@ def test_requests_with_and_without_images_share_the_engine(seeing):
     for _ in range(2):
         rig.engine.step()
     rig.engine.cancel(stopped)
-    answers = [answer.text for answer in rig.ask_all(asked)]
-    assert answers == [cold(seeing, each, **GREEDY, seed=1) for each in asked]
+    for answer, each in zip(rig.ask_all(asked), asked, strict=True):
+        assert_as_cold(answer.text, seeing, each, **GREEDY, seed=1)
 
 
 def test_no_text_passes_for_an_image_and_a_results_image_is_shown(tmp_path):

@@ -16,6 +16,10 @@ TOKENS = [*MARKERS, *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
 LAYERS = {"llama": [2, 2], "gemma3": [2] * 6, "lfm2": [0, 2, 0, 2]}
 
 
+def token_of(letter):
+    return len(MARKERS) + ord(letter)
+
+
 def write_toy(
     path, architecture="llama", seed=0, trained=8192, advice=None, template=TEMPLATE, markers=()
 ):
@@ -100,7 +104,7 @@ def tensors(architecture, random):
         return random.normal(size=(rows, columns)) * gain / columns**0.5
 
     output = np.zeros((len(TOKENS), WIDTH))
-    letters = [len(MARKERS) + ord(letter) for letter in string.ascii_letters]
+    letters = list(map(token_of, string.ascii_letters))
     output[letters] = matrix(len(letters), WIDTH, gain=3)
     yield "token_embd", matrix(len(TOKENS), WIDTH, gain=4)
     yield "output", output

@@ -65,7 +65,7 @@ def test_the_advice_is_read_from_a_real_gguf(tmp_path):
 
 
 def test_a_stop_sequence_ends_the_reply_and_is_left_out(toy):
-    whole = cold(toy, request("hi"))
+    whole = Rig(toy).ask(request("hi")).text
     answer = Rig(toy, stop=(whole[8:11],)).ask(request("hi"))
     assert answer.text == whole[: whole.index(whole[8:11])]
     assert answer.stop_reason == "stop_sequence"

@@ -9,8 +9,8 @@ from model_worker import llama
 from model_worker.engine import engine, loading
 from model_worker.engine.drafter import Drafter
 from model_worker.speculative.costs import nominal
-from tests.worker.rig import Rig, cold, raw, request, words
-from tests.worker.toys import TEMPLATE, TOKENS
+from tests.worker.rig import Rig, assert_as_cold, cold, raw, request, words
+from tests.worker.toys import TEMPLATE, token_of
 
 pytestmark = pytest.mark.usefixtures("layout")
 
@@ -20,6 +20,9 @@ SYSTEM = words(150, seed=99)
 def test_the_toys_notice_a_change_far_back_in_the_prompt(any_toy):
     replies = {cold(any_toy, request(words(10, seed) + words(60))) for seed in range(4)}
     assert len(replies) > 1
+    for wrong in replies - {cold(any_toy, asked := request(words(10) + words(60)))}:
+        with pytest.raises(AssertionError):
+            assert_as_cold(wrong, any_toy, asked)
 
 
 def test_the_next_turn_evaluates_nothing_before_the_last_reply(any_toy):
@@ -28,7 +31,7 @@ def test_the_next_turn_evaluates_nothing_before_the_last_reply(any_toy):
     turn = request(words(500), first.text, words(20, seed=1))
     second = rig.ask(turn)
     assert second.usage.cached_tokens >= first.usage.input_tokens
-    assert second.text == cold(any_toy, turn)
+    assert_as_cold(second.text, any_toy, turn)
 
 
 def test_an_empty_think_block_that_history_drops_costs_nothing_before_it(any_toy):
@@ -51,7 +54,7 @@ def test_a_rewritten_reply_is_resumed_from_the_end_of_the_prompt(any_toy):
     turn = request(words(200), "0 something else", "go on")
     second = rig.ask(turn)
     assert second.usage.cached_tokens >= first.usage.input_tokens - 1
-    assert second.text == cold(any_toy, turn)
+    assert_as_cold(second.text, any_toy, turn)
 
 
 def test_a_prompt_that_parts_from_the_last_is_answered_as_by_a_fresh_worker(any_toy):
@@ -59,7 +62,7 @@ def test_a_prompt_that_parts_from_the_last_is_answered_as_by_a_fresh_worker(any_
     rig.ask(request("A B C", system_prompt=SYSTEM))
     other = request("A B D", system_prompt=SYSTEM)
     answer = rig.ask(other)
-    assert answer.text == cold(any_toy, other)
+    assert_as_cold(answer.text, any_toy, other)
     assert answer.usage.cached_tokens >= len(SYSTEM)
 
 
@@ -70,7 +73,7 @@ def test_an_edit_behind_an_overwritten_window_is_reported_as_a_miss(toys, tmp_pa
     rig.engine.shut_down()
     edited = request(words(40)[:36] + "EDIT" + words(30, seed=1), store=store)
     answer = Rig(toys["gemma3"]).ask(edited)
-    assert answer.text == cold(toys["gemma3"], edited)
+    assert_as_cold(answer.text, toys["gemma3"], edited)
     assert answer.usage.cached_tokens == 0
 
 
@@ -79,7 +82,7 @@ def test_an_edit_at_10_of_40_tokens_with_a_window_of_8(toys):
     rig.ask(request(words(40)))
     edited = request(words(40)[:3] + "E" + words(40)[4:])
     answer = rig.ask(edited)
-    assert answer.text == cold(toys["gemma3"], edited)
+    assert_as_cold(answer.text, toys["gemma3"], edited)
     assert answer.usage.cached_tokens <= 10
 
 
@@ -87,7 +90,8 @@ def test_a_crowd_shares_one_prefix_and_each_gets_its_own_reply(any_toy):
     crowd = [request(words(20, n), conversation=f"c{n}", system_prompt=SYSTEM) for n in range(16)]
     rig = Rig(any_toy, context_length=2048)
     answers = rig.ask_all(crowd)
-    assert [answer.text for answer in answers] == [cold(any_toy, one) for one in crowd]
+    for answer, one in zip(answers, crowd, strict=True):
+        assert_as_cold(answer.text, any_toy, one)
     assert rig.stats.prefilled_tokens < len(SYSTEM) + 20 + 16 * 42
 
 
@@ -107,7 +111,7 @@ def test_conversations_that_overfill_the_pool_all_get_their_own_replies(
             fields = {"conversation": name, "system_prompt": SYSTEM[:70], "store": store}
             turns.append(request(*histories[name], **fields))
         for turn, answer in zip(turns, rig.ask_all(turns), strict=True):
-            assert answer.text == cold(any_toy, turn, **settings)
+            assert_as_cold(answer.text, any_toy, turn, **settings)
             histories[turn.conversation].append(answer.text)
 
 
@@ -123,7 +127,7 @@ def test_the_pool_grows_parks_and_repacks_without_losing_a_token(toy):
         turn = request(start.messages[0].text, first.text, "more", conversation=start.conversation)
         answer = rig.ask(turn)
         assert answer.usage.cached_tokens > first.usage.input_tokens
-        assert answer.text == cold(toy, turn, context_length=8192, max_tokens=80)
+        assert_as_cold(answer.text, toy, turn, context_length=8192, max_tokens=80)
 
 
 def test_a_cancel_in_the_second_slice_stops_the_third(toy):
@@ -136,7 +140,7 @@ def test_a_cancel_in_the_second_slice_stops_the_third(toy):
     turn = request(words(4096)[: 3 * rig.engine.scheduler.width])
     answer = rig.ask(turn)
     assert answer.usage.cached_tokens == rig.engine.scheduler.width * 2
-    assert answer.text == cold(toy, turn, context_length=8192)
+    assert_as_cold(answer.text, toy, turn, context_length=8192)
 
 
 def test_a_cancel_while_decoding_leaves_the_others_alone(any_toy):
@@ -148,7 +152,7 @@ def test_a_cancel_while_decoding_leaves_the_others_alone(any_toy):
     rig.engine.cancel(gone)
     rig.finish()
     assert not rig.answers[gone].done
-    assert rig.answers[id].text == cold(any_toy, kept)
+    assert_as_cold(rig.answers[id].text, any_toy, kept)
 
 
 def test_a_hint_is_evaluated_ahead_and_shared(any_toy):
@@ -157,7 +161,7 @@ def test_a_hint_is_evaluated_ahead_and_shared(any_toy):
     turn = request("hi", system_prompt=SYSTEM)
     answer = rig.ask(turn)
     assert answer.usage.cached_tokens > len(SYSTEM)
-    assert answer.text == cold(any_toy, turn)
+    assert_as_cold(answer.text, any_toy, turn)
 
 
 def test_a_late_hint_costs_and_evicts_nothing(any_toy):
@@ -181,8 +185,9 @@ def test_a_request_overtakes_a_hint(toy):
 def test_drafts_save_steps_and_change_nothing(toy):
     rig = Rig(toy, max_tokens=200)
     rig.engine.drafter.costs = nominal()
-    first, again = (rig.ask(request("repeat", conversation=name)) for name in "ab")
-    assert first.text == again.text == cold(toy, request("repeat"), max_tokens=200)
+    for name in "ab":
+        answer = rig.ask(request("repeat", conversation=name))
+        assert_as_cold(answer.text, toy, request("repeat"), max_tokens=200)
     assert rig.stats.accepted_tokens > 100 and rig.stats.steps < 300
 
 
@@ -190,7 +195,7 @@ class Oracle(Drafter):
     """Drafts a known reply, with its last token wrong, and every fifth before it."""
 
     def __init__(self, reply):
-        self.reply = [TOKENS.index(f"<0x{ord(letter):02X}>") for letter in reply]
+        self.reply = list(map(token_of, reply))
         self.reply[::-5] = [token + 1 for token in self.reply[::-5]]
 
     def propose(self, generations, width, room):
@@ -210,7 +215,7 @@ def test_a_hybrid_takes_back_a_wrong_draft_even_at_the_end_of_a_reply(toys, leng
     rig.engine.drafter, more = Drafter(), request(words(40), reply)
     answer = rig.ask(more)
     assert answer.usage.cached_tokens == answer.usage.input_tokens - 1
-    assert answer.text == cold(path, more, max_tokens=length)
+    assert_as_cold(answer.text, path, more, max_tokens=length)
 
 
 def test_a_hybrid_with_a_large_state_gets_no_drafts(toys, monkeypatch):

@@ -4,15 +4,13 @@ import errno
 import fcntl
 import os
 import stat
-from datetime import date
+from datetime import timedelta
 
 import msgspec
 import pytest
 
 from loopl_actors import LocalModel
-from model_worker.engine import idle_prefill
-from model_worker.prompt import template
-from tests.worker.rig import Rig, ask, cold, raw, request, words
+from tests.worker.rig import Rig, ask, assert_as_cold, raw, request, words
 from tests.worker.toys import TEMPLATE
 
 pytestmark = pytest.mark.usefixtures("layout")
@@ -41,7 +39,7 @@ def test_a_new_conversation_in_a_new_worker_starts_from_it(any_toy):
     other = request("other words", conversation="other", system_prompt=SYSTEM)
     answer = run(any_toy, other)
     assert answer.usage.cached_tokens > len(SYSTEM)
-    assert answer.text == cold(any_toy, other)
+    assert_as_cold(answer.text, any_toy, other)
 
 
 def test_an_idle_worker_restores_it_without_reading(any_toy):
@@ -121,16 +119,12 @@ def test_another_type_of_cache_does_not_get_it(toy, monkeypatch):
         assert run(toy).usage.cached_tokens == 0
 
 
-def test_a_running_worker_reads_it_again_on_a_new_day(toy, monkeypatch):
-    class Tomorrow(date):
-        today = staticmethod(lambda: date.fromordinal(date.today().toordinal() + 1))
-
+def test_a_running_worker_reads_it_again_on_a_new_day(toy, calendar):
     rig = Rig(toy, template="{{ strftime_now('%d') }}" + TEMPLATE)
     rig.prepare(HINT)
     rig.engine.rest()
     assert not rig.engine.idle_prefill.pending
-    for module in (template, idle_prefill):
-        monkeypatch.setattr(module, "date", Tomorrow)
+    calendar.day += timedelta(days=1)
     rig.engine.rest()
     rig.engine.start_idle_prefill()
     rig.finish()

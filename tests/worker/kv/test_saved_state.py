@@ -8,7 +8,7 @@ import pytest
 
 from loopl_actors.protocol.wire import state_files
 from model_worker.engine.drafter import Drafter
-from tests.worker.rig import Rig, cold, request, words
+from tests.worker.rig import Rig, assert_as_cold, request, words
 from tests.worker.toys import write_toy
 
 pytestmark = pytest.mark.usefixtures("layout")
@@ -35,7 +35,7 @@ def test_a_new_worker_resumes_from_disk(any_toy, store):
     turn = talk(any_toy, store)
     answer = Rig(any_toy).ask(turn)
     assert answer.usage.cached_tokens > 300
-    assert answer.text == cold(any_toy, msgspec.structs.replace(turn, store=None))
+    assert_as_cold(answer.text, any_toy, msgspec.structs.replace(turn, store=None))
 
 
 def test_only_the_owner_can_read_it(toy, store):
@@ -65,7 +65,7 @@ def test_a_damaged_file_is_only_a_miss(toy, store, part, damage):
     path.write_bytes(damage(path.read_bytes()))
     answer = Rig(toy).ask(turn)
     assert answer.usage.cached_tokens == 0
-    assert answer.text == cold(toy, msgspec.structs.replace(turn, store=None))
+    assert_as_cold(answer.text, toy, msgspec.structs.replace(turn, store=None))
 
 
 def test_other_weights_under_the_same_name_size_and_date_do_not_get_it(store, tmp_path):
@@ -103,7 +103,7 @@ def test_a_folder_that_cannot_be_made_harms_nothing(toy, store):
 
 
 def test_a_state_that_shared_a_prefix_holds_no_more_of_the_other_conversation(toy, store):
-    # With drafts, timing decides whether a reply's last token is evaluated.
+    # A draft can have a reply's last token evaluated, which makes the state larger.
     rig, alone = Rig(toy), store + "2"
     rig.engine.drafter = Drafter()
     rig.ask(request(words(100) + "SECRET" * 30, conversation="other", store=store))

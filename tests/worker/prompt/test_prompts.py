@@ -1,7 +1,5 @@
 """Every history renders, text stays text, and a prompt begins with the one before it."""
 
-from datetime import date
-
 import pytest
 from hypothesis import given, settings, strategies as st
 
@@ -152,13 +150,7 @@ def test_a_training_tag_renders():
     assert model.prompt() == "x"
 
 
-def test_a_template_gets_the_date_but_no_time_of_day(monkeypatch):
-    class Fixed(date):
-        @classmethod
-        def today(cls):
-            return cls(2030, 5, 6)
-
-    monkeypatch.setattr("model_worker.prompt.template.date", Fixed)
+def test_a_template_gets_the_date_but_no_time_of_day():
     assert Family("qwen3", template='{{ strftime_now("%Y %H:%M") }}').prompt() == "2030 00:00"
 
 

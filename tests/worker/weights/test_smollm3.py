@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from datetime import date
 
 import msgspec
 import numpy as np
@@ -249,6 +248,6 @@ def test_the_date_comes_after_the_system_prompt_and_tools(vocabulary, tools, rea
         "Today Date: never\nHi", system_prompt="Today Date: mine\nBe brief.", tools=tools
     )
     shown = vocabulary.detokenize(ChatFormat(vocabulary, reasoning=reasoning).prompt(asked))
-    before, after = shown.split(f"Today Date: {date.today():%d %B %Y}\n")
+    before, after = shown.split("Today Date: 06 May 2030\n")
     assert "June 2025\nReasoning Mode" in before and "Today Date: mine\nBe brief." in before
     assert ("ping" in before) == bool(tools) and "user\nToday Date: never\nHi" in after
