@@ -33,7 +33,6 @@ LEVERS = {
     "n-grams": ("model_worker.speculative.ngram.NgramProposer.corpora", empty),
     "dense-attention": ("model_worker.engine.loading.Layout.compact", False),
     "forced-tokens": ("model_worker.engine.generation.Generation.force", nothing),
-    "retokenizing": ("model_worker.engine.loading.Retokenizer", nothing),
     "plain-weights": ("model_worker.engine.loading.suits_plain", nothing),
     "bf16": ("model_worker.engine.loading.suits_bf16", nothing),
     "saved-prefix": ("model_worker.kv.disk.DiskSnapshots.prefix_owner", unsaved),

@@ -20,7 +20,6 @@ from loopl_actors.protocol.stream import Loading, Metadata, Usage
 from model_worker.engine.drafter import Drafter
 from model_worker.engine.generation import Generation
 from model_worker.engine.idle_prefill import IdlePrefill
-from model_worker.engine.retokenizer import Retokenizer
 from model_worker.engine.sampling import Sampler, Sampling
 from model_worker.engine.scheduler import Batch, Scheduler, Sequence
 from model_worker.engine.sequence_builder import SequenceBuilder
@@ -62,7 +61,6 @@ class Engine:
     drafter: Drafter
     settings: wire.Settings
     sampling: Sampling
-    retokenizer: Retokenizer | None
     clock: Callable[[], float]
     send: Callable[[wire.Report], None]
     _requests: dict[Sequence, _Request] = field(default_factory=dict)
@@ -90,13 +88,13 @@ class Engine:
             room = self.builder.context_length - len(prompt)
             limit = len(prompt) + min(room, self.settings.max_tokens or room)
             sampler = Sampler(self.sampling, self.settings.seed)
-            generation = Generation(prompt, limit, decoder, sampler, self.retokenizer)
+            generation = Generation(prompt, limit, decoder, sampler)
             self.idle_prefill.preempt(seq.owner)
             self._submit(seq)
             active = self._requests[seq] = _Request(id, seq, generation)
             self.drafter.start(request, generation)
             generation.force()
-            self._extend(active, len(prompt))
+            self._extend(active)
 
     def cancel(self, id: int) -> None:
         for active in [active for active in self._requests.values() if active.id == id]:
@@ -240,16 +238,17 @@ class Engine:
         before = len(active.seq.tokens)
         with self._isolated(active.id):
             accepted = active.generation.advance(draft, lambda n: self.context.logits(row + n))
-            self.cache.cut(active.seq.slot, before + accepted, draft=accepted >= 0)
+            self.cache.cut(active.seq.slot, before + accepted, draft=True)
             self._totals["drafted_tokens"] += len(draft)
-            self._totals["accepted_tokens"] += max(0, accepted)
-            self._extend(active, unchanged=before + min(0, accepted))
+            self._totals["accepted_tokens"] += accepted
+            self._extend(active)
 
-    def _extend(self, active: _Request, unchanged: int) -> None:
+    def _extend(self, active: _Request) -> None:
         """Hand a reply's new tokens to the scheduler, and its new events to the host."""
         seq, generation = active.seq, active.generation
-        self._totals["generated_tokens"] += len(generation.tokens) - len(seq.tokens)
-        seq.tokens[unchanged:] = generation.tokens[unchanged:]
+        new = generation.tokens[len(seq.tokens) :]
+        self._totals["generated_tokens"] += len(new)
+        seq.tokens += new
         events = generation.take_events()
         if generation.ended:
             prompt = generation.prompt_length

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from loopl_actors.protocol.errors import ModelCrashedError
 from loopl_actors.protocol.stream import MessageStart, StreamEvent
-from model_worker.engine.retokenizer import WINDOW, Retokenizer
 from model_worker.engine.sampling import Logits, Sampler
 
 if TYPE_CHECKING:
@@ -23,7 +22,6 @@ class Generation:
     limit: int
     decoder: ConstrainedDecoder
     sampler: Sampler
-    retokenizer: Retokenizer | None = None
 
     def __post_init__(self) -> None:
         self.tokens, self.prompt_length = list(self.tokens), len(self.tokens)
@@ -46,15 +44,12 @@ class Generation:
         """Sample on for as long as the reply follows `draft`; return how many tokens did.
 
         `logits(n)` are those after `n` tokens of the draft. Every token is chosen just as it
-        would be with no draft, so a draft can save steps but cannot change the reply. The count
-        is negative when tokens from before the draft were retokenized.
+        would be with no draft, so a draft can save steps but cannot change the reply.
         """
         start, accepted = len(self.tokens), 0
         while True:
             self._push(self._choose(logits(accepted)))
             self.force()
-            if (kept := self._retokenize()) < start + accepted:
-                return kept - start
             for token in self.tokens[start + accepted :]:
                 if accepted == len(draft) or draft[accepted] != token:
                     return accepted
@@ -88,16 +83,6 @@ class Generation:
             return token
         self.decoder.mask(logits)
         return self.sampler.pick(logits)
-
-    def _retokenize(self) -> int:
-        """Put the latest tokens in their usual form. Returns how many are unchanged."""
-        start = max(self.prompt_length, len(self.tokens) - WINDOW)
-        if self.retokenizer and (change := self.retokenizer.retokenize(self.tokens[start:])):
-            same, rest = change
-            if start + same + len(rest) <= self.limit:
-                self.tokens[start + same :] = rest
-                return start + same
-        return len(self.tokens)
 
     def _push(self, token: int) -> None:
         self.tokens.append(token)

@@ -19,7 +19,6 @@ from model_worker.engine.drafter import Drafter
 from model_worker.engine.engine import Engine
 from model_worker.engine.idle_prefill import IdlePrefill
 from model_worker.engine.machine import default_threads, memory_bytes
-from model_worker.engine.retokenizer import Retokenizer
 from model_worker.engine.sampling import Sampling
 from model_worker.engine.scheduler import Scheduler, Widths
 from model_worker.engine.sequence_builder import SequenceBuilder
@@ -109,7 +108,6 @@ def load(
         drafter=Speculator(vocabulary, repeatable=seeded) if drafting else Drafter(),
         settings=settings,
         sampling=Sampling.choose(settings, vocabulary.metadata, chat.profile.temperature),
-        retokenizer=None if layout.checkpointed else Retokenizer(vocabulary),
         # Steps are costed in processor time where that means anything: other load moves it less.
         clock=time.perf_counter if weights.on_gpu else time.process_time,
         send=send,

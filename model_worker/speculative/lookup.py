@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import NamedTuple
 
 from model_worker.engine.generation import Generation
-from model_worker.kv.prefix_cache import common_prefix_length
 from model_worker.speculative.acceptance import AcceptanceModel, Features
 from model_worker.speculative.proposer import END, REPLY_START, Corpus, pack
 
@@ -69,8 +68,7 @@ class Lookup:
     def learn(self) -> None:
         """Train the acceptance model on the tokens that were added since the last call."""
         reply = REPLY_START + pack(self._generation.reply)
-        known = common_prefix_length(reply, self._reply)  # Retokenizing may have changed some.
-        for end in range(known, len(reply)):
+        for end in range(len(self._reply), len(reply)):
             self._reply = reply[:end]
             for guess, features in self._guesses(self._reply[-_LONGEST:]):
                 if guess != END:

@@ -1,6 +1,7 @@
 """Caching, batching and drafting change no reply. Real llama.cpp, on tiny random weights."""
 
 import random
+from collections import Counter
 
 import pytest
 
@@ -8,6 +9,7 @@ from loopl_actors.protocol.stream import Loading
 from model_worker import llama
 from model_worker.engine import engine, loading
 from model_worker.engine.drafter import Drafter
+from model_worker.engine.scheduler import Scheduler
 from model_worker.speculative.costs import nominal
 from tests.worker.rig import Rig, assert_as_cold, cold, raw, request, words
 from tests.worker.toys import TEMPLATE, token_of
@@ -128,6 +130,31 @@ def test_the_pool_grows_parks_and_repacks_without_losing_a_token(toy):
         answer = rig.ask(turn)
         assert answer.usage.cached_tokens > first.usage.input_tokens
         assert_as_cold(answer.text, toy, turn, context_length=8192, max_tokens=80)
+
+
+def count_work(toy):
+    """What it takes to answer eight prompts of 900 tokens that share no text."""
+    rig = Rig(toy, context_length=8192, max_tokens=32)
+    engine, work = rig.engine, Counter()
+    engine.drafter, decode = Drafter(), engine.context.decode
+
+    def counting(runs):
+        width = sum(len(tokens) for _, _, tokens, _ in runs)
+        work.update(tokens=width, visits=width * engine.context._high_water, steps=1)
+        work["until_first"] += width * (not any(answer.done for answer in rig.answers.values()))
+        decode(runs)
+
+    engine.context.decode = counting
+    rig.ask_all([request(words(881, n), conversation=f"c{n}") for n in range(8)])
+    return work["until_first"], work["tokens"], work["visits"], engine.context.cells, work["steps"]
+
+
+@pytest.mark.parametrize("layout", ["cpu"], indirect=True)
+def test_long_prompts_in_turn_answer_sooner_and_visit_fewer_cells(toy, monkeypatch):
+    monkeypatch.setattr(loading, "_CPU_WIDTHS", loading._PLAIN_WIDTHS)
+    assert count_work(toy) == (1855, 7405, pytest.approx(9.9e6, abs=5e4), 3072, 153)
+    monkeypatch.setattr(Scheduler, "_too_dense", lambda *arguments: False)
+    assert count_work(toy) == (7377, 7406, pytest.approx(28.3e6, abs=5e4), 8192, 63)
 
 
 def test_a_cancel_in_the_second_slice_stops_the_third(toy):

@@ -2,7 +2,6 @@
 
 import json
 import random
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ import pytest
 from loopl_actors.protocol.content import Message, ToolResult, ToolSpec, ToolUse
 from loopl_actors.protocol.model import ModelRequest
 from model_worker.engine.generation import Generation
-from model_worker.engine.retokenizer import WINDOW, Retokenizer
 from model_worker.engine.sampling import Sampler, Sampling
 from model_worker.llama import Vocabulary
 from model_worker.prompt.chat_format import ChatFormat
@@ -108,36 +106,6 @@ def test_a_file_that_a_call_quotes_is_drafted_across_its_line_ends(vocabulary, s
     ]
     tokens, steps = Writer(vocabulary).write(history + since, call(file))
     assert len(steps) < tokens / 8
-
-
-@pytest.mark.parametrize("drafting", [False, True])
-def test_a_reply_is_kept_in_the_tokens_that_the_next_prompt_will_have(vocabulary, drafting):
-    def spell(*texts):
-        return [token for text in texts for token in vocabulary.tokenize(text, special=False)]
-
-    parts = ["a = 1\\", "n", "trace", "_on = 2\\", "n", "cache", "_size = 3 €"]
-    script, tokens = spell(*parts), spell("Prompt:")
-    assert script != spell("".join(parts))
-    reply = ChatFormat(vocabulary).start(ModelRequest("c", (Message("user", "Go"),))).decoder
-    generation = Generation(tokens, 99, reply, Sampler(Sampling(), None), Retokenizer(vocabulary))
-    tokens = generation.tokens
-    script.append(vocabulary.eos)
-
-    def logits(drafted):
-        assert (evaluated + draft)[: len(evaluated) + drafted] == tokens
-        return np.eye(1, vocabulary.size, script.pop(0), np.float32)[0]
-
-    while not generation.ended:
-        evaluated, draft = list(tokens), script[:6] * drafting
-        kept = len(evaluated) + generation.advance(draft, logits)
-        assert (evaluated + draft)[:kept] == tokens[:kept]
-    assert tokens == [*spell("Prompt:", "".join(parts)), vocabulary.eos]
-
-
-def test_usual_tokens_and_markers_are_never_retokenized(vocabulary):
-    retokenizer = Retokenizer(vocabulary)
-    tokens = vocabulary.tokenize(Path(__file__).read_text() + "日本<|im_end|>x y", special=True)
-    assert not any(retokenizer.retokenize(tokens[n : n + WINDOW]) for n in range(len(tokens)))
 
 
 def test_an_earlier_reply_is_drafted_from_until_it_is_forgotten(vocabulary):
