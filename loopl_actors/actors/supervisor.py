@@ -44,7 +44,7 @@ from loopl_actors.protocol.content import clean
 from loopl_actors.protocol.errors import EventLoopError, RefusedError, describe
 from loopl_actors.protocol.hooks import BeforeModelCallEvent
 from loopl_actors.protocol.image import Image
-from loopl_actors.protocol.model import DEFAULT_MODEL, Model, ModelRequest
+from loopl_actors.protocol.model import Model, ModelRequest
 from loopl_actors.protocol.records import Batch, RunSpec
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.protocol.tool import Tool
@@ -166,11 +166,12 @@ class Supervisor(Actor):
 
     def on_start(self) -> None:
         # A hook may redact the request, so the model gets nothing that has not passed it.
-        prepares = self._models.by_name[DEFAULT_MODEL].prepares
-        if prepares and BeforeModelCallEvent not in self._hooks.by_event:
-            specs = first_specs(_current_spec(self._spec, self._models, self._tools, self._hooks))
-            hint = effects.Prepare(ModelRequest("", (), self._spec.system_prompt, specs))
-            self._children.request(ModelActor, hint, lambda reply: None)
+        for name, model in self._models.by_name.items():
+            if model.prepares and BeforeModelCallEvent not in self._hooks.by_event:
+                spec = _current_spec(self._spec, self._models, self._tools, self._hooks)
+                prefix = ModelRequest("", (), spec.system_prompt, first_specs(spec, name))
+                hint = effects.Prepare(prefix, model=name)
+                self._children.request(ModelActor, hint, lambda reply: None)
         # In a store of format 1, a parent could end before its sub-agent was stopped.
         for name in self._orphans:
             self._router.route(name, commands.Stop(name))

@@ -30,10 +30,10 @@ def finder(taken: Container[str]) -> Tool:
     )
 
 
-def first_specs(agent: AgentSpec) -> tuple[ToolSpec, ...]:
-    """The tools that every request's list will start with, whatever its prompt."""
+def first_specs(agent: AgentSpec, model: str) -> tuple[ToolSpec, ...]:
+    """The tools that every request to this model will list first, whatever its prompt."""
     specs = tuple(tool.spec for tool in agent.tools.values())
-    if not too_many(agent, agent.model(), len(encode(specs))):
+    if not too_many(agent, agent.model(model), len(encode(specs))):
         return specs
     always = (tool.spec for tool in agent.tools.values() if tool.always_shown)
     return (*always, finder(agent.tools).spec)

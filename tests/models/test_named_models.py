@@ -1,6 +1,7 @@
 """A prompt or a sub-agent chooses its model by name."""
 
 import time
+from queue import SimpleQueue
 
 import pytest
 
@@ -69,6 +70,20 @@ def test_every_model_is_opened_told_to_forget_and_closed():
     assert usual.calls[0] == "open" and usual.calls[-1] == "close"
     assert "forget default" in usual.calls and "prepare" not in usual.calls
     assert {*strong.calls} == {*usual.calls, "prepare"}
+
+
+def test_each_model_is_prepared_with_the_tools_that_it_will_be_shown(start):
+    class Prepared(ScriptedModel):
+        def prepare(self, request):
+            hints[self.context_length].put(request)
+
+    hints = {1000: SimpleQueue(), 100_000: SimpleQueue()}
+    small, large = (Prepared([], length) for length in hints)
+    tools = [sub_agent(f"helper{n}", "Helps. " * 50) for n in range(40)]
+    start(small, models={"large": large}, tools=tools, system_prompt="Be brief.")
+    for length, shown in ((1000, 1), (100_000, 40)):
+        hint = hints[length].get(timeout=60)
+        assert (hint.system_prompt, hint.messages, len(hint.tools)) == ("Be brief.", (), shown)
 
 
 def test_a_wrong_name_is_refused_at_once(start):

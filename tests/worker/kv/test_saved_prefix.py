@@ -4,12 +4,15 @@ import errno
 import fcntl
 import os
 import stat
+import threading
 from datetime import timedelta
 
 import msgspec
 import pytest
 
-from loopl_actors import LocalModel
+from loopl_actors import Agent, LocalModel
+from loopl_actors.protocol.errors import MaxTokensReachedError
+from loopl_actors.testing import ScriptedModel
 from tests.worker.rig import Rig, ask, assert_as_cold, raw, request, words
 from tests.worker.toys import TEMPLATE
 
@@ -110,6 +113,26 @@ def test_a_worker_that_replaces_another_starts_from_it(toy):
     with model:
         other = request("other words", conversation="other", system_prompt=SYSTEM)
         assert ask(model, other).usage.cached_tokens > len(SYSTEM)
+
+
+@pytest.mark.parametrize("layout", ["cpu"], indirect=True)
+def test_a_named_model_starts_from_it(toy):
+    prepared, read = threading.Semaphore(0), []
+
+    class Watched(LocalModel):
+        def prepare(self, request):
+            super().prepare(request)
+            if not request.messages:
+                prepared.release()
+
+    for prompt in ("hi", "other words"):
+        model = Watched(toy, context_length=1024, max_tokens=4, threads=1)
+        with Agent(ScriptedModel([]), models={"toy": model}, system_prompt=SYSTEM) as agent:
+            assert prepared.acquire(timeout=60)
+            with pytest.raises(MaxTokensReachedError):
+                agent(prompt, model="toy")
+            read.append(model.stats().prefilled_tokens)
+    assert read[0] > len(SYSTEM) > read[1]
 
 
 @pytest.mark.parametrize("layout", ["cpu"], indirect=True)
