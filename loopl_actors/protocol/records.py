@@ -302,7 +302,8 @@ class StoredSchedule(msgspec.Struct, frozen=True, omit_defaults=True):
     """A schedule whose next tick is `due`, as was worked out at the time `planned`.
 
     `armed_by` stands for the supervisor that it was sent to. As a write, it replaces the schedule
-    of the `revision` before or, if no tick is due ever again, deletes it.
+    of the `revision` before or, if no tick is due ever again, deletes it. Revision 1 is left out if
+    the id is taken, as though that other schedule had replaced it at once.
     """
 
     schedule_id: str

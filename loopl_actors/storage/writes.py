@@ -166,20 +166,25 @@ def _write(db: Connection, name: str, write: records.Write, ahead: int = 0) -> N
             if run is not None:
                 db.execute("INSERT INTO parked (conversation, run) VALUES (?, ?)", (name, run))
         case records.StoredSchedule():
-            _save_schedule(db, write)
+            _save_schedule(db, name, write)
         case records.SaveWindowState():
             pass  # The fence has saved it.
         case _:
             assert_never(write)
 
 
-def _save_schedule(db: Connection, schedule: records.StoredSchedule) -> None:
-    name, wait = schedule.conversation, records.SCHEDULE_WAIT + schedule.schedule_id
-    if schedule.due == math.inf:
+def _save_schedule(db: Connection, name: str, schedule: records.StoredSchedule) -> None:
+    wait, target = records.SCHEDULE_WAIT + schedule.schedule_id, schedule.conversation
+    sql = "SELECT 1 FROM conversations WHERE id = ? /*postgres FOR KEY SHARE*/"
+    target_is_erased = target != name and not db.execute(sql, (target,)).fetchone()
+    if schedule.due == math.inf or target_is_erased:
         db.execute("DELETE FROM waits WHERE id = ? AND conversation = ?", (wait, name))
         return
-    _write(db, name, records.Wait(wait, name, "schedule", schedule.due))
-    # A schedule can move between conversations, so their revisions do not fence it.
+    sql = """INSERT INTO waits (id, conversation, kind) VALUES (?, ?, 'schedule')
+        ON CONFLICT DO NOTHING"""
+    if schedule.revision == 1 and not db.execute(sql, (wait, target)).rowcount:
+        return
+    _write(db, target, records.Wait(wait, target, "schedule", schedule.due))
     sql = """INSERT INTO schedules (wait, revision, planned, armed_by, schedule)
         VALUES (?, ?, ?, ?, ?) ON CONFLICT (wait) DO UPDATE SET revision = excluded.revision,
         planned = excluded.planned, armed_by = excluded.armed_by, schedule = excluded.schedule

@@ -1,5 +1,6 @@
 """Supervisors that share a PostgreSQL store. `tests/soak/replicas.py` kills and freezes them."""
 
+import contextlib
 import contextvars
 import threading
 import time
@@ -13,14 +14,18 @@ from loopl_actors import (
     Deferred,
     ModelUnavailableError,
     Prompt,
+    RefusedError,
+    Schedule,
     Shutdown,
     ToolContext,
     ToolUse,
+    Unschedule,
     events,
     sub_agent,
     tool,
 )
-from loopl_actors.testing import ScriptedModel
+from loopl_actors.protocol.answers import Schedules
+from loopl_actors.testing import ScriptedModel, VirtualClock
 from tests.soak.kit import PATIENCE_S, Inbox, first_result, obey, until, until_parked
 from tests.soak.ticks import UNCERTAIN
 from tests.support.pictures import picture
@@ -40,7 +45,7 @@ class Caching(ScriptedModel):
 def replica(postgres_url, start, stuck):
     """Starts a replica whose tool `where` gives its name."""
 
-    def replica(name, model=None, more=()):
+    def replica(name, model=None, more=(), **parts):
         def where() -> str:
             """Say which replica this is."""
             return name
@@ -56,7 +61,7 @@ def replica(postgres_url, start, stuck):
 
         helper = sub_agent("helper", "Helps.", tools=[deploy, stuck])
         tools = [where, deploy, build, stuck, helper, *more]
-        return start(model or Caching(), tools=tools, store=postgres_url)
+        return start(model or Caching(), tools=tools, **{"store": postgres_url, **parts})
 
     return replica
 
@@ -425,6 +430,80 @@ def test_a_schedule_is_changed_and_ticks_while_another_replica_owns_it(a, b, han
     assert b.unschedule("never") and not a.schedules()
     hang.release()
     assert b("call where", run_id=tick.run_id).text == "a"
+
+
+@contextlib.contextmanager
+def commit_held_up(url, cause):
+    """Meanwhile, the commit to the default conversation that `cause` leads to is under way."""
+    with psycopg.connect(url) as db:
+        db.execute("SELECT FROM loopl.conversations WHERE id = 'default' FOR NO KEY UPDATE")
+        cause()
+        until(lambda: execute(url, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+        yield
+
+
+def minutely(conversation, reply_to=None):
+    return Schedule(conversation, conversation, reply_to, schedule_id="same", every=60)
+
+
+def test_two_replicas_that_create_one_schedule_harm_no_run(a, b, postgres_url, hang, inbox):
+    sender = send(a, "call stuck")
+    hang.reached()
+    with commit_held_up(postgres_url, lambda: a.supervisor.tell(minutely("default", inbox))):
+        b.supervisor.ask(minutely("other"))
+    inbox.take(Schedules)
+    hang.release()
+    assert sender.result().text == "released"
+    assert [(each.text, each.conversation) for each in b.schedules()] == [("other", "other")]
+    assert b.schedules("default") == []
+
+
+def test_a_schedule_that_moves_as_it_ticks_harms_no_run_and_ticks_once(
+    replica, postgres_url, hang, inbox
+):
+    a, b = replica("a", clock=(clock := VirtualClock())), replica("b", clock=VirtualClock(60))
+    sender = send(a, "call stuck")
+    hang.reached()
+    (first,) = a.supervisor.ask(minutely("default")).schedules
+    with commit_held_up(postgres_url, lambda: clock.advance(60)):
+        b.supervisor.tell(minutely("other", inbox))
+        until(lambda: len(b.conversations()) == 2)
+    (moved,) = inbox.take(Schedules).schedules
+    hang.release()
+    assert sender.result().text == "released" and len(b.runs("default")) == 2
+    assert moved.conversation == "other" and moved.next_tick > first.next_tick
+    assert b.schedules("other") == [moved]
+
+
+def test_a_schedule_that_moves_into_a_forgotten_conversation_harms_no_run(a, b, postgres_url, hang):
+    sender = send(a, "call stuck")
+    hang.reached()
+    a.supervisor.ask(minutely("default"))
+    with commit_held_up(postgres_url, lambda: a.supervisor.tell(minutely("other"))):
+        execute(postgres_url, "DELETE FROM loopl.conversations WHERE id = 'other'")
+    assert a.schedules() == []
+    hang.release()
+    assert sender.result().text == "released"
+
+
+def test_unschedule_follows_a_schedule_that_is_moving(a, b, postgres_url, hang, inbox):
+    send(a, "call stuck")
+    hang.reached()
+    a.supervisor.ask(minutely("default"))
+    with commit_held_up(postgres_url, lambda: a.supervisor.tell(minutely("other"))):
+        b.supervisor.tell(Unschedule("same", inbox))
+        b.runs()  # The store answers in order, so `b` has found the schedule where it was.
+    assert len(inbox.take(Schedules).schedules) == 1 and a.schedules() == []
+
+
+def test_a_schedule_whose_ticks_could_not_be_stored_is_refused(a, hang):
+    sender = send(a, "call stuck")
+    hang.reached()
+    name = "".join(chr(0x4E00 + n * 7919 % 20000) for n in range(900))
+    with pytest.raises(RefusedError, match="bytes"):
+        a.schedule("Never.", schedule_id=name, every=3600)
+    hang.release()
+    assert sender.result().text == "released"
 
 
 def test_forget_reaches_every_model_and_spares_what_another_replica_runs(replica, hang, owners):

@@ -2,7 +2,10 @@
 
 A schedule is a row of the store and holds no memory. Each change takes its turn in the line of the
 schedule's conversation, which commits a tick's prompt and the time of the next tick together. One
-schedule's changes go one at a time, since a `Schedule` may move it to another conversation.
+schedule's changes go one at a time.
+
+Only the conversation that has a schedule changes it, even to move it to another. A conversation has
+one writer, so no change by another replica can get in between and fail the commit.
 """
 
 import math
@@ -23,19 +26,27 @@ from loopl_actors.log import log
 from loopl_actors.protocol import answers, queries
 from loopl_actors.protocol.commands import GetSchedules, Schedule, Unschedule
 from loopl_actors.protocol.content import new_id
+from loopl_actors.protocol.errors import RefusedError
 from loopl_actors.protocol.records import SCHEDULE_WAIT, RunSpec, StoredSchedule, Wait
 from loopl_actors.runtime.children import ChildSupervisor
 from loopl_actors.runtime.job import JobFailed
 from loopl_actors.runtime.subscribers import answer, refuse
 
+# PostgreSQL cannot index a longer key. This leaves room for the time in a tick's `run_id`.
+MAX_KEY_BYTES = 2450
+
 
 @dataclass(eq=False)
 class _Request:
-    """A change that is owed to a schedule. `tell` is given its outcome."""
+    """A change that is owed to a schedule. `tell` is given its outcome.
+
+    `goes_on_in` is the next conversation to try, if the schedule was not in the last one.
+    """
 
     schedule_id: str
     cause: Schedule | Unschedule | Wait
     on_outcome: Callable[["_Request", Any], None]
+    goes_on_in: str | None = None
 
     def tell(self, message: Any) -> None:
         self.on_outcome(self, message)
@@ -59,6 +70,7 @@ class Scheduler:
         self._children, self._deadlines = children, deadlines
         self._route, self._accepting, self.dormant = route, accepting, dormant
         self._id, self._armed = address or new_id(), False
+        self._max_key_bytes = MAX_KEY_BYTES if address else math.inf
         self.ticks_elsewhere: Callable[[StoredSchedule], bool] = lambda schedule: False
         self._lines: dict[str, deque[_Request]] = {}
         # The commands that are not answered yet, and each listing with those that it waits for.
@@ -73,6 +85,9 @@ class Scheduler:
         if isinstance(command, GetSchedules):
             self._listings.append((command, set(self._open)))
             self._list()
+        elif isinstance(command, Schedule) and _key_bytes(command) > self._max_key_bytes:
+            why = f"the conversation's name and the schedule_id have over {MAX_KEY_BYTES} bytes"
+            refuse(command, RefusedError(f"{why} together; shorten them"))
         else:
             self._open.add(request := _Request(command.schedule_id, command, self._on_outcome))
             self._enqueue(request)
@@ -122,30 +137,39 @@ class Scheduler:
             self._start(request)
 
     def _start(self, request: _Request) -> None:
-        def send(name: str | JobFailed | None) -> None:
-            if isinstance(name, str):
-                plan = partial(self._plan, request.cause, name)
-                self._route(name, ChangeSchedule(request.schedule_id, plan, request))
-            else:
-                request.tell(name)
-
         if isinstance(request.cause, Unschedule):
             locate = queries.LocateWait(SCHEDULE_WAIT + request.schedule_id)
-            self._children.query(StoreActor, locate, send)
+            self._children.query(StoreActor, locate, partial(self._send, request))
         else:
-            send(request.cause.conversation)
+            self._send(request, request.cause.conversation)
+
+    def _send(self, request: _Request, name: str | JobFailed | None) -> None:
+        if isinstance(name, str):
+            plan = partial(self._plan, request, name)
+            self._route(name, ChangeSchedule(request.schedule_id, plan, request))
+        else:
+            request.tell(name)
 
     def _plan(
-        self, cause: Schedule | Unschedule | Wait, name: str, old: StoredSchedule | None
+        self, request: _Request, name: str, stored: StoredSchedule | None
     ) -> ScheduleChange | None:
-        """The change to make, now that it is its turn and the schedule is known."""
-        now = self._children.clock.now()
-        if isinstance(cause, Schedule):
+        """The change for the conversation `name` to make, now that the schedule is known.
+
+        A move starts as a new schedule in its target. The store leaves that out, since the id is
+        taken, but the target then exists and has accepted it.
+        """
+        cause, now = request.cause, self._children.clock.now()
+        old = stored if stored and stored.conversation == name else None
+        if not isinstance(cause, Wait):
+            wanted = cause.conversation if isinstance(cause, Schedule) else name
+            place = stored.conversation if stored else wanted
+            request.goes_on_in = None if place == name else place
+        if isinstance(cause, Schedule) and (old or name == cause.conversation):
             spec = RunSpec("", cause.text, cause.output, **cause.options())
             how = cause.timing, cause.missed, cause.if_busy
-            new = StoredSchedule(cause.schedule_id, name, spec, *how, armed_by=self._id)
+            new = StoredSchedule(cause.schedule_id, cause.conversation, spec, *how, self._id)
             return ScheduleChange(old, schedules.first(new, old, now), is_new=True)
-        if not old or old.conversation != name:
+        if not old:
             return None
         if isinstance(cause, Unschedule):
             return ScheduleChange(old, replace(old, due=math.inf))
@@ -163,6 +187,9 @@ class Scheduler:
         if not (line := self._lines.get(request.schedule_id)) or line[0] is not request:
             return
         cause, change = request.cause, outcome if isinstance(outcome, ScheduleChange) else None
+        if request.goes_on_in and (change or not outcome):
+            self._soon(partial(self._send, request, request.goes_on_in))
+            return
         if change:
             self.expect(change.new.due)
             self.dormant -= bool(change.old and self._is_dormant(change.old))
@@ -251,3 +278,7 @@ class Scheduler:
             schedule.last_run_id,
             self._is_dormant(schedule) and not self.ticks_elsewhere(schedule),
         )
+
+
+def _key_bytes(command: Schedule) -> int:
+    return len((command.conversation + command.schedule_id).encode())
