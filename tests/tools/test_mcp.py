@@ -234,6 +234,21 @@ def test_a_hung_server_is_replaced(journal, inbox):
     assert not journal.survivors()
 
 
+def test_a_call_right_after_a_cancelled_one_is_not_sent_to_a_hung_server(journal):
+    async def main(server):
+        hung = asyncio.create_task(server.call("hang", {}, print))
+        await asyncio.to_thread(until, lambda: journal.count("tools/call"))
+        hung.cancel()
+        async with asyncio.timeout(30):
+            return await server.call("echo", {"text": "back"}, print)
+
+    with MCPTools(journal.config()) as tools:
+        # On the servers' own loop, the second call starts before the first has heard of its end.
+        loop, server, _ = tools[0].handler.__self__
+        assert loop.submit(main, server).result().content == "back"
+    assert (journal.count("tools/call"), len(journal.pids())) == (2, 2)
+
+
 def test_stop_cancels_the_request_and_keeps_a_healthy_server(journal, monkeypatch):
     monkeypatch.setattr(mcp_server, "CANCELLED_PROBE_S", 60)
     with MCPTools(journal.config()) as tools:

@@ -142,7 +142,7 @@ class _Connection:
         self._fault = "it was closed"
         self._error: BaseException | None = None
         self._is_process = not config.url
-        self._calls = 0
+        self._calls: set[asyncio.Task[Any]] = set()
         self._settled, self._unused = asyncio.Event(), asyncio.Event()
         self._probe: asyncio.Task[None] | None = None
         # Unlike a cancelled task, a scope lets the SDK finish ending the process.
@@ -241,7 +241,9 @@ class _Connection:
             fraction = progress / total if total else None
             on_progress(message or ("" if total else f"{progress:g}"), fraction)
 
-        self._calls += 1
+        task = asyncio.current_task()
+        assert task is not None
+        self._calls.add(task)
         try:
             session = await self.session()
             if abandoned and abandoned.is_set():
@@ -257,7 +259,7 @@ class _Connection:
             self._start_probe(CANCELLED_PROBE_S)
             raise
         finally:
-            self._calls -= 1
+            self._calls.remove(task)
             self._close_if_unused()
         # An abandoned call is no longer counted, so a process that hangs in it can be ended.
         if not answer.done():
@@ -276,6 +278,9 @@ class _Connection:
         """
         if not self._calls:
             self._start_probe(IDLE_PROBE_S)
+        elif any(call.cancelling() for call in self._calls):
+            # That call would start a probe as it ends, which is too late for this one.
+            self._start_probe(CANCELLED_PROBE_S)
         if self._probe:
             await asyncio.shield(self._probe)
 
