@@ -12,6 +12,7 @@ from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing import ScriptedModel
 from tests.cli import harness
 from tests.cli.harness import HOSTILE, OBEYED, Terminal, loopl
+from tests.soak.kit import until_parked
 from tests.support.helpers import Heard
 
 
@@ -157,7 +158,8 @@ def test_a_stop_that_cannot_be_stored_is_not_retried_for_ever(daemon, store, she
     def full(*_):
         raise StoreError("the disk is full")
 
-    waiting(daemon(store), "build", events.ResultNeeded)
+    waiting(agent := daemon(store), "build", events.ResultNeeded)
+    until_parked(agent)
     monkeypatch.setattr(SQLiteStore, "commit", full)
     done = shell("stop", "default", "--retry", 1)
     assert done.returncode == 4 and "the disk is full" in done.stderr

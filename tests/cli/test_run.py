@@ -41,7 +41,9 @@ def test_a_pipe_gets_the_answer_alone(server, tool_flags):
     ]
     done = loopl("run", "Go", *server.flags, *tool_flags)
     assert (done.returncode, done.stdout) == (0, "It says hi.\n")
-    assert done.stderr.splitlines()[:2] == ["Let me look.", '→ echo(text="hi")']
+    # The tool does not wait for its call to be shown, so what it prints may come first.
+    shown = [line for line in done.stderr.splitlines() if not line.startswith("printed by")]
+    assert shown[:2] == ["Let me look.", '→ echo(text="hi")']
     for aside in ("by a tool", "by a child", "← echo: hi", "A false start", "again in 4 s"):
         assert aside in done.stderr
     assert server.offered() == ["echo", "linger", "send", "clerk"]

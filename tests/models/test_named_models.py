@@ -19,6 +19,7 @@ from loopl_actors import (
 )
 from loopl_actors.runtime.clock import SystemClock
 from loopl_actors.testing import ScriptedModel
+from tests.soak.kit import until
 from tests.support.pictures import picture
 
 
@@ -66,6 +67,7 @@ def test_every_model_is_opened_told_to_forget_and_closed():
     usual, strong = Named("usual"), Named("strong")
     with Agent(usual, models={"strong": strong}, tools=[sub_agent("same", "Helps.")]) as agent:
         agent("same", model="strong")
+        until(lambda: "prepare" in strong.calls)
         agent.forget("default")
     assert usual.calls[0] == "open" and usual.calls[-1] == "close"
     assert "forget default" in usual.calls and "prepare" not in usual.calls

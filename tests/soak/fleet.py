@@ -97,8 +97,10 @@ def run_flat_out(agent, seconds, senders=16):
     runs, began, used = itertools.count(), time.monotonic(), time.process_time()
 
     def send():
-        while time.monotonic() < began + seconds:
+        while True:
             agent("nothing", conversation=f"{os.getpid()}-{began}-{next(runs)}")
+            if time.monotonic() >= began + seconds:
+                return
 
     for thread in (threads := [threading.Thread(target=send) for _ in range(senders)]):
         thread.start()

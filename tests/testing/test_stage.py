@@ -29,6 +29,7 @@ from loopl_actors.hooks import BeforeToolCallEvent
 from loopl_actors.testing import Report, ScriptedModel, Stage, VirtualClock, replay
 from loopl_actors.testing.scenario import stage
 from loopl_actors.testing.scenario.file import Scenario, load
+from tests.soak.kit import until
 
 STORIES = sorted((Path(__file__).parents[2] / "scenarios").rglob("*.yaml"))
 REPEATS = int(os.environ.get("LOOPL_REPEATS", "3"))
@@ -52,7 +53,7 @@ def test_every_scenario_gives_the_same_whole_trace_every_time_and_leaves_no_thre
         assert all(other.trace == first.trace for other in others), scenario.path
         for wrong in _spoiled(scenario):
             assert not Report(wrong, first.trace, []).passed, scenario.path
-    assert set(threading.enumerate()) <= threads
+    until(lambda: set(threading.enumerate()) <= threads)
 
 
 def _spoiled(scenario):
