@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
+from msgspec.json import decode, encode
 from msgspec.structs import replace
 
 from loopl_actors.actors.messages import CheckArguments, ParseOutput
@@ -16,7 +17,14 @@ from loopl_actors.cycle.inputs import HooksDone, OutputChecked
 from loopl_actors.hooks import register
 from loopl_actors.log import log
 from loopl_actors.protocol.config import AgentConfig
-from loopl_actors.protocol.content import Message, ToolUse, checked, history_fault, new_call_id
+from loopl_actors.protocol.content import (
+    Message,
+    ToolSpec,
+    ToolUse,
+    checked,
+    history_fault,
+    new_call_id,
+)
 from loopl_actors.protocol.copies import detached
 from loopl_actors.protocol.hooks import (
     AfterInvocationEvent,
@@ -237,7 +245,7 @@ def _types(kind: type[HookEvent]) -> dict[str, Any]:
 def _copy(event: HookEvent) -> HookEvent:
     """A copy that a hook can change in place without touching the conversation."""
     fields = {
-        name: checked(value, kind, name)
+        name: decode(encode(value), type=kind)
         for name, kind in _types(type(event)).items()
         if not isinstance(value := getattr(event, name), Tool | BaseException | AgentResult | None)
     }
@@ -248,7 +256,7 @@ def _copy(event: HookEvent) -> HookEvent:
 
 def _changed(sent: HookEvent, event: HookEvent) -> HookEvent:
     """The event as the hooks left it. Raises `ValueError` for a change that cannot stand."""
-    changes = {}
+    changes: dict[str, Any] = {}
     for name, kind in _types(type(sent)).items():
         value, label = getattr(event, name), f"{type(sent).__name__}.{name}"
         if name == "context" or value is getattr(sent, name) or value == getattr(sent, name):
@@ -257,13 +265,22 @@ def _changed(sent: HookEvent, event: HookEvent) -> HookEvent:
             raise ValueError(f"{label} is read-only; a hook may set {list(sent.WRITABLE)}")
         if name == "selected_tool" and not isinstance(value, Tool | None):
             raise ValueError(f"{label} must be a Tool; wrap a function with tool(...)")
-        changes[name] = value if name == "selected_tool" else checked(value, kind, label)
+        if isinstance(sent, BeforeModelCallEvent) and name == "tools" and type(value) is list:
+            changes[name] = _checked_tools(value, sent.tools, label)
+        else:
+            changes[name] = value if name == "selected_tool" else checked(value, kind, label)
     if isinstance(sent, AfterModelCallEvent) and (response := changes.get("stop_response")):
         changes["stop_response"] = _with_own_ids(response, sent.stop_response)
     event = replace(sent, **changes)
     if changes and (fault := _fault(event)):
         raise ValueError(f"{type(event).__name__} was left with bad messages: {fault}")
     return event
+
+
+def _checked_tools(left: list[Any], sent: list[ToolSpec], label: str) -> list[ToolSpec]:
+    """A tool that the hooks left as it was needs no check, and is the run's own object again."""
+    own = {encode(spec): spec for spec in sent}
+    return [own.get(encode(spec, enc_hook=repr)) or checked(spec, ToolSpec, label) for spec in left]
 
 
 def _with_own_ids(response: ModelStopResponse, old: ModelStopResponse | None) -> ModelStopResponse:

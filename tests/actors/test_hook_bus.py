@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from loopl_actors import Agent, EventLoopError, Message, ToolUse, calculator, hook, hooks, tool
+from loopl_actors.protocol.content import ToolSpec
 from loopl_actors.testing import ScriptedModel
 from tests.support.helpers import call_then_echo
 
@@ -49,6 +50,31 @@ def test_changes_in_place_reach_the_step_but_not_the_history():
         asked, called, answered, _ = agent("secret").messages
     assert (asked.text, model.requests[1].messages[0].text) == ("secret", "[redacted]")
     assert (called.tool_uses, answered.tool_results[0].content) == ((SUM,), "4")
+
+
+def test_of_the_tools_that_a_hook_leaves_only_the_changed_ones_are_copied_again():
+    hidden, kept, changed = (tool(lambda text: text, name=name) for name in "abc")
+    added = ToolSpec("d", "New.", {"type": "object"})
+
+    @hook(hooks.BeforeModelCallEvent)
+    def edit(event):
+        event.tools[2].input_schema["title"] = "Changed"
+        event.tools = [added, *event.tools[1:]]
+
+    model = ScriptedModel(["ok"])
+    with Agent(model, tools=[hidden, kept, changed], hooks=[edit]) as agent:
+        agent("Go")
+    first, second, third = model.requests[0].tools
+    assert first == added and first.input_schema is not added.input_schema
+    assert second is kept.spec
+    assert third.input_schema["title"] == "Changed" and "title" not in changed.spec.input_schema
+
+
+@pytest.mark.parametrize("left", [None, [None], [calculator], [ToolSpec([], "", {})]])
+def test_a_request_left_with_something_else_for_its_tools_fails_the_run(left):
+    meddle = hook(hooks.BeforeModelCallEvent)(lambda event: setattr(event, "tools", left))
+    with agent_with(meddle) as agent, pytest.raises(EventLoopError, match="tools is not valid"):
+        agent("Add")
 
 
 def test_a_hook_replaces_the_tool_and_the_result():
