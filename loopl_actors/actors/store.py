@@ -31,8 +31,11 @@ class StoreActor(Child[StoreMessage]):
     def __init__(
         self, report: Callable[[ChildDied], None], store: Store, readers: DaemonThreadPool
     ) -> None:
-        super().__init__(report)
-        store.reconnect()
+        def died(death: ChildDied) -> None:
+            store.reconnect()
+            report(death)
+
+        super().__init__(died)
         self._store, self._readers = store, readers
         self._commits: list[Job[Any]] = []
         self._taken = 0

@@ -31,6 +31,12 @@ def leave_a_transaction_open(store):
     store.db.execute("DELETE FROM conversations")
 
 
+def test_the_first_actor_keeps_the_connection_that_opened_the_store(start, store, monkeypatch):
+    reconnected = []
+    monkeypatch.setattr(SQLiteStore, "reconnect", lambda store: reconnected.append(store))
+    assert start(store=store)("hello").text == "hello" and not reconnected
+
+
 @pytest.mark.parametrize("in_file", [True, False])
 def test_a_restart_replaces_a_spoilt_connection(start, store, monkeypatch, in_file):
     agent = start(store=store if in_file else None)
