@@ -115,7 +115,7 @@ class ToolPool(Child[ToolMessage]):
             running.done,
             timeout=tool.timeout or self._executor.timeout,
             is_async=tool.is_async,
-            cancelled=running.cancelled,
+            cancelled=running.cancelled.set,
         )
         start = partial(self._executor.submit, invocation)
         if tool.exclusive:

@@ -101,6 +101,8 @@ def forms(schema: Any, root: Schema) -> list[Schema]:
 
     This describes values and does not check them: a form may allow more than the schema does.
     """
+    if isinstance(schema, dict) and schema.keys().isdisjoint(_COMBINATORS):
+        return [well_formed(schema)]
     steps = count()
 
     def expand(given: Any, seen: frozenset[str]) -> Iterator[Schema]:

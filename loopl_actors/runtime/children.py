@@ -4,12 +4,11 @@ What a child owns is made once and given to each of its incarnations, so the wor
 started goes on after it dies.
 """
 
-import contextlib
 import contextvars
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import pykka
 
@@ -138,8 +137,7 @@ class ChildSupervisor:
 
     def tell(self, child: type[Child[Any]], job: Job[object]) -> None:
         # If the child is dead, word of that is on its way, and the job is sent again then.
-        with contextlib.suppress(pykka.ActorDeadError):
-            self.refs[child].tell(job)
+        cast(Inbox, self.refs[child].actor_inbox).post(job)
 
     def collect(self, job: Job[object]) -> list[object]:
         """The replies of a job that has come back."""

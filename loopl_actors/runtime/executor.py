@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from loopl_actors.protocol.config import Limits
@@ -58,9 +58,9 @@ def _nothing() -> None:
 class Invocation:
     """One call of user code, which is cancelled when its job is over or its timeout passes.
 
-    `done` gets its value or its error, once, unless the job is over first. `exited` is called when
-    the code has really returned, or will never start. `scope` has the context variables as the
-    code left them.
+    `done` gets its value or its error, once, unless the job is over first. `cancelled` is called
+    when the code is no longer wanted, and `exited` when it has really returned, or will never
+    start. `scope` has the context variables as the code left them.
     """
 
     job: Job[object]
@@ -69,7 +69,7 @@ class Invocation:
     timeout: float | None = None
     is_async: bool = False
     exited: Callable[[], None] = _nothing
-    cancelled: threading.Event = field(default_factory=threading.Event)
+    cancelled: Callable[[], None] = _nothing
 
     def _start(self, executor: UserCodeExecutor) -> None:
         self._executor, self.scope = executor, self.job.scope.copy()
@@ -160,7 +160,7 @@ class Invocation:
         """Cancel the code if it is async, and abandon its thread if it is not."""
         if not self._settle():
             return False
-        self.cancelled.set()
+        self.cancelled()
         with self._lock:
             if self._on_thread:
                 self._executor.abandoned.add(self)

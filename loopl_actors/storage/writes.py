@@ -101,6 +101,22 @@ def _without_superseded(writes: Sequence[records.Write]) -> list[records.Write]:
 def _write(db: Connection, name: str, write: records.Write, ahead: int = 0) -> None:
     """The fence has counted the batch's messages, of which `ahead` are still to be added."""
     match write:
+        case records.SaveWindowState():
+            pass  # The fence has saved it.
+        case records.SaveProgress(run_id, progress):
+            sql = """INSERT INTO progress (conversation, run_id, progress) VALUES (?, ?, ?)
+                ON CONFLICT (conversation, run_id) DO UPDATE SET progress = excluded.progress"""
+            db.execute(sql, (name, run_id, _json(progress)))
+        case records.AddMessage(run_id, message):
+            _append(db, name, run_id, message, ahead)
+            if message.role == "user":  # Only their results can follow a reply's calls.
+                db.execute("DELETE FROM calls WHERE conversation = ?", (name,))
+        case records.SaveCall(index, call):
+            sql = """INSERT INTO calls (conversation, position, call) VALUES (?, ?, ?)
+                ON CONFLICT (conversation, position) DO UPDATE SET call = excluded.call"""
+            db.execute(sql, (name, index, _json(call)))
+            if call.approval:
+                _write(db, name, records.Wait(call.approval.approval_id, name, "approval"))
         case records.AddRun(spec):
             sql = """INSERT INTO runs (conversation, run_id, task, first_message, created)
                 SELECT id, ?, ?, messages - ?, updated FROM conversations WHERE id = ?"""
@@ -112,10 +128,6 @@ def _write(db: Connection, name: str, write: records.Write, ahead: int = 0) -> N
         case records.SaveSpec(spec):
             sql = "UPDATE runs SET task = ? WHERE conversation = ? AND run_id = ?"
             db.execute(sql, (_json(spec), name, spec.run_id))
-        case records.SaveProgress(run_id, progress):
-            sql = """INSERT INTO progress (conversation, run_id, progress) VALUES (?, ?, ?)
-                ON CONFLICT (conversation, run_id) DO UPDATE SET progress = excluded.progress"""
-            db.execute(sql, (name, run_id, _json(progress)))
         case records.EndRun(run_id, result):
             # The messages are in their own table, and an output is what the text says.
             output = None if result.output is None else decode(json_in(result.text))
@@ -125,9 +137,6 @@ def _write(db: Connection, name: str, write: records.Write, ahead: int = 0) -> N
             stored = _json(replace(result, messages=(), output=output))
             db.execute(sql, (stored, ahead, name, run_id))
             db.execute("DELETE FROM progress WHERE conversation = ? AND run_id = ?", (name, run_id))
-        case records.AddMessage(run_id, message):
-            _append(db, name, run_id, message, ahead)
-            db.execute("DELETE FROM calls WHERE conversation = ?", (name,))
         case records.KeepMessages(messages):
             for message in [each for each in messages if not _in_history(db, name, each)]:
                 _append(db, name, None, message, ahead)
@@ -139,12 +148,6 @@ def _write(db: Connection, name: str, write: records.Write, ahead: int = 0) -> N
                 ON CONFLICT (conversation) DO UPDATE SET head = excluded.head"""
             db.execute(sql, (name, _json(messages)))
             db.execute("UPDATE conversations SET tail = messages - ? WHERE id = ?", (ahead, name))
-        case records.SaveCall(index, call):
-            sql = """INSERT INTO calls (conversation, position, call) VALUES (?, ?, ?)
-                ON CONFLICT (conversation, position) DO UPDATE SET call = excluded.call"""
-            db.execute(sql, (name, index, _json(call)))
-            if call.approval:
-                _write(db, name, records.Wait(call.approval.approval_id, name, "approval"))
         case records.Wait(wait_id, _, kind, deadline):
             sql = """INSERT INTO waits (id, conversation, kind, deadline) VALUES (?, ?, ?, ?)
                 ON CONFLICT (id) DO UPDATE
@@ -167,8 +170,6 @@ def _write(db: Connection, name: str, write: records.Write, ahead: int = 0) -> N
                 db.execute("INSERT INTO parked (conversation, run) VALUES (?, ?)", (name, run))
         case records.StoredSchedule():
             _save_schedule(db, name, write)
-        case records.SaveWindowState():
-            pass  # The fence has saved it.
         case _:
             assert_never(write)
 

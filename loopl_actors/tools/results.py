@@ -18,6 +18,7 @@ from loopl_actors.protocol.content import ToolResult, checked
 from loopl_actors.protocol.image import Image
 
 BYTES = (bytes, bytearray, memoryview)
+_dumps = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 def to_result(value: Any) -> ToolResult:
@@ -77,10 +78,6 @@ def encode_other(value: Any) -> Any:
     if hasattr(value, "keys") and hasattr(value, "__getitem__"):
         return _labelled((key, value[key]) for key in value.keys())  # noqa: SIM118
     raise TypeError(f"{type(value).__name__} has no JSON form")
-
-
-def _dumps(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
 def _plain(value: Any) -> Any:

@@ -32,10 +32,12 @@ class Packer:
         jobs = self._jobs
         if self._commits.under_way or not parking.can_pack(state) or state is self._not_packed:
             return []
+        if jobs.can_progress(math.inf):
+            return []
         if not all(self._is_parked(call.child.conversation) for call in jobs.sub_agents()):
             return []
         waits = [wait for wait, _ in parking.timers(state)] + jobs.sub_agent_waits()
-        idle = len(waits) == len(jobs.by_id) and not any(job.over for job in jobs.by_id.values())
+        idle = len(waits) == len(jobs.by_id)
         return waits if idle and all(wait.deadline > now + TOLERANCE_S for wait in waits) else []
 
     def pack(self, state: Conversation, waits: list[Wait], then: Callable[[], None]) -> None:

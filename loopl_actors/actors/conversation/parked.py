@@ -88,7 +88,9 @@ class ParkedConversations:
         return names
 
     def put(self, name: str, parked: Parked | None) -> None:
-        for names in self._snapshots or ():
+        if name in self._by_name and self._by_name[name] is parked:
+            return
+        for names in self._snapshots:
             names.changed.setdefault(name, self.get(name))
         if parked and not (parked.runs or parked.substitutes or parked.sub_agents):
             parked = self._share(parked)

@@ -131,8 +131,9 @@ class Router:
             self.parked.remove(name)
         if self._deadlines.on_due and not self.parked.running:
             self._deadlines.ignore(*RUN_WAITS)
-        for resuming in self._resumes if runner.under_way else ():
-            resuming.opening.discard(name)
+        for resuming in self._resumes:
+            if runner.under_way:
+                resuming.opening.discard(name)
         for command in outgoing:
             self.route(command.conversation, command)
 

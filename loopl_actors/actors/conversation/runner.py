@@ -361,11 +361,11 @@ class ConversationRunner:
         """Perform the held effects in order, as far as the next commit."""
         while self._commits.held and not self._commits.under_way:
             match effect := self._commits.held.popleft():
+                case events.Event():
+                    self._runs.publish(effect)
                 case effects.Commit():
                     later = self._commits.take_writes()
                     self._commit([*self._packer.outdate(), *effect.writes, *later])
-                case events.Event():
-                    self._runs.publish(effect)
                 case effects.Answer():
                     answer(effect.command, effect.answer)
                 case effects.Dropped(message, reason):

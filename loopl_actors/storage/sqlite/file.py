@@ -79,10 +79,10 @@ class StoreFile:
         """
         if self._displaced:
             raise StoreError(self._displaced)
-        in_place = self.main.in_place
+        in_place, (wal, index) = self.main.in_place, self._log_files
         if self._overwritten() if in_place else self.path.exists():
             self._give_way()
-        if not (in_place and all(each.in_place for each in self._log_files)):
+        if not (in_place and wal.in_place and index.in_place):
             self._write_back()
 
     def reconnect(self) -> None:

@@ -27,7 +27,7 @@ class LockedFile:
     """An open file whose locks end with `close` or with the process. No child inherits them."""
 
     def __init__(self, path: Path, create: bool = False) -> None:
-        self.path = path
+        self.path, self._name = path, os.fsencode(path)
         self.descriptor = os.open(path, os.O_RDWR | (os.O_CREAT if create else 0), 0o600)
         self._identity = os.fstat(self.descriptor)
         _open.add(self)
@@ -43,7 +43,7 @@ class LockedFile:
     def in_place(self) -> bool:
         """Whether the path still leads to the file that was opened."""
         try:
-            return os.path.samestat(self._identity, os.stat(self.path))
+            return os.path.samestat(self._identity, os.stat(self._name))
         except FileNotFoundError:
             return False
 
