@@ -48,7 +48,11 @@ def refusal(source):
 def test_the_real_import_knows_what_the_weights_knew(tiny_gguf):
     from llama_cpp import Llama
 
-    question = [{"role": "user", "content": "What is the capital of France?"}]
+    # With this wording, each token leads the next best by several times what rounding can move it.
+    question = [
+        {"role": "system", "content": "Answer in one short sentence."},
+        {"role": "user", "content": "What is the capital of France? Be brief."},
+    ]
     with closing(Llama(str(tiny_gguf), verbose=False, n_threads=1, n_threads_batch=1)) as model:
         reply = model.create_chat_completion(question, max_tokens=20, temperature=0)["choices"][0]
     assert reply["message"]["content"] == "The capital of France is Paris."
