@@ -10,7 +10,7 @@ import pytest
 from loopl_actors import Decide, Prompt, StoreError, events, memory
 from loopl_actors.protocol import queries as q, records as r, search
 from loopl_actors.storage import erase, open_store, writes
-from loopl_actors.storage.postgres import outage, session
+from loopl_actors.storage.postgres import database, outage
 from loopl_actors.storage.search import updates
 from tests.soak.kit import PATIENCE_S, until
 from tests.storage.test_contract import batch, commit, end, names, say, start as add_run, texts
@@ -121,7 +121,7 @@ def test_a_commit_takes_one_round_trip(writer, proxy):
 
 def test_a_connection_that_swallows_a_commit_is_replaced(writer, proxy, monkeypatch):
     store, chunks = writer(proxy.url), itertools.count()
-    monkeypatch.setattr(session, "SILENT_SERVER_S", 1)
+    monkeypatch.setattr(database.LimitedConnection, "patience", 1)
     proxy.to_server = lambda chunk: chunk if next(chunks) else b""
     assert store.commit([batch("c", 1, say("once"))]) == ["applied"]
 

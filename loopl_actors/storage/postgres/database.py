@@ -3,12 +3,13 @@
 import contextlib
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import psycopg
 from psycopg.abc import PQGen
 from psycopg.conninfo import conninfo_to_dict
+from psycopg.waiting import Wait
 
 from loopl_actors.protocol.errors import StoreError
 from loopl_actors.storage.interface import StoreLockedError, UnreachableError
@@ -64,9 +65,20 @@ class LimitedConnection(psycopg.Connection[Any]):
     """Gives up on a server that is silent for `patience` seconds, which any thread may change.
 
     psycopg would wait for ever, and TCP notices nothing if a server or a proxy is only frozen.
+    Meanwhile `on_silence` is called with the seconds so far, and may raise.
     """
 
     patience: float = SILENT_SERVER_S
+    on_silence: Callable[[float], None] | None = None
+
+    def wait_until_ready(self, wanted: Wait) -> None:
+        """Wait until the socket can be read or written, for a caller that uses libpq itself."""
+
+        def until_ready() -> PQGen[None]:
+            while not (yield wanted):
+                pass
+
+        self.wait(until_ready())
 
     def wait(self, gen: PQGen[T], *arguments: Any, **options: Any) -> T:
         return super().wait(self._limited(gen), *arguments, **options)
@@ -79,8 +91,10 @@ class LimitedConnection(psycopg.Connection[Any]):
             while True:
                 if ready := (yield wanted):
                     heard = time.monotonic()
-                elif time.monotonic() > heard + self.patience:
+                elif (silent := time.monotonic() - heard) > self.patience:
                     raise psycopg.OperationalError(f"no answer came for {self.patience:g} s")
+                elif self.on_silence:
+                    self.on_silence(silent)
                 wanted = steps.send(ready)
         except StopIteration as end:
             return cast(T, end.value)

@@ -8,7 +8,6 @@ limit, and leaves the server in a state in which no timeout ends a frozen client
 import contextlib
 import itertools
 import re
-import select
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,11 +17,11 @@ from psycopg.adapt import Transformer
 from psycopg.errors import error_from_result
 from psycopg.pq import ExecStatus, Format
 from psycopg.pq.abc import PGresult
+from psycopg.waiting import Wait
 
 from loopl_actors.storage.interface import Row
-from loopl_actors.storage.postgres.database import FAILURES, SILENT_SERVER_S, Database, set_up
+from loopl_actors.storage.postgres.database import FAILURES, Database, set_up
 
-POLL_S = 0.2
 # libpq sends less than 8 kB in one piece. The server times a client only between pipelines and
 # until their first message is whole, so a larger statement has a pipeline to itself.
 PIPELINE_BYTES, STATEMENT_BYTES = 8000, 120
@@ -73,14 +72,12 @@ class Result:
 class Session:
     """One connection, for one thread at a time. After a `StoreError` it can only be closed.
 
-    While the server is silent, `on_silence` is called with the seconds so far, and may raise.
+    `on_silence` is as for a `LimitedConnection`.
     """
 
-    def __init__(
-        self, database: Database, on_silence: Callable[[float], None] = lambda seconds: None
-    ) -> None:
-        self._database, self._on_silence = database, on_silence
-        self._connection = database.open()
+    def __init__(self, database: Database, on_silence: Callable[[float], None]) -> None:
+        self._database, self._connection = database, database.open()
+        self._connection.on_silence = on_silence
         self._libpq, self.loader = self._connection.pgconn, Transformer(self._connection)
         self._prepared: dict[str, bytes] = {}
         self._queued: deque[Result] = deque()
@@ -137,7 +134,7 @@ class Session:
         with self._database.errors():
             libpq.pipeline_sync()
             while libpq.flush():
-                self._wait(select.POLLIN | select.POLLOUT)
+                self._wait(Wait.RW)
             while self._queued:
                 self._queued.popleft().received = self._next_result()
                 libpq.get_result()  # None follows each statement's result.
@@ -158,7 +155,7 @@ class Session:
 
     def _next_result(self) -> PGresult:
         while self._libpq.is_busy():
-            self._wait(select.POLLIN)
+            self._wait(Wait.R)
         if (result := self._libpq.get_result()) is None:
             raise psycopg.OperationalError("the connection was lost")
         if result.status == ExecStatus.FATAL_ERROR:
@@ -166,13 +163,8 @@ class Session:
             raise error if error.sqlstate else psycopg.OperationalError(str(error))
         return result
 
-    def _wait(self, events: int) -> None:
-        (socket := select.poll()).register(self._libpq.socket, events)
-        silent = 0.0
-        while not socket.poll(POLL_S * 1000):
-            if (silent := silent + POLL_S) > SILENT_SERVER_S:
-                raise psycopg.OperationalError(f"no answer came for {SILENT_SERVER_S} s")
-            self._on_silence(silent)
+    def _wait(self, wanted: Wait) -> None:
+        self._connection.wait_until_ready(wanted)
         self._libpq.consume_input()
 
 
