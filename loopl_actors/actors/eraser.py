@@ -11,8 +11,6 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from loopl_actors.actors.messages import ForgetInModel
-from loopl_actors.actors.model.actor import ModelActor
-from loopl_actors.actors.replicas.replica import Replica
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.protocol.answers import Done
 from loopl_actors.protocol.commands import Forget, ForgetNotes
@@ -60,11 +58,12 @@ class Eraser:
     """
 
     def __init__(
-        self, children: ChildSupervisor, state_path: str | None, replica: Replica | None
+        self,
+        children: ChildSupervisor,
+        state_path: str | None,
+        forget_in_models: Callable[[ForgetInModel, Callable[[JobFailed | None], None]], None],
     ) -> None:
-        self._forget_in_models = (
-            replica.forget_everywhere if replica else partial(children.request, ModelActor)
-        )
+        self._forget_in_models = forget_in_models
         self._children, self._state_path = children, state_path
         self._by_name: dict[str, tuple[Erasure, ...]] = {}
         self._ready: list[Erasure] = []

@@ -5,7 +5,6 @@ import functools
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -17,10 +16,8 @@ from loopl_actors.cli.terminal import UsageError, as_usage_errors
 from loopl_actors.protocol.commands import Stop
 from loopl_actors.protocol.config import AgentConfig, Budget
 from loopl_actors.protocol.content import printable
-from loopl_actors.protocol.errors import NoDaemonError, StoreError
 from loopl_actors.protocol.model import Model
 from loopl_actors.protocol.tool import Tool
-from loopl_actors.storage import locate
 from loopl_actors.tools import calculator, current_time
 
 
@@ -35,8 +32,6 @@ def open_agent(
         logger.addHandler(_Log())
     if options.max_iterations:
         config = replace(config, budget=Budget(max_iterations=options.max_iterations))
-    if options.store is not None:
-        _refuse_to_be_a_replica(options.store)
     make: Callable[..., Agent] = Agent
     if options.record:
         from loopl_actors.testing import RecordingAgent
@@ -47,15 +42,10 @@ def open_agent(
         with as_usage_errors():
             Stop(options.conversation)  # Never sent: making a command checks the name.
             tools, hooks = open_tools(options, stack)
-            agent = stack.enter_context(make(model, tools=tools, hooks=hooks, **settings))
+            # Other people's prompts must not be run with this model and these tools.
+            agent = make(model, tools=tools, hooks=hooks, private=True, **settings)
+            stack.enter_context(agent)
         yield agent, tools
-
-
-def _refuse_to_be_a_replica(store: str) -> None:
-    """It would be sent other people's prompts, and run them with its own model and tools."""
-    if not isinstance(place := locate(store), Path):
-        with contextlib.suppress(NoDaemonError), Agent.connect(store):
-            raise StoreError(f"{place} is in use by a daemon; send that the prompt with loopl send")
 
 
 def open_tools(options: Options, stack: contextlib.ExitStack) -> tuple[list[Tool], list[Any]]:

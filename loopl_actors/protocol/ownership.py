@@ -49,6 +49,12 @@ class FindReplicas(Query[frozenset[str]], frozen=True):
     """The addresses of the replicas that are alive."""
 
 
+class FindErased(SlowQuery[tuple[str, ...]], frozen=True):
+    """The conversations in `runs` that the store lacks, or that lack the run given for them."""
+
+    runs: dict[str, str | None]
+
+
 class Membership(msgspec.Struct, frozen=True):
     """`live` has each live replica, and whether it takes over. `dead` are owners that are gone.
 

@@ -51,15 +51,20 @@ def open_store(location: str | os.PathLike[str] | None) -> Store:
     return PostgresStore(place)
 
 
-def open_channel(location: str | os.PathLike[str] | None, daemon: bool) -> Channel:
-    """This process's end of a store's channel, to be started. A `daemon` has the store open."""
+def open_channel(
+    location: str | os.PathLike[str] | None, daemon: bool, private: bool = False
+) -> Channel:
+    """This process's end of a store's channel, to be started. A `daemon` has the store open.
+
+    So has a `private` supervisor, whose end is offered to no client and keeps daemons out.
+    """
     if location is None or os.fspath(location) == ":memory:":
         raise NoDaemonError("a store in memory cannot be connected to; give a path or a URL")
     if isinstance(place := locate(location), Path):
         return DaemonChannel(place) if daemon else ClientChannel(place)
     from loopl_actors.storage.postgres.channel import PostgresChannel
 
-    return PostgresChannel(place, daemon)
+    return PostgresChannel(place, daemon, private)
 
 
 def read_store(location: str | os.PathLike[str], query: Query[Reply]) -> Reply:

@@ -30,6 +30,9 @@ from tests.soak.kit import PATIENCE_S, Inbox, first_result, obey, until, until_p
 from tests.soak.ticks import UNCERTAIN
 from tests.support.pictures import picture
 from tests.support.postgres import execute
+from tests.support.proxy import Proxy
+
+LIVE_DAEMONS = "SELECT FROM loopl.peers WHERE daemon AND loopl.alive(address)"
 
 
 class Caching(ScriptedModel):
@@ -528,3 +531,33 @@ def test_forget_reaches_the_others_from_a_replica_whose_connection_was_cut(repli
             db.execute("SELECT pg_terminate_backend(%s)", session)
     b.forget("default")
     assert set(model.forgotten) == {"default"}
+
+
+@pytest.mark.parametrize("used_again", [False, True])
+def test_forget_reaches_a_replica_that_was_cut_off_once_it_is_back(
+    b, replica, postgres_server, postgres_url, monkeypatch, used_again
+):
+    monkeypatch.setattr("loopl_actors.actors.replicas.model_caches.CHECK_S", 10 * PATIENCE_S)
+    with (
+        Proxy(postgres_server, postgres_url) as proxy,
+        replica("a", model := Caching(), store=proxy.url) as a,
+    ):
+        for name in "kept", "gone":
+            a("Hello.", conversation=name)
+        working, proxy.to_server = proxy.to_server, lambda chunk: None
+        until(lambda: len(execute(postgres_url, LIVE_DAEMONS)) == 1)
+        b.forget("gone")
+        if used_again:
+            b("Another.", conversation="gone")
+        proxy.to_server = working
+        assert set(until(lambda: model.forgotten)) == {"gone"}
+
+
+def test_a_model_forgets_what_was_erased_without_word_to_it(replica, postgres_url, monkeypatch):
+    """As when its replica came back between a `Forget`'s word to the models and its deletion."""
+    monkeypatch.setattr("loopl_actors.actors.replicas.model_caches.CHECK_S", 0.01)
+    a = replica("a", model := Caching())
+    for name in "kept", "gone":
+        a("Hello.", conversation=name)
+    execute(postgres_url, "DELETE FROM loopl.conversations WHERE id = 'gone'")
+    assert set(until(lambda: model.forgotten)) == {"gone"}

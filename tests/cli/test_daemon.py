@@ -241,6 +241,20 @@ def test_each_command_takes_a_postgres_url_and_hides_its_password(
     assert shell("status")[0] == 4
 
 
+@pytest.mark.parametrize("fixture", ["store", "postgres_url"])
+def test_a_chat_is_sent_nobodys_commands_and_keeps_daemons_out(daemon, server, request, fixture):
+    store, server.replies = request.getfixturevalue(fixture), [["From the chat."]]
+    with Terminal("chat", "--store", store, *server.flags) as terminal:
+        terminal.at_prompt()
+        assert loopl("send", "Hi", "--store", store).returncode == 4
+        with pytest.raises(StoreError, match="is in use"):
+            daemon(store)
+        assert "is in use" in loopl("run", "Hi", "--store", store, *server.flags).stderr
+        terminal.type("\x04")
+        assert terminal.status() == 0
+    assert daemon(store).runs() == [] == server.requests
+
+
 def test_a_command_to_paste_has_no_password(daemon, postgres_server, postgres_url):
     daemon(postgres_url)
     shown = postgres_url.replace(f":{postgres_server.password}", "")

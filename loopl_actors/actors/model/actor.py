@@ -54,6 +54,8 @@ class ModelRegistry:
         self.background = UserCodeExecutor("loopl-model", limits, clock, loop, config.tool_timeout)
         self.background.abandoned = self.executor.abandoned
         self._opened: list[ModelAdapter] = []
+        # Is given the conversation of each request, and its run's id if it has one.
+        self.on_request: Callable[[str, str | None], None] = lambda conversation, run_id: None
 
     def specs(self) -> dict[str, ModelSpec]:
         """What is known of each model now."""
@@ -120,6 +122,7 @@ class ModelActor(Child[ModelMessage]):
         match job.message:
             case CallModel(job_id, spec, request):
                 model = models.by_name[spec.model_name]
+                models.on_request(request.conversation, spec.run_id)
 
                 def ended(_: None, error: BaseException | None) -> None:
                     job.finish(ModelEnded(job_id, error))
@@ -129,10 +132,13 @@ class ModelActor(Child[ModelMessage]):
                 executor = models.background if background else models.executor
                 executor.submit(Invocation(job, stream, ended, is_async=model.is_async))
             case ReduceContext(_, spec):
+                models.on_request(job.owner.conversation, spec.run_id)
                 reducing, model = cast(Job[ReduceContext], job), models.by_name[spec.model_name]
                 reduction = Reduction(reducing, models.hook_executor, model.model, models.config)
                 reduction.start(models.executor)
             case Prepare(request, _, name):
+                if request.conversation:
+                    models.on_request(request.conversation, None)
                 self._call(job, lambda: models.by_name[name].call("prepare", request))
             case ForgetInModel(names, store):
                 self._call(job, lambda: models.forget(names, store))

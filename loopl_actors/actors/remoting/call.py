@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from loopl_actors.actors.conversation.resuming import wake
 from loopl_actors.actors.messages import Envelope, StartOrAttach
 from loopl_actors.actors.remoting.replies import Owed, follows_events, innermost, recipient_of
-from loopl_actors.actors.supervisor import SHUTTING_DOWN
+from loopl_actors.actors.stopping import SHUTTING_DOWN
 from loopl_actors.cycle import results
 from loopl_actors.log import log
 from loopl_actors.protocol import answers, events

@@ -17,10 +17,13 @@ from loopl_actors.storage import channel
 from loopl_actors.storage.channel import Address, Channel, Daemons, Letter, Lost
 from loopl_actors.storage.interface import Connection, UnreachableError
 from loopl_actors.storage.postgres.database import Database
+from loopl_actors.storage.schema import APPLICATION_ID
 
 RETRY_S = 0.25
 # How long `find_daemons` waits for the database to come back, and then for a daemon to.
 OUTAGE_S, GRACE_S = 60.0, 3.0
+# The key of an advisory lock, which daemons share and a private supervisor has to itself.
+SUPERVISING = f"{APPLICATION_ID}, 3"
 
 JOIN = """INSERT INTO peers VALUES (%(address)s, %(session)s, %(daemon)s)
     ON CONFLICT (address) DO UPDATE SET session = excluded.session"""
@@ -58,11 +61,14 @@ def waiting_letters(db: Connection) -> range:
 
 
 class PostgresChannel(Channel):
-    """A daemon's end or a client's. It is alive as soon as it is made, or raises `StoreError`."""
+    """The end of a daemon, a `private` supervisor or a client.
 
-    def __init__(self, database: Database, daemon: bool) -> None:
+    It is alive as soon as it is made, or raises `StoreError`.
+    """
+
+    def __init__(self, database: Database, daemon: bool, private: bool) -> None:
         super().__init__()
-        self._database, self._daemon = database, daemon
+        self._database, self._daemon, self._private = database, daemon, private
         # The session of each peer that is taken to be alive, and of the daemons last posted.
         self._sessions: dict[Address, str] = {}
         self._daemons: dict[Address, str] = {}
@@ -86,11 +92,28 @@ class PostgresChannel(Channel):
                     f"{self._database} has no store that its user may write; check the URL"
                 )
             db.execute("SELECT pg_advisory_lock(hashtextextended(%(address)s, 0))", self._me)
+            self._check_company()
             db.execute(f"LISTEN loopl_{self._me['session']}".encode())
             db.execute(JOIN, self._me)
             if self._daemon:
                 db.execute(ANNOUNCE)
             undo.pop_all()
+
+    def _check_company(self) -> None:
+        """A private supervisor has other tools than the daemons, so they must not share work."""
+        if self._daemon and not self._takes("pg_try_advisory_lock_shared"):
+            raise StoreError(
+                f"{self._database} is in use by loopl chat, loopl run or another private agent; "
+                "start the daemon once that has ended"
+            )
+        if self._private and not self._takes("pg_try_advisory_lock"):
+            raise StoreError(
+                f"{self._database} is in use by another agent; "
+                "reach a daemon with loopl send or Agent.connect, or wait for a chat to end"
+            )
+
+    def _takes(self, lock: str) -> bool:
+        return self._db.execute(f"SELECT {lock}({SUPERVISING})".encode()).fetchone() == (True,)
 
     def _run(self) -> None:
         while not self._closing:

@@ -78,6 +78,14 @@ def live_replicas(query: ownership.FindReplicas, db: Connection) -> frozenset[st
 
 
 @answer.register
+def erased(query: ownership.FindErased, db: Connection) -> tuple[str, ...]:
+    sql = """SELECT key FROM json_each_text(?::json) WHERE CASE WHEN value IS NULL
+        THEN NOT EXISTS (SELECT FROM conversations WHERE id = key)
+        ELSE NOT EXISTS (SELECT FROM runs WHERE conversation = key AND run_id = value) END"""
+    return tuple(name for (name,) in db.execute(sql, (encode(query.runs).decode(),)))
+
+
+@answer.register
 def poll(query: ownership.Poll, db: Connection) -> Membership:
     replicas, dead = db.execute(LIVE), db.execute(DEAD)
     sql = "SELECT min(deadline) FROM waits WHERE kind = 'schedule'"

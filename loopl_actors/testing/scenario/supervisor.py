@@ -101,9 +101,9 @@ class ScheduledSupervisor(Supervisor):
         # The conversation manager of each reduction, which is at rest while its hooks work.
         self._managers: dict[Job[object], Invocation] = {}
         self._children.tell = partial(self._tell, self._children.tell)  # type: ignore[method-assign]
-        for_models = self._models.executor, self._models.background
-        for_tools = self._tools.executor, self._tools.searcher
-        for executor in *for_models, *for_tools, self._hooks.executor:
+        models, tools, hooks = self._resources.models, self._resources.tools, self._resources.hooks
+        for_models = models.executor, models.background
+        for executor in *for_models, tools.executor, tools.searcher, hooks.executor:
             executor.submit = partial(self._submit, executor.submit)  # type: ignore[method-assign]
 
     def new_inbox(self) -> CommandInbox:
