@@ -1,4 +1,7 @@
-"""A store with all that format 3 can hold. Its sample was written once, by running this module."""
+"""A store with all that one can hold, in SQLite since format 3 and in PostgreSQL since format 4.
+
+A format's samples are written once, by running this module, and never again.
+"""
 
 import tempfile
 from pathlib import Path
@@ -14,12 +17,22 @@ from loopl_actors import (
     recall,
     tool,
 )
+from loopl_actors.storage.schema import FORMAT
 from loopl_actors.testing import ScriptedModel
 from tests.soak.kit import Inbox, obey, until_parked
+from tests.support import postgres
 from tests.support.pictures import RED
 
-SAMPLE = Path(__file__).with_name("format-3-full.db")
 CENTURY_S = 100 * 365 * 86400
+
+
+def sample(number, suffix=".db"):
+    return Path(__file__).with_name(f"format-{number}-full{suffix}")
+
+
+def formats(first, suffix=".db"):
+    """The newest format gets its samples when it is released."""
+    return [n for n in range(first, FORMAT + 1) if n < FORMAT or sample(n, suffix).exists()]
 
 
 def full_agent(store):
@@ -78,5 +91,8 @@ def check(store):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         write(store := Path(folder, "agent.db"))
-        with SAMPLE.open("xb") as kept:
+        with sample(FORMAT).open("xb") as kept:
             kept.write(store.read_bytes())
+    with postgres.Server() as server, sample(FORMAT, ".sql").open("x", encoding="utf-8") as dump:
+        write(url := server.new_database())
+        dump.write(postgres.dump(url))

@@ -31,7 +31,7 @@ def rows(path):
 
 @pytest.fixture
 def full(store):
-    return shutil.copy(full_sample.SAMPLE, store)
+    return shutil.copy(full_sample.sample(3), store)
 
 
 @pytest.fixture(params=["file", "postgres"])

@@ -21,6 +21,7 @@ from loopl_actors.storage.sqlite.format import FORMAT
 from tests.soak import meddling
 from tests.soak.kit import Inbox
 from tests.storage import full_sample
+from tests.support import postgres
 from tests.support.hosts import DELEGATED, GATED, office, sent
 
 CENTURY_S = 100 * 365 * 86400
@@ -67,8 +68,20 @@ def test_a_kept_store_opens_and_resumes(store, number):
     assert others == ["queued", "Not run: it was denied.", "sent"]
 
 
-def test_all_that_format_3_holds_is_kept(store):
-    full_sample.check(shutil.copy(full_sample.SAMPLE, store))
+@pytest.mark.parametrize("number", full_sample.formats(3))
+def test_all_that_a_file_holds_is_kept(store, number):
+    full_sample.check(shutil.copy(full_sample.sample(number), store))
+
+
+@pytest.mark.parametrize("number", full_sample.formats(4, ".sql"))
+def test_all_that_postgres_holds_is_kept_and_laid_out_like_a_new_store(
+    postgres_server, postgres_url, number
+):
+    postgres.execute(postgres_url, full_sample.sample(number, ".sql").read_text("utf-8"))
+    full_sample.check(postgres_url)
+    open_store(new := postgres_server.new_database()).close()
+    assert postgres.dump(postgres_url, "--schema-only") == postgres.dump(new, "--schema-only")
+    postgres_server.drop_database(new)
 
 
 @pytest.mark.parametrize("number", [1, 2])

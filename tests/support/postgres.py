@@ -115,6 +115,13 @@ def execute(url, sql, values=None):
         return None if cursor.description is None else cursor.fetchall()
 
 
+def dump(url, *options):
+    """The store as plain SQL that `execute` can run: no comments, and no commands for psql."""
+    command = [binaries() / "pg_dump", "--schema=loopl", "--no-owner", "--inserts", *options, url]
+    lines = subprocess.check_output(command, encoding="utf-8").split("\n")
+    return "".join(f"{line}\n" for line in lines if line and not line.startswith(("--", "\\")))
+
+
 def cut_connections(url):
     """End every session on a database, and count them."""
     sql = """SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid <> pg_backend_pid()
