@@ -12,7 +12,7 @@ import pykka
 from msgspec.structs import replace
 
 from loopl_actors.actors.messages import CommandInbox, Leave, UseLoop
-from loopl_actors.actors.remoting.client import Client
+from loopl_actors.actors.remoting.client import Acknowledge, Client
 from loopl_actors.actors.supervisor import Supervisor
 from loopl_actors.hooks import register
 from loopl_actors.mailbox import Mailbox
@@ -348,13 +348,14 @@ class _ConnectedAgent(Agent):
             raise
 
     def _send(self, command: Command) -> None:
-        """A command with no answer is followed by one that has, to learn that it has arrived."""
-        super()._send(command)
+        """Wait for the daemon to acknowledge a command that has no answer."""
         unanswered = type(command) in (commands.Stop, commands.Subscribe) or (
             isinstance(command, commands.Resume) and command.reply_to is None
         )
         if unanswered and threading.current_thread() is not self._inbox.thread:
-            self.status()
+            self._ask(Acknowledge, command)
+        else:
+            super()._send(command)
 
 
 def _is_exiting(error: BaseException | None) -> bool:

@@ -261,7 +261,7 @@ class SaveCall(msgspec.Struct, frozen=True):
     call: Call
 
 
-WaitKind = Literal["approval", "result", "sub-agent", "time limit", "schedule"]
+WaitKind = Literal["approval", "result", "sub-agent", "time limit", "schedule", "receipt"]
 
 
 class Wait(msgspec.Struct, frozen=True):

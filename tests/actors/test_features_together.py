@@ -156,9 +156,7 @@ def test_a_ticks_sub_agent_defers_a_call_over_a_failover(
         first.kill() if ending == "is killed" else first.terminate()
         if delivered == "after the takeover":
             assert inbox.take(events.ResultNeeded).tool_use_id == call
-        # One that the first replica stored just before it died is answered with "expired".
-        status = second.deliver(call, ["green", PICTURE])
-        assert status == "applied" or (status, delivered) == ("expired", "at once")
+        assert second.deliver(call, ["green", PICTURE]) == "applied"
         tick, child = until(lambda: (runs := client.runs()[:2])[0].result and runs)
         assert tick.result.text == "green" and child.parent.run_id == tick.run_id
         assert client.state(child.conversation) == {"builds": 1}

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, overload
 
 from msgspec.structs import replace
 
+from loopl_actors.actors import repeats
 from loopl_actors.actors.conversation.commits import Commits
 from loopl_actors.actors.conversation.jobs import ChildSuspended, JobReply, RunJobs, SubAgentCommand
 from loopl_actors.actors.conversation.live_runs import LiveRuns
@@ -134,7 +135,9 @@ class ConversationRunner:
 
     def enqueue(self, command: Pending, found_by: Lookup | None = None) -> None:
         """Put a command at the end of the line, or in the place that its lookup has kept."""
-        if isinstance(command, Stop) and not isinstance(command, Leave):
+        if isinstance(command, Stop) and not (
+            isinstance(command, Leave) or repeats.is_limited(command)
+        ):
             self._guard(self._stop_early, Stop(self.name, command.run_id))
         if found_by:
             for place, each in enumerate(self.pending):
@@ -185,10 +188,15 @@ class ConversationRunner:
                 run, state = self._runs.by_id.get(run_id or ""), self.state
                 if run and state and run.leave(command) and not state.is_steered(run.spec.run_id):
                     self._step(Stop(name, run_id))
+            case repeats.RepeatableStop():
+                yield from self._stop_and_answer(command)
             case Stop(_, run_id):
                 yield from self._load()
                 self._step(Stop(name, run_id))
             case Decide() | Deliver() | ReplaceMessages():
+                if (yield from self._was_applied(command)):
+                    self._answer_once_stored(command, repeats.applied(command))
+                    return
                 yield from self._load()
                 if isinstance(command, Decide) and command.arguments is not None:
                     yield from self._check_arguments(command.approval_id, command.arguments)
@@ -249,6 +257,39 @@ class ConversationRunner:
                     self._commits.revision = snapshot.revision
                     self._runs.restored = {each.spec.run_id for each in snapshot.queue}
                     self._unpack(snapshot.parked)
+
+    def _stop_and_answer(self, stop: repeats.RepeatableStop) -> Iterator[None]:
+        run_ids = list(stop.run_ids or ())
+        if stop.accepted_before is not None:
+            run_ids += yield from self._find_unfinished(stop.accepted_before)
+        yield from self._load()
+        assert self.state is not None
+        limited = repeats.is_limited(stop)
+        for run_id in repeats.in_stopping_order(run_ids, self.state) if limited else [stop.run_id]:
+            self._step(Stop(self.name, run_id))
+        self._answer_once_stored(stop, answers.Done(stop))
+
+    def _find_unfinished(self, before: float | None = None) -> Waiting[tuple[str, ...]]:
+        """The ids of the stored runs that have not ended, which the store takes for suspended."""
+        find = queries.FindRuns(self.name, state="suspended", until=before)
+        return tuple(run.run_id for run in (yield from self._ask(StoreActor, find)))
+
+    def _was_applied(self, command: repeats.TakesReceipt) -> Waiting[bool]:
+        """Whether it has come before. The load keeps a former owner from storing it after this."""
+        if not ((receipt := repeats.receipt_of(command)) and receipt.may_be_stored):
+            return False
+        yield from self._load()
+        yield from self._await_earlier_commits()
+        return (yield from self._ask(StoreActor, queries.LocateWait(receipt.id))) is not None
+
+    def _await_earlier_commits(self) -> Iterator[None]:
+        earlier = self._commits.next_revision
+        while self._commits.under_way and self._commits.revision < earlier:
+            yield
+
+    def _answer_once_stored(self, command: Command, message: object) -> None:
+        self._commits.held.append(effects.Answer(command, message))
+        self._release_effects()
 
     def _check_arguments(self, approval_id: str, arguments: dict[str, Any]) -> Iterator[None]:
         """Refuse a correction that does not fit its tool, so that the approval stays open."""
@@ -341,6 +382,8 @@ class ConversationRunner:
         assert self.state is not None
         before, now = replace(self.state, agent=self._agent_spec()), self._children.clock.now()
         self.state, todo = step(before, message, now)
+        if receipt := repeats.receipt_of(message):
+            todo = receipt.add_to(todo, self.name)
         for spec in self.state.active() if before.dormant else ():
             self._runs.revive(spec)
         if self.state.run and self.state.state is State.CANCELLING:

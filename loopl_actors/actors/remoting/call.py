@@ -7,14 +7,22 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from loopl_actors.actors.conversation.resuming import wake
+from loopl_actors.actors.conversation.resuming import FORGOTTEN, wake
 from loopl_actors.actors.messages import Envelope, StartOrAttach
 from loopl_actors.actors.remoting.replies import Owed, follows_events, innermost, recipient_of
+from loopl_actors.actors.repeats import Receipt, RepeatableStop, TakesReceipt
 from loopl_actors.actors.stopping import SHUTTING_DOWN
 from loopl_actors.cycle import results
 from loopl_actors.log import log
 from loopl_actors.protocol import answers, events
-from loopl_actors.protocol.commands import Unschedule
+from loopl_actors.protocol.commands import (
+    Forget,
+    ForgetNotes,
+    Recipient,
+    Schedule,
+    Stop,
+    Unschedule,
+)
 from loopl_actors.protocol.errors import NoDaemonError
 from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.subscribers import Waiter, deliver
@@ -23,17 +31,23 @@ from loopl_actors.storage.channel import Address
 # A command that is lost this often within so many seconds may itself be the cause.
 MAX_LOSSES, LOSSES_WITHIN_S = 10, 30
 UNSURE = "contact with the daemon was lost, so the command may or may not have been carried out"
+# These leave nothing by which a daemon could know a repeat, which might undo what came since.
+SENT_ONCE = Forget, ForgetNotes, Schedule, Unschedule
 
 
 class Call(Waiter):
     """Stands in for the command's recipient, who is told nothing twice and gets one last reply.
 
-    `command` is what to send. The last reply is kept back until `finish`.
+    `command` is what to send. The last reply is kept back until `finish`. For a command that has
+    no recipient, a `waiter` is told `Done` or `Refused`.
     """
 
-    def __init__(self, command: Any) -> None:
-        self._original, self.recipient = innermost(command), recipient_of(command)
+    def __init__(self, command: Any, waiter: Recipient | None = None) -> None:
+        self._original = innermost(command)
+        self.recipient = recipient_of(command) if waiter is None else waiter
         self.follows_events = follows_events(self.recipient)
+        self.receipt = Receipt() if isinstance(command, TakesReceipt) else None
+        self._given = time.time()
         self.command = _with_recipient(command, self)
         self.run: events.RunRef | None = None
         if isinstance(command, StartOrAttach):
@@ -46,7 +60,15 @@ class Call(Waiter):
         self._losses: deque[float] = deque(maxlen=MAX_LOSSES)
         self._told: set[object] = set()
 
+    def on_sent(self) -> None:
+        """If a `Stop` has to be sent again, it spares the prompts that were accepted after it."""
+        if isinstance(self.command, RepeatableStop):
+            self.command = self.command.only((), self._given)
+
     def tell(self, message: Any) -> None:
+        if self.run and isinstance(message, events.Accepted):
+            # If it is sent again and its run has been erased, it must not run a second time.
+            self.command = dataclasses.replace(self.command, refusal=FORGOTTEN)
         if self._owed.is_last(message):
             self._last = message
         elif (key := _told_again_as(message)) not in self._told:
@@ -69,6 +91,8 @@ class Call(Waiter):
         self._last = None
         if self.left:
             self.disconnect()
+        elif isinstance(self._original, SENT_ONCE):
+            self.fail("look whether it was, and if not send it again")
         elif len(self._losses) == MAX_LOSSES and self._losses[0] > now - LOSSES_WITHIN_S:
             self.fail(f"that happened {MAX_LOSSES} times, so see the daemon's log")
         elif self._owed.runs:
@@ -82,9 +106,8 @@ class Call(Waiter):
     def finish(self) -> None:
         """Pass on the last reply."""
         last = self._last
-        if self._losses and self._may_have_met_itself():
-            error = NoDaemonError(f"{UNSURE}; sent again, it found nothing left to do")
-            last = answers.Refused(self._original, error)
+        if last is None and not self.run:
+            last = answers.Done(self._original)
         if isinstance(last, answers.Done | answers.Refused):
             last = replace(last, command=self._original)
         if last is not None:
@@ -111,19 +134,12 @@ class Call(Waiter):
         if not runs:
             deliver(self.recipient, answers.Refused(self._original, error))
 
-    def _may_have_met_itself(self) -> bool:
-        """Whether the answer is the one that follows if the command was carried out before."""
-        match self._original, self._last:
-            case _, answers.Decided(_, "expired") | answers.Delivered(_, "expired"):
-                return True
-            case Unschedule(), answers.Schedules(()):
-                return True
-        return False
-
 
 def _with_recipient(command: Any, recipient: Call) -> Any:
     if isinstance(command, StartOrAttach):
         return dataclasses.replace(command, listener=recipient)
+    if isinstance(command, Stop):
+        command = RepeatableStop.of(command)
     if isinstance(command, Envelope) and command.command.reply_to is not None:
         return command._replace(command=_with_recipient(command.command, recipient))
     return replace(command, reply_to=recipient) if hasattr(command, "reply_to") else command

@@ -1,6 +1,7 @@
 """The actor behind `Agent.connect`, which takes a supervisor's commands and passes them on."""
 
 import contextlib
+import contextvars
 import os
 import random
 from functools import partial
@@ -13,6 +14,7 @@ from loopl_actors.actors.hook_bus import HookBus, HookRegistry
 from loopl_actors.actors.messages import CommandInbox, Envelope, Leave, StartOrAttach, UseLoop
 from loopl_actors.actors.remoting.call import Call
 from loopl_actors.actors.remoting.remoting import Remoting
+from loopl_actors.actors.remoting.replies import innermost
 from loopl_actors.actors.remoting.subscriptions import Subscriptions
 from loopl_actors.protocol import answers, commands
 from loopl_actors.protocol.commands import Command
@@ -28,6 +30,13 @@ from loopl_actors.storage import open_channel
 from loopl_actors.storage.channel import SILENCE_S, Address, Daemons, Letter, Lost
 
 
+class Acknowledge(Command, frozen=True):
+    """Send a `command` that has no answer. Answer: `Done`, once the daemon has acknowledged it."""
+
+    command: commands.Stop | commands.Subscribe | commands.Resume
+    reply_to: commands.Recipient
+
+
 class ClientInbox(CommandInbox):
     """Refuses in the sender's thread what no other process could carry out."""
 
@@ -37,7 +46,7 @@ class ClientInbox(CommandInbox):
                 "hooks and tools are code in the daemon's process, which a connected agent cannot "
                 "change; do that on the daemon's own agent"
             )
-        if isinstance(message, commands.Subscribe) and message.deltas:
+        if isinstance(command := innermost(message), commands.Subscribe) and command.deltas:
             raise RefusedError(
                 "deltas stay in the daemon's process; subscribe without them, and show each "
                 "reply when its MessageAdded comes"
@@ -69,7 +78,7 @@ class Client(Actor):
             resources.callback(self._channel.close)
             self._resources = resources.pop_all()
         self._remoting = Remoting(self._channel, self._children, lambda command: None)
-        self._subscriptions = Subscriptions(self._remoting)
+        self._subscriptions = Subscriptions(self._remoting, self._channel.find_daemons)
         self._daemon: Address | None = None
         # The commands that have not ended, oldest first, and those of them that no daemon has.
         self._calls: dict[Call, None] = {}
@@ -87,7 +96,7 @@ class Client(Actor):
                 self._remoting.take(message)
             case Daemons():
                 self._remoting.take(message)
-                self._subscriptions.renew()
+                self._subscriptions.renew(message.why)
                 self._release_held(message.why)
             case Job():
                 for reply in self._children.collect(message):
@@ -100,12 +109,18 @@ class Client(Actor):
         if self._shutdowns and (all_taken or not self._calls):
             self._stop_soon()
 
-    def _on_command(self, command: Command | StartOrAttach | Envelope) -> None:
+    def _on_command(
+        self, command: Command | StartOrAttach | Envelope, waiter: commands.Recipient | None = None
+    ) -> None:
         match command:
+            case Acknowledge(commands.Resume() as resume):
+                self._on_command(Envelope(resume, contextvars.Context()), command.reply_to)
+            case Acknowledge():
+                self._on_command(command.command, command.reply_to)
             case UseLoop():
                 pass
             case commands.Subscribe() | commands.Unsubscribe():
-                self._subscriptions.take(command)
+                self._subscriptions.take(command, waiter)
             case commands.Shutdown(drain):
                 self._shutdowns.append(command)
                 self._children.call_later(drain, self._stop_once_taken)
@@ -114,7 +129,7 @@ class Client(Actor):
             case _:
                 for prompt in self._meant_by(command) if isinstance(command, commands.Stop) else ():
                     prompt.stopped = True
-                self._begin(Call(command))
+                self._begin(Call(command, waiter))
 
     def _meant_by(self, stop: commands.Stop) -> list[Call]:
         prompts = self._prompts.get(stop.conversation, ())
@@ -136,6 +151,7 @@ class Client(Actor):
             self._daemon = random.choice(daemons)
         lost, done = partial(self._on_lost, call), partial(self._on_done, call, self._daemon)
         self._remoting.send(self._daemon, call.command, lost, done)
+        call.on_sent()
         if call.run and call.stopped:  # Its last daemon may have died with that not yet stored.
             self._remoting.send(self._daemon, commands.Stop(*astuple(call.run)), lambda: None)
         return True
@@ -210,6 +226,7 @@ class Client(Actor):
                 letter.reply_to.set(None)
         for call in list(self._calls):
             self._end(call).disconnect()
+        self._subscriptions.close()
         for command in self._shutdowns:
             answer(command, answers.Done(command))
 

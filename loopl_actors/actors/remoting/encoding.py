@@ -9,6 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from loopl_actors.actors.messages import Envelope, Leave, StartOrAttach
+from loopl_actors.actors.repeats import Receipt, RepeatableStop
 from loopl_actors.protocol import answers, commands, errors, events
 from loopl_actors.protocol.content import StoredMessage, ToolResult
 from loopl_actors.protocol.image import Image
@@ -38,10 +39,14 @@ class Request(msgspec.Struct, tag=True):
     command: Packed
     has_recipient: bool = True
     follows_events: bool = False
+    receipt: Receipt | None = None
 
 
 class Reply(msgspec.Struct, tag=True):
-    """A message for a request's recipient. `error` is a refusal's, or the cause of a failure."""
+    """A message for a request's recipient. `error` is a refusal's, or the cause of a failure.
+
+    With no message and no error, it says that the request has been taken.
+    """
 
     id: int
     message: Packed | None
@@ -60,7 +65,7 @@ KINDS: dict[str, type] = (
     {k: v for k, v in _classes(commands, commands.Command).items() if v not in STAYS_LOCAL}
     | _classes(answers, msgspec.Struct)
     | _classes(events, events.Event)
-    | {each.__name__: each for each in (StartOrAttach, Envelope, Leave, Image)}
+    | {each.__name__: each for each in (StartOrAttach, Envelope, Leave, RepeatableStop, Image)}
 )
 # The fields that do not cross, and are filled in by the process that reads the message.
 LOCAL_FIELDS = ("reply_to", "listener", "scope")

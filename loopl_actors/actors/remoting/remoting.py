@@ -13,6 +13,7 @@ from loopl_actors.actors.remoting import encoding
 from loopl_actors.actors.remoting.encoding import Reply, Request
 from loopl_actors.actors.remoting.replies import follows_events, innermost, recipient_of, refusal
 from loopl_actors.actors.remoting.serving import Server
+from loopl_actors.actors.repeats import receipt_of
 from loopl_actors.cycle import results
 from loopl_actors.cycle.inputs import OutputChecked
 from loopl_actors.cycle.output import with_output
@@ -36,6 +37,7 @@ class _Sent:
     command: Any
     on_lost: Callable[[], object]
     on_done: Callable[[], object]
+    on_subscribed: Callable[[], object]
 
 
 class Remoting:
@@ -63,6 +65,7 @@ class Remoting:
         command: Any,
         on_lost: Callable[[], object],
         on_done: Callable[[], object] = lambda: None,
+        on_subscribed: Callable[[], object] = lambda: None,
     ) -> None:
         """Have another process carry out a command, in one of the forms of `encoding.KINDS`.
 
@@ -70,8 +73,9 @@ class Remoting:
         the output as its type. `on_done` follows that or, with no recipient, the command's arrival.
         If either process is lost first, `on_lost` is called instead, and nothing more is delivered.
         The command may or may not have been carried out then, and can be sent again.
+        `on_subscribed` follows the arrival of each `Subscribe`.
         """
-        sent = _Sent(next(self._ids), address, command, on_lost, on_done)
+        sent = _Sent(next(self._ids), address, command, on_lost, on_done, on_subscribed)
         if isinstance(command, Subscribe):  # A subscriber has one id, so that it hears things once.
             sent = next((each for each in self._of(command) if each.address == address), sent)
         try:
@@ -136,8 +140,11 @@ class Remoting:
 
     def _request(self, sent: _Sent, command: Any) -> None:
         recipient, packed = recipient_of(command), encoding.pack(command)
-        request = Request(sent.id, packed, recipient is not None, follows_events(recipient))
+        receipt, follows = receipt_of(innermost(command)), follows_events(recipient)
+        request = Request(sent.id, packed, recipient is not None, follows, receipt)
         self._channel.send(sent.address, encoding.encode(request))
+        if receipt:
+            receipt.may_be_stored = True
 
     def _forget(self, sent: _Sent) -> None:
         del self._sent[sent.id]
@@ -157,6 +164,8 @@ class Remoting:
         if reply.last:
             self._forget(sent)
             self._finish(sent, message)
+        elif not (reply.message or reply.error):
+            sent.on_subscribed()
         elif message and not deliver(recipient, message) and isinstance(command, Subscribe):
             self.leave(Unsubscribe(command.reply_to))
 

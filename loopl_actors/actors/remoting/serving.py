@@ -23,7 +23,7 @@ class Relay(Waiter):
         self, channel: Channel, sender: Address, request: Request, relays: dict[int, "Relay"]
     ) -> None:
         self._channel, self._sender, self._id, self._relays = channel, sender, request.id, relays
-        self.follows_events = request.follows_events
+        self.follows_events, self.receipt = request.follows_events, request.receipt
         self.owed = Owed(None)
 
     def tell(self, message: Any) -> None:
@@ -47,7 +47,8 @@ class Relay(Waiter):
 class Server:
     """Gives each command to `carry_out`, with a `Relay` as its recipient.
 
-    The commands have the context variables of the place where this was made.
+    One that has no answer is acknowledged once it has been given. The commands have the context
+    variables of the place where this was made.
     """
 
     def __init__(self, channel: Channel, carry_out: Callable[[Any], None]) -> None:
@@ -76,6 +77,8 @@ class Server:
         self._carry_out(command)
         if recipient is None:
             relay.tell(None)
+        elif isinstance(command, Subscribe):
+            relay.send(None, last=False, error=None)
 
     def drop(self, address: Address | None) -> None:
         """Send no more replies to this address or, with None, to any. Its runs go on."""

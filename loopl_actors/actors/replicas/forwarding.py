@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from loopl_actors.actors.conversation.resuming import wake
 from loopl_actors.actors.messages import Leave, StartOrAttach
 from loopl_actors.actors.remoting.remoting import Remoting
+from loopl_actors.actors.repeats import receipt_of
 from loopl_actors.actors.replicas.messages import Forwarded
 from loopl_actors.protocol import answers, events
 from loopl_actors.protocol.commands import Recipient
@@ -23,13 +24,15 @@ class Forwarding:
     """One command that has been sent. It stands in for that command's recipient.
 
     `reply` is the owner's first, which says that the command is in the store or was refused.
+    Without one, the command may be stored all the same, unless it `is_sent_back`.
     """
 
     def __init__(self, conversation: str, command: Any, forwarder: "Forwarder") -> None:
         self.conversation, self.command, self._forwarder = conversation, command, forwarder
         self.listener: Recipient | None = getattr(command, "listener", None)
+        self.receipt = receipt_of(command)
         self.reply: Any = None
-        self.is_settled = self.is_over = False
+        self.is_settled = self.is_over = self.is_sent_back = False
         # Whether the run's last event says that it waits for a command.
         self.waits = False
 
@@ -37,6 +40,7 @@ class Forwarding:
         if self.is_over:
             return
         if _is_sent_back(message):
+            self.is_sent_back = True
             self._forwarder.lose(self)
             return
         self.waits = isinstance(message, events.ApprovalNeeded | events.ResultNeeded)

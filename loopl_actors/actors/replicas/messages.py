@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from loopl_actors.actors.messages import ChangeSchedule
 from loopl_actors.actors.remoting.encoding import crosses
+from loopl_actors.actors.repeats import Receipt, TakesReceipt
 from loopl_actors.cycle.inputs import ScheduleChange
-from loopl_actors.protocol.answers import Refused
-from loopl_actors.protocol.commands import Command, Recipient, Stop
+from loopl_actors.protocol.answers import Done, Refused
+from loopl_actors.protocol.commands import Command, Recipient
 from loopl_actors.protocol.errors import ConflictError, StoreError
 from loopl_actors.protocol.records import StoredSchedule
 from loopl_actors.runtime.subscribers import answer
@@ -26,11 +27,8 @@ class Forwarded(Command, frozen=True):
 
     def in_local_form(self) -> Any:
         """The command as the owner's runner takes it."""
-        match command := self.command:
-            case AnsweredStop(run_id):
-                return Stop(self.conversation, run_id)
-            case PlannedChange():
-                return ChangeSchedule(command.new.schedule_id, command.plan, command)
+        if isinstance(command := self.command, PlannedChange):
+            return ChangeSchedule(command.new.schedule_id, command.plan, command)
         return command
 
 
@@ -42,12 +40,44 @@ def unanswered(who: str) -> StoreError:
     return StoreError(f"{who} could not be reached; see the replicas' logs, and send it again")
 
 
-@crosses
-class AnsweredStop(Command, frozen=True):
-    """A `Stop` whose sender has to know that it is in the store. Answer: `Done`."""
+class WithReceipt:
+    """Stands in for the recipient of a command, to carry a receipt for it."""
 
-    run_id: str | None = None
-    reply_to: Recipient | None = None
+    def __init__(self, command: TakesReceipt) -> None:
+        self._command, self.receipt = command, Receipt()
+
+    def tell(self, message: Any) -> None:
+        if isinstance(message, Done | Refused):
+            message = replace(message, command=self._command)
+        answer(self._command, message)
+
+
+class RepeatedChange:
+    """A `ChangeSchedule` whose `change` may have been stored. `command` is what to carry out.
+
+    If the schedule has since been replaced or removed, that was this change or one that overrules
+    it, so the change is the answer.
+    """
+
+    def __init__(self, original: ChangeSchedule, change: ScheduleChange) -> None:
+        self._original, self._change = original, change
+        self._made: ScheduleChange | None = None
+        self.command = ChangeSchedule(original.schedule_id, self._plan, self)
+
+    def _plan(self, stored: StoredSchedule | None) -> ScheduleChange | None:
+        # A schedule also goes with its last tick, which must not pass for its replacement.
+        unchanged = _without_ticks(stored) == _without_ticks(self._change.old)
+        if unchanged or (self._change.is_new and stored is None):
+            return self._original.plan(stored)
+        self._made = self._change
+        return None
+
+    def tell(self, outcome: object) -> None:
+        answer(self._original, outcome or self._made)
+
+
+def _without_ticks(schedule: StoredSchedule | None) -> StoredSchedule | None:
+    return schedule and replace(schedule, due=0, planned=0, revision=0, last_run_id=None)
 
 
 @crosses

@@ -28,24 +28,26 @@ from loopl_actors.actors.messages import (
     SuspendChild,
 )
 from loopl_actors.actors.remoting.replies import innermost, recipient_of, refusal
+from loopl_actors.actors.repeats import RepeatableStop, TakesReceipt, receipt_of
 from loopl_actors.actors.replicas.forwarding import Forwarding
 from loopl_actors.actors.replicas.messages import (
-    AnsweredStop,
     ChangeMade,
     CheckOwner,
     Forwarded,
     PlannedChange,
+    RepeatedChange,
     TakeOver,
+    WithReceipt,
     not_ours,
     unanswered,
 )
 from loopl_actors.actors.replicas.replica import ATTEMPTS, RETRY_S, Replica
 from loopl_actors.actors.store import StoreActor
-from loopl_actors.cycle import approvals, effects, inputs, results
+from loopl_actors.cycle import effects, inputs, results
 from loopl_actors.cycle.inputs import ScheduleChange
 from loopl_actors.log import log
 from loopl_actors.protocol import answers, events, ownership, queries
-from loopl_actors.protocol.commands import Decide, Deliver, ReplaceMessages, Stop
+from loopl_actors.protocol.commands import Stop
 from loopl_actors.protocol.errors import ConflictError
 from loopl_actors.protocol.records import Write
 from loopl_actors.protocol.result import AgentResult
@@ -53,7 +55,7 @@ from loopl_actors.runtime.job import JobFailed
 from loopl_actors.runtime.subscribers import answer, deliver
 from loopl_actors.storage.interface import StoreLockedError, UnreachableError
 
-Change = Stop | Decide | Deliver | ReplaceMessages
+Change = Stop | TakesReceipt
 
 
 class _OwnedElsewhereError(Exception):
@@ -69,12 +71,16 @@ class ReplicaRunner(ConversationRunner):
         self._forwarding: Forwarding | None = None
         # The commands that have been carried out, each with the revision that makes it durable.
         self._unstored: deque[tuple[int, Pending]] = deque()
+        # The latest change to a schedule that was made here.
+        self._schedule_change: ScheduleChange | None = None
         # After a loss, what goes to the head of the line.
         self._again: list[Pending] | None = None
 
     # The line
 
     def enqueue(self, command: Pending, found_by: Lookup | None = None) -> None:
+        if isinstance(command, TakesReceipt) and not receipt_of(command):
+            command = replace(command, reply_to=WithReceipt(command))
         # Two replicas must never wait for each other.
         if isinstance(command, Forwarded) and (self._forwarding or self._children.closing):
             self._reject(command, not_ours())
@@ -105,11 +111,9 @@ class ReplicaRunner(ConversationRunner):
                 (owner,) = elsewhere.args
             if isinstance(command, Forwarded) or _is_for_sub_agent(command):
                 raise RequestFailedError(not_ours())
-            if (yield from self._forward(command, owner)):
+            if not (again := (yield from self._forward(command, owner))):
                 return
-            if isinstance(command, Decide) and (yield from self._is_stored(command)):
-                answer(command, answers.Decided(command.approval_id, "applied"))
-                return
+            command = again
             if attempt:
                 yield from self._pause()
         raise RequestFailedError(unanswered(f"the replica that owns {self.name!r}"))
@@ -136,13 +140,22 @@ class ReplicaRunner(ConversationRunner):
                 yield from super()._carry_out(command)
                 if isinstance(command, Change | ChangeSchedule):
                     self._keep_until_stored(pending)
-                if isinstance(stop := innermost(pending), AnsweredStop):
-                    self._commits.held.append(effects.Answer(stop, answers.Done(stop)))
-                    self._release_effects()
 
     def _keep_until_stored(self, command: Pending) -> None:
         if self._commits.under_way:
-            self._unstored.append((self._commits.next_revision, command))
+            self._unstored.append((self._commits.next_revision, self._to_repeat(command)))
+
+    def _to_repeat(self, command: Pending) -> Pending:
+        """What to carry out in place of this command, if its commit is reported lost."""
+        match command, self._schedule_change:
+            case Stop(_, None), _:
+                # The prompts that are repeated ahead of it will be accepted later than now.
+                earlier = [each for _, each in self._unstored if isinstance(each, StartOrAttach)]
+                run_ids = tuple(each.spec.run_id for each in earlier)
+                return RepeatableStop.of(command).only(run_ids, self._children.clock.now())
+            case ChangeSchedule(), ScheduleChange() as change if change.command is command:
+                return RepeatedChange(command, change).command
+        return command
 
     def _is_unaccepted(self, run_id: str) -> bool:
         run = self._runs.by_id.get(run_id)
@@ -161,9 +174,7 @@ class ReplicaRunner(ConversationRunner):
     def _change_schedule(self, command: ChangeSchedule) -> Iterator[None]:
         """Most replicas find that a tick has been made. The owner must look again after that."""
         # Another replica's change to the same schedule may be on its way to the store.
-        earlier = self._commits.next_revision
-        while self._commits.under_way and self._commits.revision < earlier:
-            yield
+        yield from self._await_earlier_commits()
         if not self.state:
             if not (yield from self._plan(command)):
                 return
@@ -232,6 +243,8 @@ class ReplicaRunner(ConversationRunner):
         # Even a refusal must come from the owner, and a commit proves that we still are.
         if self.state and self.state.run and isinstance(message, Change | inputs.Submit):
             self._commits.held.append(effects.Commit(()))
+        if isinstance(message, ScheduleChange):
+            self._schedule_change = message
         super()._step(message)
         if isinstance(message, inputs.Wake) or not (self.state and self.state.dormant):
             self._hand_over = False
@@ -251,20 +264,23 @@ class ReplicaRunner(ConversationRunner):
 
     # Forwarding
 
-    def _forward(self, command: Pending, owner: str) -> Waiting[bool]:
-        """Whether the command is done with. If not, its owner has died or sent it back."""
+    def _forward(self, command: Pending, owner: str) -> Waiting[Pending | None]:
+        """If the owner dies or sends the command back, returns what to carry out in its place."""
         sent: object = command
+        change = None
         match command:
             case TakeOver():
                 answer(command, answers.Done(command))
-                return True
+                return None
             case StartOrAttach(listener=None, purpose="resume"):
-                return True
-            case Stop(_, run_id):
-                sent = AnsweredStop(run_id)
+                return None
+            case Stop():
+                sent = command = RepeatableStop.of(command)
+                if command.run_id is None:
+                    sent = command = command.only((yield from self._find_unfinished()))
             case ChangeSchedule():
                 if not (change := (yield from self._plan(command))):
-                    return True
+                    return None
                 sent = PlannedChange.of(change)
         for each in [each for each in self.pending if isinstance(each, Forwarded)]:
             self._reject(each, not_ours())
@@ -274,19 +290,17 @@ class ReplicaRunner(ConversationRunner):
         while not forwarding.is_settled:
             yield
         self._forwarding, reply = None, forwarding.reply
+        if reply is None:
+            if isinstance(command, ChangeSchedule) and change and not forwarding.is_sent_back:
+                return RepeatedChange(command, change).command
+            return command
         if isinstance(reply, ChangeMade) and change:
             reply = replace(change, skipped=reply.skipped)
         elif isinstance(reply, answers.Done | answers.Refused):
             reply = replace(reply, command=command)
-        if reply is not None and not isinstance(command, StartOrAttach):
+        if not isinstance(command, StartOrAttach):
             deliver(recipient_of(command), reply)
-        return reply is not None
-
-    def _is_stored(self, command: Decide) -> Waiting[bool]:
-        """An owner may have died between storing a decision and saying so."""
-        find = queries.FindDecisions(approval_id=command.approval_id)
-        stored = yield from self._ask(StoreActor, find)
-        return any(approvals.repeats(command, decision) for decision in stored)
+        return None
 
     def _pause(self) -> Iterator[None]:
         job = self._replica.call_later(RETRY_S, lambda: None, self.name)

@@ -20,7 +20,7 @@ from loopl_actors.protocol.answers import Decision, RunInfo
 from loopl_actors.protocol.commands import Decide, Deliver, Prompt, Stop
 from loopl_actors.protocol.config import Limits
 from loopl_actors.protocol.content import ToolUse
-from loopl_actors.protocol.errors import LooplError, NoDaemonError
+from loopl_actors.protocol.errors import LooplError, NoDaemonError, StoreError
 from loopl_actors.protocol.events import Terminal
 
 
@@ -92,8 +92,11 @@ def stop_runs(store: str, retry: float, conversation: str, run_id: str | None) -
     def work(agent: Agent) -> list[RunInfo]:
         runs = unfinished_runs(agent, conversation)
         found.update({run.run_id: run for run in runs if run_id in (None, run.run_id)})
-        if found:
-            agent.stop(conversation, run_id)
+        try:
+            if found:
+                agent.stop(conversation, run_id)
+        except StoreError as error:
+            raise TryAgainError(f"the runs may not have stopped: {error}") from error
         return [run for run in found.values() if _was_cancelled(agent, run)]
 
     if not (stopped := with_daemon(store, retry, work)):
