@@ -64,7 +64,7 @@ def test_a_bug_in_the_cycle_fails_one_conversation(start, stuck, hang, inbox, mo
 
 
 def test_a_worker_that_freezes_is_replaced_and_its_text_discarded(start, tiny_gguf, inbox, caplog):
-    model = LocalModel(tiny_gguf, context_length=256, max_tokens=40, silence_timeout=3)
+    model = LocalModel(tiny_gguf, context_length=256, max_tokens=200, seed=0, silence_timeout=3)
     agent = start(model, config=AgentConfig(retry=Retry(initial_delay=0.01)))
     agent.supervisor.tell(Prompt("Tell me a long story.", reply_to=inbox))
     inbox.take(events.Text)
