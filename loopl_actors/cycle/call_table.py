@@ -1,8 +1,11 @@
 """The stages of one tool call, and which follows which. Only this module changes a call's stage.
 
 Rows read as those of `run_table.py` do, and a stage ignores a message that it has no handler for.
-`Restart` comes to each call when its run is resumed, so it is what a crash looks like.
-`REFUSED` is the way out for every call that gives no result of its own, also one that was stopped.
+A call that is denied or stopped, or whose wait expires, gets its error result in `REFUSED`.
+
+Each call is sent `Restart` when its run is resumed after a crash or a shutdown. One that was
+`RUNNING` is "safe to start again" if it is a sub-agent, or `idempotent` with attempts left.
+Otherwise, unless its result was delivered, it ends with an error and gets no `AFTER` hooks.
 """
 
 from collections.abc import Callable, Mapping
@@ -21,7 +24,7 @@ from loopl_actors.protocol.records import Stage
 class Row(NamedTuple):
     """One stage. If it is `stored`, it is committed before its job starts.
 
-    After a crash, a call is back in the last stored stage that it reached, or else waiting.
+    After a crash, a call is back in the last stored stage that it reached, or else in `WAITING`.
     """
 
     action: Callable[[CallContext], Outcome | Start | None] = lambda call: None

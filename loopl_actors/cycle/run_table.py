@@ -1,11 +1,12 @@
 """The phases of a run, and which follows which. Only this module changes a run's phase.
 
-A phase's `action` starts a job to wait for, or returns an outcome at once. A handler in `on` takes
-a message, and returns an outcome or `None` to go on waiting. `then` leads from there.
+A phase's `action` returns an outcome, a job to wait for, or `None` to be called again after the
+next message. A handler in `on` takes a message, and returns an outcome or `None` to go on waiting.
 Both get a `StepContext`, whose `emit` sends an event and whose `end` sets the run's ending.
+`then` gives the next phase for each outcome.
 
-`Interrupt` stands for a `Stop`, a prompt that replaces the run, or the end of its time. It sets
-the run's ending in any phase. A phase with no handler for it lets its hooks finish.
+On a `Stop`, a prompt that replaces the run, or the end of its time, `commands.py` sets the run's
+ending and then sends `Interrupt`. A phase with no handler for it lets its hooks finish.
 """
 
 from collections.abc import Callable, Mapping
