@@ -280,7 +280,14 @@ def _changed(sent: HookEvent, event: HookEvent) -> HookEvent:
 def _checked_tools(left: list[Any], sent: list[ToolSpec], label: str) -> list[ToolSpec]:
     """A tool that the hooks left as it was needs no check, and is the run's own object again."""
     own = {encode(spec): spec for spec in sent}
-    return [own.get(encode(spec, enc_hook=repr)) or checked(spec, ToolSpec, label) for spec in left]
+
+    def unchanged(spec: object) -> ToolSpec | None:
+        try:
+            return own.get(encode(spec))
+        except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
+            return None  # `checked` says what is wrong with it.
+
+    return [unchanged(spec) or checked(spec, ToolSpec, label) for spec in left]
 
 
 def _with_own_ids(response: ModelStopResponse, old: ModelStopResponse | None) -> ModelStopResponse:

@@ -70,7 +70,9 @@ def test_of_the_tools_that_a_hook_leaves_only_the_changed_ones_are_copied_again(
     assert third.input_schema["title"] == "Changed" and "title" not in changed.spec.input_schema
 
 
-@pytest.mark.parametrize("left", [None, [None], [calculator], [ToolSpec([], "", {})]])
+@pytest.mark.parametrize(
+    "left", [None, [None], [calculator], [ToolSpec([], "", {})], [ToolSpec("a", "\ud800", {})]]
+)
 def test_a_request_left_with_something_else_for_its_tools_fails_the_run(left):
     meddle = hook(hooks.BeforeModelCallEvent)(lambda event: setattr(event, "tools", left))
     with agent_with(meddle) as agent, pytest.raises(EventLoopError, match="tools is not valid"):
