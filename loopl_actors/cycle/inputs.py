@@ -33,7 +33,8 @@ class Wake(msgspec.Struct, frozen=True):
 class ScheduleChange(msgspec.Struct, frozen=True):
     """Store the schedule `new`, with the prompt of the tick `run_id`, and answer `command` with it.
 
-    One that `is_new` comes from a `Schedule`. `skipped` is a tick that is passed over.
+    `old` is what the store had. One that `is_new` comes from a `Schedule`. `skipped` is a tick that
+    is passed over.
     """
 
     old: StoredSchedule | None
@@ -42,6 +43,11 @@ class ScheduleChange(msgspec.Struct, frozen=True):
     is_new: bool = False
     skipped: str | None = None
     command: Command = Command()
+
+    @property
+    def starts_a_move(self) -> bool:
+        """Whether this only makes sure that the target exists, and leaves the schedule alone."""
+        return self.old is not None and self.new.revision == 1 and self.is_new
 
     @property
     def prompt(self) -> Submit:

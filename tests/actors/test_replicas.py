@@ -478,6 +478,27 @@ def test_a_schedule_that_moves_as_it_ticks_harms_no_run_and_ticks_once(
     assert b.schedules("other") == [moved]
 
 
+def test_a_schedule_moves_into_a_conversation_that_another_replica_runs(a, b, hang, inbox):
+    send(a, "call stuck")
+    hang.reached()
+    b.supervisor.ask(minutely("other"))
+    b.supervisor.tell(minutely("default", inbox))
+    (moved,) = inbox.take(Schedules).schedules
+    assert moved.conversation == "default" and b.schedules() == [moved]
+
+
+def test_a_move_whose_first_commit_is_lost_keeps_the_schedule(a, postgres_url, inbox):
+    a.supervisor.ask(minutely("other"))
+    with psycopg.connect(postgres_url) as db:
+        db.execute("INSERT INTO loopl.conversations (id) VALUES ('default')")
+        a.supervisor.tell(minutely("default", inbox))
+        until(lambda: execute(postgres_url, "SELECT 1 FROM pg_locks WHERE NOT granted"))
+        disown(postgres_url)
+        db.rollback()
+    (moved,) = inbox.take(Schedules).schedules
+    assert moved.conversation == "default" and a.schedules() == [moved]
+
+
 def test_a_schedule_that_moves_into_a_forgotten_conversation_harms_no_run(a, b, postgres_url, hang):
     sender = send(a, "call stuck")
     hang.reached()

@@ -168,7 +168,7 @@ class Scheduler:
             spec = RunSpec("", cause.text, cause.output, **cause.options())
             how = cause.timing, cause.missed, cause.if_busy
             new = StoredSchedule(cause.schedule_id, cause.conversation, spec, *how, self._id)
-            return ScheduleChange(old, schedules.first(new, old, now), is_new=True)
+            return ScheduleChange(stored, schedules.first(new, old, now), is_new=True)
         if not old:
             return None
         if isinstance(cause, Unschedule):

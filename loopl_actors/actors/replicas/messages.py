@@ -67,7 +67,7 @@ class RepeatedChange:
     def _plan(self, stored: StoredSchedule | None) -> ScheduleChange | None:
         # A schedule also goes with its last tick, which must not pass for its replacement.
         unchanged = _without_ticks(stored) == _without_ticks(self._change.old)
-        if unchanged or (self._change.is_new and stored is None):
+        if unchanged or self._change.starts_a_move or (self._change.is_new and stored is None):
             return self._original.plan(stored)
         self._made = self._change
         return None
