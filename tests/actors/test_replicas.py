@@ -582,3 +582,23 @@ def test_a_model_forgets_what_was_erased_without_word_to_it(replica, postgres_ur
         a("Hello.", conversation=name)
     execute(postgres_url, "DELETE FROM loopl.conversations WHERE id = 'gone'")
     assert set(until(lambda: model.forgotten)) == {"gone"}
+
+
+def test_a_model_forgets_as_soon_as_a_later_conversation_of_that_name_is_idle(
+    b, replica, postgres_url, monkeypatch, hang, owners
+):
+    monkeypatch.setattr("loopl_actors.actors.replicas.model_caches.CHECK_S", 10 * PATIENCE_S)
+    a = replica("a", model := Caching())
+    until_acquainted(a)
+    for name in "default", "gone":
+        a("Hello.", conversation=name)
+    until(lambda: not owners())
+    execute(postgres_url, "DELETE FROM loopl.conversations WHERE id = 'default'")
+    sender = send(a, "call stuck")
+    hang.reached()
+    execute(postgres_url, "DELETE FROM loopl.conversations WHERE id = 'gone'")
+    b.shutdown()  # A change of company has `a` check.
+    until(lambda: "gone" in model.forgotten)
+    hang.release()
+    assert sender.result().text == "released"
+    until(lambda: "default" in model.forgotten)

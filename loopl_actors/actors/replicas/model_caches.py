@@ -18,6 +18,8 @@ from loopl_actors.runtime.job import JobFailed
 
 # How often the store is asked what it has erased, and about how many conversations at most.
 CHECK_S, MOST_NOTED = 60, 10_000
+# How often an erased conversation is looked at while a later one of its name is at work.
+AT_WORK_S = 0.5
 
 
 class ModelCaches:
@@ -33,6 +35,8 @@ class ModelCaches:
         self._lock = threading.Lock()
         self._is_at_work: Callable[[str], bool] = lambda name: False
         self._checking = self._check_again = False
+        self._erased: set[str] = set()
+        self._awaits_idle = False
 
     def note(self, conversation: str, run_id: str | None) -> None:
         """From any thread: a model is about to read this conversation."""
@@ -54,15 +58,9 @@ class ModelCaches:
         """Have this replica's models forget what the store has erased."""
 
         def found(erased: tuple[str, ...] | JobFailed) -> None:
-            if isinstance(erased, JobFailed) or self._children.closing:
-                done(None)
-            else:  # A model that forgets a conversation fails its request, so that has to wait.
-                idle = tuple(name for name in erased if not self._is_at_work(name))
-                self.forget_here(ForgetInModel(idle, None), done) if idle else done(None)
-
-        def done(failure: JobFailed | None) -> None:
-            if failure:
-                log.error("model_forget_failed", exc_info=failure.error)
+            if not isinstance(erased, JobFailed):
+                self._erased.update(erased)
+                self._forget_idle()
             self._checking = False
             if self._check_again:
                 self.check()
@@ -73,6 +71,25 @@ class ModelCaches:
             with self._lock:
                 self._children.query(StoreActor, FindErased(dict(self._noted)), found)
 
+    def _forget_idle(self) -> None:
+        """A model that forgets a conversation fails its request, so one at work has to wait."""
+
+        def again() -> None:
+            self._awaits_idle = False
+            self._forget_idle()
+
+        def done(failure: JobFailed | None) -> None:
+            if failure:
+                log.error("model_forget_failed", exc_info=failure.error)
+
+        if self._children.closing:
+            return
+        if idle := tuple(name for name in self._erased if not self._is_at_work(name)):
+            self.forget_here(ForgetInModel(idle, None), done)
+        if self._erased and not self._awaits_idle:
+            self._awaits_idle = True
+            self._replica.call_later(AT_WORK_S, again)
+
     def forget_here(self, forget: ForgetInModel, then: Callable[[JobFailed | None], None]) -> None:
         def done(failure: JobFailed | None) -> None:
             if failure:
@@ -80,6 +97,7 @@ class ModelCaches:
                     self._noted |= dropped
             then(failure)
 
+        self._erased.difference_update(forget.conversations)
         with self._lock:
             dropped = {n: self._noted.pop(n) for n in forget.conversations if n in self._noted}
         self._children.request(ModelActor, forget, done)
