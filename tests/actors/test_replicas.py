@@ -5,11 +5,13 @@ import contextvars
 import threading
 import time
 from dataclasses import dataclass
+from unittest.mock import Mock
 
 import psycopg
 import pytest
 
 from loopl_actors import (
+    Agent,
     BusyError,
     Deferred,
     ModelUnavailableError,
@@ -17,6 +19,7 @@ from loopl_actors import (
     RefusedError,
     Schedule,
     Shutdown,
+    StoreError,
     ToolContext,
     ToolUse,
     Unschedule,
@@ -25,6 +28,7 @@ from loopl_actors import (
     tool,
 )
 from loopl_actors.protocol.answers import Schedules
+from loopl_actors.storage.postgres.channel import SUPERVISING
 from loopl_actors.testing import ScriptedModel, VirtualClock
 from tests.soak.kit import PATIENCE_S, Inbox, first_result, obey, until, until_parked
 from tests.soak.ticks import UNCERTAIN
@@ -33,6 +37,8 @@ from tests.support.postgres import execute
 from tests.support.proxy import Proxy
 
 LIVE_DAEMONS = "SELECT FROM loopl.peers WHERE daemon AND loopl.alive(address)"
+COMPANY = f"""SELECT mode FROM pg_locks WHERE (classid, objid) = ({SUPERVISING})
+    AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"""
 
 
 class Caching(ScriptedModel):
@@ -602,3 +608,47 @@ def test_a_model_forgets_as_soon_as_a_later_conversation_of_that_name_is_idle(
     hang.release()
     assert sender.result().text == "released"
     until(lambda: "default" in model.forgotten)
+
+
+def test_daemons_that_were_cut_off_go_on_beside_a_private_agent(
+    replica, postgres_server, postgres_url, hang
+):
+    with (
+        Proxy(postgres_server, postgres_url) as proxy,
+        replica("a", store=proxy.url) as a,
+        replica("b", store=proxy.url) as b,
+    ):
+        b.resume()
+        working, proxy.to_server = proxy.to_server, lambda chunk: None
+        until(lambda: not execute(postgres_url, COMPANY))
+        with replica("private", private=True) as private:
+            proxy.to_server = working
+            until(lambda: len(execute(postgres_url, LIVE_DAEMONS)) == 2)
+            send(a, "call stuck")
+            hang.reached()
+            a.shutdown(drain=0)
+            until(lambda: b.runs(state="finished"))
+            with Agent.connect(postgres_url) as client:
+                assert client("call where").text == "b"
+            assert private("call where", conversation="own").text == "private"
+        until(lambda: execute(postgres_url, COMPANY) == [("ShareLock",)])
+        with pytest.raises(StoreError, match="in use"):
+            replica("late", private=True)
+
+
+def test_a_private_agent_runs_no_prompt_of_a_daemon_that_is_back(
+    replica, postgres_server, postgres_url, hang
+):
+    with Proxy(postgres_server, postgres_url) as proxy, replica("a", store=proxy.url) as a:
+        working, proxy.to_server = proxy.to_server, lambda chunk: None
+        until(lambda: not execute(postgres_url, COMPANY))
+        own = send(replica("private", private=True), "call stuck")
+        hang.reached()
+        proxy.to_server = working
+        until(lambda: execute(postgres_url, LIVE_DAEMONS))
+        forwarder = a.supervisor._actor_weakref()._cluster.replica.forwarder
+        forwarder.send = Mock(wraps=forwarder.send)
+        sender = send(a, "call where")
+        until(lambda: forwarder.send.call_count > 1)
+        hang.release()
+        assert (own.result().text, sender.result().text) == ("released", "a")

@@ -24,6 +24,13 @@ RETRY_S = 0.25
 OUTAGE_S, GRACE_S = 60.0, 3.0
 # The key of an advisory lock, which daemons share and a private supervisor has to itself.
 SUPERVISING = f"{APPLICATION_ID}, 3"
+# Who has that lock, as told to a daemon and to a private supervisor.
+PRIVATE_AGENT = (
+    "loopl chat, loopl run or another private agent; start the daemon once that has ended"
+)
+OTHER_AGENT = (
+    "another agent; reach a daemon with loopl send or Agent.connect, or wait for a chat to end"
+)
 
 JOIN = """INSERT INTO peers VALUES (%(address)s, %(session)s, %(daemon)s)
     ON CONFLICT (address) DO UPDATE SET session = excluded.session"""
@@ -73,13 +80,13 @@ class PostgresChannel(Channel):
         self._sessions: dict[Address, str] = {}
         self._daemons: dict[Address, str] = {}
         self._next_look = self._expect_daemon_until = -math.inf
-        self._join()
+        self._join(first=True)
 
     def close(self) -> None:
         self._db.patience = channel.FLUSH_S
         super().close()
 
-    def _join(self) -> None:
+    def _join(self, first: bool = False) -> None:
         self._me = {"address": self.address, "session": new_id(), "daemon": self._daemon}
         # A table that is empty whenever it is analysed would be read whole, dead rows and all.
         self._db = db = self._database.connect(
@@ -92,27 +99,23 @@ class PostgresChannel(Channel):
                     f"{self._database} has no store that its user may write; check the URL"
                 )
             db.execute("SELECT pg_advisory_lock(hashtextextended(%(address)s, 0))", self._me)
-            self._check_company()
+            self._has_lock = self._take_lock()
+            # One that was only cut off goes on, whoever has started meanwhile.
+            if first and not self._has_lock:
+                who = OTHER_AGENT if self._private else PRIVATE_AGENT
+                raise StoreError(f"{self._database} is in use by {who}")
             db.execute(f"LISTEN loopl_{self._me['session']}".encode())
-            db.execute(JOIN, self._me)
+            if not self._private:
+                db.execute(JOIN, self._me)
             if self._daemon:
                 db.execute(ANNOUNCE)
             undo.pop_all()
 
-    def _check_company(self) -> None:
+    def _take_lock(self) -> bool:
         """A private supervisor has other tools than the daemons, so they must not share work."""
-        if self._daemon and not self._takes("pg_try_advisory_lock_shared"):
-            raise StoreError(
-                f"{self._database} is in use by loopl chat, loopl run or another private agent; "
-                "start the daemon once that has ended"
-            )
-        if self._private and not self._takes("pg_try_advisory_lock"):
-            raise StoreError(
-                f"{self._database} is in use by another agent; "
-                "reach a daemon with loopl send or Agent.connect, or wait for a chat to end"
-            )
-
-    def _takes(self, lock: str) -> bool:
+        if not (self._daemon or self._private):
+            return True
+        lock = "pg_try_advisory_lock" if self._private else "pg_try_advisory_lock_shared"
         return self._db.execute(f"SELECT {lock}({SUPERVISING})".encode()).fetchone() == (True,)
 
     def _run(self) -> None:
@@ -175,7 +178,10 @@ class PostgresChannel(Channel):
         """Find who is alive. What the dead have sent is taken before they are reported lost."""
         now = time.monotonic()
         self._next_look = now + channel.HEARTBEAT_S
+        self._has_lock = self._has_lock or self._take_lock()
         rows = self._db.execute(LOOK, self._me | {"lag": channel.MAX_LAG_S}).fetchall()
+        if self._private:  # It is no peer, so every letter to it or from it is `Lost`.
+            return
         live = {address: session for address, session, _ in rows}
         if self.address not in live:
             raise UnreachableError("this process fell too far behind its letters, and was cut off")
