@@ -14,7 +14,7 @@ from loopl_actors.actors.messages import ForgetInModel
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.protocol.answers import Done
 from loopl_actors.protocol.commands import Forget, ForgetNotes
-from loopl_actors.protocol.errors import BusyError
+from loopl_actors.protocol.errors import BusyError, RefusedError
 from loopl_actors.protocol.queries import Erase, FindErasable, Scrub
 from loopl_actors.protocol.search import EraseNotes
 from loopl_actors.runtime.children import ChildSupervisor
@@ -22,6 +22,7 @@ from loopl_actors.runtime.job import JobFailed
 from loopl_actors.runtime.subscribers import answer, refuse
 
 MOST_NAMES_SHOWN = 20
+CUT_SHORT = "a shutdown cut it short, so only part may have been erased; call it again to finish"
 
 
 @dataclass(eq=False)
@@ -29,6 +30,7 @@ class Erasure:
     """A `Forget` under way. It stands in the line of each conversation that it still `holds`.
 
     `awaited` are those whose earlier commands are not done, and `blocked` those that it holds up.
+    It `has_begun` once the store has been told to delete.
     """
 
     command: Forget | ForgetNotes
@@ -37,6 +39,7 @@ class Erasure:
     awaited: set[str] = field(default_factory=set)
     blocked: set[str] = field(default_factory=set)
     busy: set[str] = field(default_factory=set)
+    has_begun: bool = False
 
     def reach(self, name: str, busy: bool) -> None:
         """It is first in a conversation's line."""
@@ -89,7 +92,7 @@ class Eraser:
 
     def forget_notes(self, command: ForgetNotes) -> None:
         """Notes belong to no conversation, so they wait for none, and share only the scrub."""
-        self.unanswered.add(erasure := Erasure(command, set(), self._on_ready))
+        self.unanswered.add(erasure := Erasure(command, set(), self._on_ready, has_begun=True))
 
         def deleted(failure: JobFailed | None) -> None:
             if failure:
@@ -132,8 +135,10 @@ class Eraser:
     ) -> None:
         if failure:
             self._end_deletion(batch, failure)
-        else:
-            self._children.request(StoreActor, erase, partial(self._end_deletion, batch))
+            return
+        for erasure in batch:
+            erasure.has_begun = True
+        self._children.request(StoreActor, erase, partial(self._end_deletion, batch))
 
     def _end_deletion(self, batch: list[Erasure], failure: JobFailed | None) -> None:
         self._deleting = False
@@ -162,7 +167,10 @@ class Eraser:
     def _answer(self, batch: Iterable[Erasure], error: BaseException | None) -> None:
         for erasure in batch:
             self.unanswered.remove(erasure)
-            if error is not None:
+            if isinstance(error, RefusedError) and self._children.closing and erasure.has_begun:
+                # A shutdown's usual refusal would have a connected agent send it elsewhere.
+                refuse(erasure.command, RefusedError(CUT_SHORT))
+            elif error is not None:
                 refuse(erasure.command, error)
             elif erasure.busy:
                 refuse(erasure.command, _busy(sorted(erasure.busy)))

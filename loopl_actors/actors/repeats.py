@@ -9,6 +9,7 @@ from loopl_actors.protocol import answers
 from loopl_actors.protocol.commands import Decide, Deliver, Recipient, ReplaceMessages, Stop
 from loopl_actors.protocol.content import new_id
 from loopl_actors.protocol.records import Wait
+from loopl_actors.runtime.subscribers import answer
 
 TakesReceipt = Decide | Deliver | ReplaceMessages
 
@@ -28,6 +29,23 @@ class Receipt(msgspec.Struct):
             return effects
         self.may_be_stored = True
         return Commit((*commit.writes, Wait(self.id, conversation, "receipt"))), *effects[1:]
+
+
+class _WithReceipt:
+    """Stands in for the recipient of a command, to carry a receipt for it."""
+
+    def __init__(self, command: TakesReceipt) -> None:
+        self._command, self.receipt = command, Receipt()
+
+    def tell(self, message: object) -> None:
+        if isinstance(message, answers.Done | answers.Refused):
+            message = replace(message, command=self._command)
+        answer(self._command, message)
+
+
+def with_receipt(command: TakesReceipt) -> TakesReceipt:
+    """The command in a form that takes effect once, however often that is sent."""
+    return command if receipt_of(command) else replace(command, reply_to=_WithReceipt(command))
 
 
 def receipt_of(command: object) -> Receipt | None:

@@ -15,15 +15,19 @@ from loopl_actors.protocol.errors import LooplError, RefusedError, describe
 
 
 class Waiter:
-    """A recipient of ours that may want no events but terminal ones, so none is copied for it."""
+    """A recipient of ours. Unless it `follows_events`, it is sent only those that it `needs`."""
 
     follows_events = False
+    needs: tuple[type[events.Event], ...] = (events.Terminal,)
+
+    def skips(self, message: object) -> bool:
+        wanted = self.follows_events or isinstance(message, self.needs)
+        return isinstance(message, events.Event) and not wanted
 
 
 def deliver(recipient: Recipient | None, message: Any) -> bool:
     """Send a recipient its own copy of a message. False if the recipient is dead."""
-    skips = isinstance(recipient, Waiter) and not recipient.follows_events
-    if skips and isinstance(message, events.Event) and not isinstance(message, events.Terminal):
+    if isinstance(recipient, Waiter) and recipient.skips(message):
         return True
     try:
         if recipient is not None:

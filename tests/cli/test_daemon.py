@@ -4,15 +4,18 @@ import getpass
 import json
 import shlex
 import signal
+import threading
 
 import pytest
 
 from loopl_actors import Deferred, Prompt, StoreError, ToolContext, ToolUse, events, sub_agent, tool
+from loopl_actors.actors.remoting.serving import Relay
+from loopl_actors.protocol.answers import Decided, Delivered, Done
 from loopl_actors.storage.sqlite.store import SQLiteStore
 from loopl_actors.testing import ScriptedModel
 from tests.cli import harness
 from tests.cli.harness import HOSTILE, OBEYED, Terminal, loopl
-from tests.soak.kit import until_parked
+from tests.soak.kit import PATIENCE_S, until_parked
 from tests.support.helpers import Heard
 
 
@@ -183,6 +186,36 @@ def test_retry_waits_for_a_daemon_that_is_restarted(daemon, store):
             assert (job.stdout.read(), job.wait()) == ("Delivered.\n", 0)
         assert (patient.stdout.read(), patient.wait()) == ("Green\n", 0)
     assert len(agent.runs("default")) == 1
+
+
+@pytest.mark.parametrize("verb", ["approve", "deliver", "stop"])
+def test_retry_does_nothing_twice_if_only_the_answer_is_lost(daemon, store, monkeypatch, verb):
+    agent, send, lost = daemon(store), Relay.send, threading.Event()
+    text = "pay Bob" if verb == "approve" else "build"
+    asked, _ = waiting(agent, text, events.ApprovalNeeded | events.ResultNeeded)
+    if verb == "approve":
+        words, said = [asked.approval_id], "Allowed"
+    elif verb == "deliver":
+        words, said = [asked.tool_use_id, "Green"], "Delivered."
+    else:
+        words, said = ["default"], f"Stopped {asked.run_id}"
+
+    def lose_the_first_answer(relay, message, *more, **named):
+        if isinstance(message, Decided | Delivered | Done) and not lost.is_set():
+            lost.set()
+        else:
+            send(relay, message, *more, **named)
+
+    monkeypatch.setattr(Relay, "send", lose_the_first_answer)
+    with harness.start(verb, *words, "--store", store, "--retry", 60) as command:
+        assert lost.wait(PATIENCE_S)
+        later, _ = waiting(agent, "pay Eve", events.ApprovalNeeded)
+        agent.shutdown()
+        line_with("Waiting up to 60 s", command.stderr)
+        agent = daemon(store)
+        (line,) = command.stdout.readlines()
+        assert line.startswith(said) and command.wait() == 0
+    assert agent.runs(run_id=later.run_id)[0].result is None
 
 
 def test_sigterm_leaves_the_run_to_the_daemon(daemon, store):

@@ -1,6 +1,7 @@
 """A command whose answer is lost takes effect once, and leaves alone what came after it."""
 
 import threading
+import time
 
 import pytest
 
@@ -20,12 +21,14 @@ from loopl_actors import (
     ReplaceMessages,
     Schedule,
     Schedules,
+    Shutdown,
     Stop,
     Unschedule,
     events,
     hook,
     hooks,
 )
+from loopl_actors.actors import stopping
 from loopl_actors.storage.channel import Letter, Lost
 from loopl_actors.storage.postgres.store import PostgresStore
 from tests.remoting.test_connect import gated
@@ -201,6 +204,59 @@ def test_an_accepted_prompt_does_not_run_again_once_it_is_forgotten(shared, star
         own.forget("default")
         outage.until_missed()
     assert isinstance(run.take(events.ApprovalNeeded | events.Terminal), events.Terminal)
+
+
+def test_nor_does_a_prompt_whose_sender_follows_no_events(shared, start, connect):
+    own, agent = start(store=shared, tools=[gated]), connect(shared)
+    result = agent.supervisor.ask(Prompt("call gated"), block=False)
+    (asked,) = until(agent.approvals)
+    agent.runs("default")  # Its answer comes after the run's `Accepted`.
+    with Outage(agent) as outage:
+        own.decide(asked.approval_id, True)
+        until(lambda: own.runs()[0].result)
+        own.forget("default")
+        outage.until_missed()
+    assert (
+        agent.runs("default") == [] and result.get(timeout=PATIENCE_S).result.outcome != "answered"
+    )
+
+
+@pytest.mark.parametrize("kind", [Forget, ForgetNotes])
+def test_what_a_shutdown_cuts_short_is_not_erased_again(
+    postgres_url, start, connect, inbox, monkeypatch, kind
+):
+    scrubbing = threading.Event()
+
+    def endless(store):
+        scrubbing.set()
+        while True:
+            yield time.sleep(0.01)
+
+    first, agent = start(store=postgres_url), connect(postgres_url)
+    first("Earlier.")
+    with monkeypatch.context() as patch:
+        patch.setattr(PostgresStore, "scrub", endless)
+        agent.supervisor.tell(kind("default", inbox))
+        assert scrubbing.wait(PATIENCE_S)
+    (second := start(store=postgres_url))("Later.", conversation="default")
+    with monkeypatch.context() as patch:
+        patch.setattr(stopping, "CLOSE_TIMEOUT_S", 0)
+        first.shutdown()
+    assert "may have been erased" in str(inbox.take(Refused | Done).error)
+    assert second.history()[-1].text == "Later."
+
+
+def test_a_command_that_the_only_daemon_turns_away_has_no_daemon(
+    store, start, connect, stuck, hang
+):
+    own, agent = start(store=store, tools=[stuck]), connect(store)
+    send(own, "call stuck")
+    hang.reached()
+    own.supervisor.tell(Shutdown(drain=PATIENCE_S))
+    assert not own.status().accepting
+    with pytest.raises(NoDaemonError, match="shutting down"):
+        agent.forget("other")
+    hang.release()
 
 
 @pytest.mark.parametrize("meanwhile", [[], ["Later."]])

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from loopl_actors.actors.conversation.resuming import FORGOTTEN, wake
 from loopl_actors.actors.messages import Envelope, StartOrAttach
 from loopl_actors.actors.remoting.replies import Owed, follows_events, innermost, recipient_of
-from loopl_actors.actors.repeats import Receipt, RepeatableStop, TakesReceipt
+from loopl_actors.actors.repeats import Receipt, RepeatableStop, TakesReceipt, receipt_of
 from loopl_actors.actors.stopping import SHUTTING_DOWN
 from loopl_actors.cycle import results
 from loopl_actors.log import log
@@ -42,11 +42,15 @@ class Call(Waiter):
     no recipient, a `waiter` is told `Done` or `Refused`.
     """
 
+    needs = events.Accepted, events.Terminal
+
     def __init__(self, command: Any, waiter: Recipient | None = None) -> None:
         self._original = innermost(command)
         self.recipient = recipient_of(command) if waiter is None else waiter
         self.follows_events = follows_events(self.recipient)
-        self.receipt = Receipt() if isinstance(command, TakesReceipt) else None
+        self.receipt = receipt_of(command) or (
+            Receipt() if isinstance(command, TakesReceipt) else None
+        )
         self._given = time.time()
         self.command = _with_recipient(command, self)
         self.run: events.RunRef | None = None
@@ -114,13 +118,14 @@ class Call(Waiter):
             deliver(self.recipient, last)
 
     def fail(self, why: str) -> None:
-        """There is no daemon to send it to."""
-        if self._last is None:
-            why = f"{UNSURE}: {why}" if self._losses else why
-            log.warning("no_daemon", command=type(self._original).__name__)
-            self._give_up(NoDaemonError(why), results.no_daemon(why))
-        else:
+        """There is no daemon to send it to, but for any that have turned it away."""
+        if isinstance(self._last, events.Terminal):
             self.finish()
+            return
+        why = str(self._last.error) if self._last else why
+        why = f"{UNSURE}: {why}" if self._losses else why
+        log.warning("no_daemon", command=type(self._original).__name__)
+        self._give_up(NoDaemonError(why), results.no_daemon(why))
 
     def disconnect(self) -> None:
         """The client itself is going."""

@@ -19,6 +19,8 @@ from loopl_actors.storage.channel import Address, Channel
 class Relay(Waiter):
     """Stands in for a recipient in another process. It is silent once it has left `relays`."""
 
+    needs = events.Accepted, events.Terminal
+
     def __init__(
         self, channel: Channel, sender: Address, request: Request, relays: dict[int, "Relay"]
     ) -> None:

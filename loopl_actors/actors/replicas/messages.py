@@ -9,9 +9,8 @@ from msgspec.structs import replace
 
 from loopl_actors.actors.messages import ChangeSchedule
 from loopl_actors.actors.remoting.encoding import crosses
-from loopl_actors.actors.repeats import Receipt, TakesReceipt
 from loopl_actors.cycle.inputs import ScheduleChange
-from loopl_actors.protocol.answers import Done, Refused
+from loopl_actors.protocol.answers import Refused
 from loopl_actors.protocol.commands import Command, Recipient
 from loopl_actors.protocol.errors import ConflictError, StoreError
 from loopl_actors.protocol.records import StoredSchedule
@@ -38,18 +37,6 @@ def not_ours() -> ConflictError:
 
 def unanswered(who: str) -> StoreError:
     return StoreError(f"{who} could not be reached; see the replicas' logs, and send it again")
-
-
-class WithReceipt:
-    """Stands in for the recipient of a command, to carry a receipt for it."""
-
-    def __init__(self, command: TakesReceipt) -> None:
-        self._command, self.receipt = command, Receipt()
-
-    def tell(self, message: Any) -> None:
-        if isinstance(message, Done | Refused):
-            message = replace(message, command=self._command)
-        answer(self._command, message)
 
 
 class RepeatedChange:

@@ -28,7 +28,7 @@ from loopl_actors.actors.messages import (
     SuspendChild,
 )
 from loopl_actors.actors.remoting.replies import innermost, recipient_of, refusal
-from loopl_actors.actors.repeats import RepeatableStop, TakesReceipt, receipt_of
+from loopl_actors.actors.repeats import RepeatableStop, TakesReceipt, with_receipt
 from loopl_actors.actors.replicas.forwarding import Forwarding
 from loopl_actors.actors.replicas.messages import (
     ChangeMade,
@@ -37,7 +37,6 @@ from loopl_actors.actors.replicas.messages import (
     PlannedChange,
     RepeatedChange,
     TakeOver,
-    WithReceipt,
     not_ours,
     unanswered,
 )
@@ -79,8 +78,8 @@ class ReplicaRunner(ConversationRunner):
     # The line
 
     def enqueue(self, command: Pending, found_by: Lookup | None = None) -> None:
-        if isinstance(command, TakesReceipt) and not receipt_of(command):
-            command = replace(command, reply_to=WithReceipt(command))
+        if isinstance(command, TakesReceipt):
+            command = with_receipt(command)
         # Two replicas must never wait for each other.
         if isinstance(command, Forwarded) and (self._forwarding or self._children.closing):
             self._reject(command, not_ours())

@@ -2,8 +2,9 @@
 
 import getpass
 import sys
-from typing import cast
+from typing import Any, cast
 
+from loopl_actors.actors.repeats import RepeatableStop, with_receipt
 from loopl_actors.agent import Agent
 from loopl_actors.cli import formatting
 from loopl_actors.cli.daemon.connection import unfinished_runs, with_daemon
@@ -16,7 +17,8 @@ from loopl_actors.cli.terminal import (
     write,
 )
 from loopl_actors.cycle.approvals import repeats
-from loopl_actors.protocol.answers import Decision, RunInfo
+from loopl_actors.mailbox import Mailbox
+from loopl_actors.protocol.answers import Decision, Refused, RunInfo
 from loopl_actors.protocol.commands import Decide, Deliver, Prompt, Stop
 from loopl_actors.protocol.config import Limits
 from loopl_actors.protocol.content import ToolUse
@@ -75,7 +77,13 @@ def deliver_result(store: str, retry: float, call_id: str, result: str, error: b
     if result == "-":
         # A stray byte in a job's output must not cost it its report.
         result = read_stdin(Limits().max_stored_result_chars, errors="replace")
-    status = with_daemon(store, retry, lambda agent: agent.deliver(call_id, result, error))
+    command = with_receipt(Deliver(call_id, result, error, mailbox := Mailbox()))
+
+    def work(agent: Agent) -> str:
+        agent.supervisor.tell(command)
+        return str(_unless_refused(mailbox.get()).status)
+
+    status = with_daemon(store, retry, work)
     if status == "unknown":
         raise LooplError(f"no call {call_id!r} waits for a result; loopl status lists them")
     if status == "expired":
@@ -84,26 +92,34 @@ def deliver_result(store: str, retry: float, call_id: str, result: str, error: b
 
 
 def stop_runs(store: str, retry: float, conversation: str, run_id: str | None) -> None:
-    """Returns once the runs have ended, which their hooks may delay."""
+    """Returns once the runs have ended, which their hooks may delay. A retry spares later ones."""
     with as_usage_errors():
         Stop(conversation, run_id)  # Never sent: making a command checks the names.
-    found: dict[str, RunInfo] = {}
+    found: list[RunInfo] = []
 
     def work(agent: Agent) -> list[RunInfo]:
-        runs = unfinished_runs(agent, conversation)
-        found.update({run.run_id: run for run in runs if run_id in (None, run.run_id)})
+        if not found:
+            runs = unfinished_runs(agent, conversation)
+            found.extend(run for run in runs if run_id in (None, run.run_id))
+        stop = RepeatableStop(conversation, run_id).only(tuple(run.run_id for run in found))
         try:
             if found:
-                agent.stop(conversation, run_id)
+                _unless_refused(agent.supervisor.ask(stop))
         except StoreError as error:
             raise TryAgainError(f"the runs may not have stopped: {error}") from error
-        return [run for run in found.values() if _was_cancelled(agent, run)]
+        return [run for run in found if _was_cancelled(agent, run)]
 
     if not (stopped := with_daemon(store, retry, work)):
         what = "run" if run_id is None else f"run {run_id!r}"
         raise TooLateError(f"{conversation!r} has no unfinished {what}; loopl status lists them")
     for run in stopped:
         write(sys.stdout, f"Stopped {run.run_id}: {formatting.prompt_of(run)}\n")
+
+
+def _unless_refused(answer: Any) -> Any:
+    if isinstance(answer, Refused):
+        raise answer.error
+    return answer
 
 
 def _was_cancelled(agent: Agent, run: RunInfo) -> bool:
