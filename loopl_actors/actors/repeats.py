@@ -1,5 +1,7 @@
 """What makes a command safe to send again when its answer is lost, as a `run_id` does a prompt."""
 
+from collections.abc import Sequence
+
 import msgspec
 from msgspec.structs import replace
 
@@ -83,13 +85,18 @@ class RepeatableStop(Stop, frozen=True):
             return self
         return replace(self, run_ids=run_ids, accepted_before=before)
 
+    def targets(self, earlier: tuple[str, ...], state: Conversation) -> Sequence[str | None]:
+        """The `run_id` of each plain `Stop` that it stands for, given the `earlier` runs.
+
+        The current run goes last, or the next would start. Those that have joined end with it.
+        """
+        if self.run_ids is None:
+            return [self.run_id]
+        joined = {each.spec.run_id for each in state.queue if each.progress.host}
+        current = state.run.spec.run_id if state.run else None
+        run_ids = [each for each in (*self.run_ids, *earlier) if each not in joined]
+        return sorted(run_ids, key=lambda run_id: run_id == current)
+
 
 def is_limited(stop: Stop) -> bool:
     return isinstance(stop, RepeatableStop) and stop.run_ids is not None
-
-
-def in_stopping_order(run_ids: list[str], state: Conversation) -> list[str]:
-    """The current run goes last, or the next would start. Those that have joined end with it."""
-    joined = {each.spec.run_id for each in state.queue if each.progress.host}
-    current = state.run.spec.run_id if state.run else None
-    return sorted((each for each in run_ids if each not in joined), key=lambda id: id == current)

@@ -1,7 +1,7 @@
 """Sends one conversation's commits in turn, and holds each effect until its commit is durable."""
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from loopl_actors.actors.store import StoreActor
 from loopl_actors.cycle.effects import Commit, Effect
@@ -37,6 +37,12 @@ class Commits:
     def next_revision(self) -> int:
         """The revision at which all that has been held so far is durable."""
         return self.revision + self.under_way + any(isinstance(each, Commit) for each in self.held)
+
+    def until_durable(self) -> Iterator[None]:
+        """Yield until all that has been held so far is in the store, or has failed."""
+        earlier = self.next_revision
+        while self.under_way and self.revision < earlier:
+            yield
 
     def send(
         self,

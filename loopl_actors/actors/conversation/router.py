@@ -10,10 +10,11 @@ from msgspec.structs import replace
 
 from loopl_actors.actors.conversation.deadlines import DeadlineTimer
 from loopl_actors.actors.conversation.jobs import RunJobs
+from loopl_actors.actors.conversation.line import Pending
 from loopl_actors.actors.conversation.live_runs import Dormant, LiveRuns
 from loopl_actors.actors.conversation.parked import ParkedConversations
 from loopl_actors.actors.conversation.resuming import Resuming
-from loopl_actors.actors.conversation.runner import ConversationRunner, Pending
+from loopl_actors.actors.conversation.runner import ConversationRunner
 from loopl_actors.actors.eraser import Eraser
 from loopl_actors.actors.messages import Lookup, Unpark
 from loopl_actors.actors.replicas.replica import Replica

@@ -7,15 +7,23 @@ its state. The store then has what a crash would have left, and the next command
 
 import os
 from collections import deque
-from collections.abc import Callable, Container, Generator, Iterator
+from collections.abc import Callable, Container, Iterator
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from msgspec.structs import replace
 
 from loopl_actors.actors import repeats
 from loopl_actors.actors.conversation.commits import Commits
 from loopl_actors.actors.conversation.jobs import ChildSuspended, JobReply, RunJobs, SubAgentCommand
+from loopl_actors.actors.conversation.line import (
+    Pending,
+    Reply,
+    RequestFailedError,
+    Waiting,
+    may_overtake,
+    open_wait_ids,
+)
 from loopl_actors.actors.conversation.live_runs import LiveRuns
 from loopl_actors.actors.conversation.packing import Packer
 from loopl_actors.actors.conversation.parked import Parked
@@ -58,16 +66,6 @@ from loopl_actors.protocol.result import AgentResult
 from loopl_actors.runtime.children import Child, ChildSupervisor
 from loopl_actors.runtime.job import JobFailed, PartialReply
 from loopl_actors.runtime.subscribers import answer, deliver, refuse
-
-Reply = TypeVar("Reply")
-# A generator that yields for as long as it has to wait, and then returns a reply.
-Waiting = Generator[None, None, Reply]
-# What can stand in a conversation's line. The last two hold back the commands behind them.
-Pending = StartOrAttach | Command | Unpark | Lookup | Erasure
-
-
-class RequestFailedError(Exception):
-    """A child could not answer for the first command in line. The runs are not affected."""
 
 
 class ConversationRunner:
@@ -119,7 +117,7 @@ class ConversationRunner:
         """Whether a `Resume`, or a command for one of these waits, could change anything."""
         if not self.state or self.state.dormant:
             return True
-        return any(each in wait_ids for each in _wait_ids(self.state))
+        return any(each in wait_ids for each in open_wait_ids(self.state))
 
     def live_states(self) -> dict[events.RunRef, RunState]:
         """The store takes every unfinished run for suspended, which a live one is not."""
@@ -135,10 +133,8 @@ class ConversationRunner:
 
     def enqueue(self, command: Pending, found_by: Lookup | None = None) -> None:
         """Put a command at the end of the line, or in the place that its lookup has kept."""
-        if isinstance(command, Stop) and not (
-            isinstance(command, Leave) or repeats.is_limited(command)
-        ):
-            self._guard(self._stop_early, Stop(self.name, command.run_id))
+        if isinstance(command, Stop) and may_overtake(command, self.pending, self.state):
+            self._guard(self._step, Stop(self.name, command.run_id))
         if found_by:
             for place, each in enumerate(self.pending):
                 if isinstance(each, Lookup) and each.number >= found_by.number:
@@ -259,13 +255,11 @@ class ConversationRunner:
                     self._unpack(snapshot.parked)
 
     def _stop_and_answer(self, stop: repeats.RepeatableStop) -> Iterator[None]:
-        run_ids = list(stop.run_ids or ())
-        if stop.accepted_before is not None:
-            run_ids += yield from self._find_unfinished(stop.accepted_before)
+        before = stop.accepted_before
+        earlier = () if before is None else (yield from self._find_unfinished(before))
         yield from self._load()
         assert self.state is not None
-        limited = repeats.is_limited(stop)
-        for run_id in repeats.in_stopping_order(run_ids, self.state) if limited else [stop.run_id]:
+        for run_id in stop.targets(earlier, self.state):
             self._step(Stop(self.name, run_id))
         self._answer_once_stored(stop, answers.Done(stop))
 
@@ -279,13 +273,8 @@ class ConversationRunner:
         if not ((receipt := repeats.receipt_of(command)) and receipt.may_be_stored):
             return False
         yield from self._load()
-        yield from self._await_earlier_commits()
+        yield from self._commits.until_durable()
         return (yield from self._ask(StoreActor, queries.LocateWait(receipt.id))) is not None
-
-    def _await_earlier_commits(self) -> Iterator[None]:
-        earlier = self._commits.next_revision
-        while self._commits.under_way and self._commits.revision < earlier:
-            yield
 
     def _answer_once_stored(self, command: Command, message: object) -> None:
         self._commits.held.append(effects.Answer(command, message))
@@ -356,14 +345,6 @@ class ConversationRunner:
             result, cause = with_output(result, checked), checked.error
         command.acknowledge()
         deliver(command.listener, self._runs.terminal(spec, result, cause))
-
-    def _stop_early(self, stop: Stop) -> None:
-        """Cut the run short before the `Stop`'s turn, unless that changes an earlier answer."""
-        state = self.state
-        if self.pending and state and state.run and not state.dormant:
-            asked = _wait_ids(state)
-            if not any(_depends_on_run(command, asked) for command in self.pending):
-                self._step(stop)
 
     def _reject(self, command: Pending, error: BaseException) -> None:
         match command:
@@ -535,19 +516,3 @@ class ConversationRunner:
                 metrics = current.progress.metrics()
                 result = replace(ending, messages=unroll(current.added), metrics=metrics)
             self._runs.publish(self._runs.terminal(run.spec, result, cause))
-
-
-def _wait_ids(state: Conversation) -> set[str]:
-    """The ids by which a `Decide` or a `Deliver` could name one of the open calls."""
-    approvals = {call.approval.approval_id for call in state.calls if call.approval}
-    return approvals | {call.use.id for call in state.calls}
-
-
-def _depends_on_run(command: Pending, wait_ids: set[str]) -> bool:
-    """Whether a command would be answered otherwise if the conversation's run had ended."""
-    match command:
-        case Decide(wait_id) | Deliver(wait_id):
-            return wait_id in wait_ids
-        case Lookup(done=False) | StartOrAttach(if_busy="reject") | ReplaceMessages() | Erasure():
-            return True
-    return False

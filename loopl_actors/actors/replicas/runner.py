@@ -12,13 +12,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from loopl_actors.actors.conversation.jobs import ChildSuspended, SubAgentCommand
+from loopl_actors.actors.conversation.line import Pending, RequestFailedError, Waiting
 from loopl_actors.actors.conversation.resuming import wake
-from loopl_actors.actors.conversation.runner import (
-    ConversationRunner,
-    Pending,
-    RequestFailedError,
-    Waiting,
-)
+from loopl_actors.actors.conversation.runner import ConversationRunner
 from loopl_actors.actors.messages import (
     ChangeSchedule,
     Leave,
@@ -173,7 +169,7 @@ class ReplicaRunner(ConversationRunner):
     def _change_schedule(self, command: ChangeSchedule) -> Iterator[None]:
         """Most replicas find that a tick has been made. The owner must look again after that."""
         # Another replica's change to the same schedule may be on its way to the store.
-        yield from self._await_earlier_commits()
+        yield from self._commits.until_durable()
         if not self.state:
             if not (yield from self._plan(command)):
                 return
