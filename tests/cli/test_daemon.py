@@ -157,6 +157,19 @@ def test_a_sender_that_leaves_stops_nothing_and_stop_does(daemon, store, shell):
     assert shell("approve", approval.approval_id).returncode == 5
 
 
+@pytest.mark.parametrize("suspended", [False, True])
+def test_stop_starts_none_of_the_queue(daemon, store, shell, suspended):
+    waiting(agent := daemon(store), "clerk pay Eve", events.ApprovalNeeded)
+    for text in "Second", "Third":
+        waiting(agent, text, events.Accepted)
+    if suspended:
+        agent.shutdown()
+        agent = daemon(store)
+    assert len(shell("stop", "default").stdout.splitlines()) == 3
+    assert [run.result.reason for run in agent.runs("default")] == ["cancelled"] * 3
+    assert not any(message.text in ("Second", "Third") for message in agent.history())
+
+
 def test_a_stop_that_cannot_be_stored_is_not_retried_for_ever(daemon, store, shell, monkeypatch):
     def full(*_):
         raise StoreError("the disk is full")
