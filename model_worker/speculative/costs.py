@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
 
 import numpy as np
@@ -10,7 +11,8 @@ _TILE = 4  # Matrix kernels work on tiles of rows, and take the rest one at a ti
 _SAMPLES = 5  # The quickest of these counts, since noise only ever adds time.
 _TRIES = 2  # One slow step must not rule a width out.
 _LIFETIME = 200  # Steps. Even a width that was slow every time gets another chance after this.
-_TYPICAL_SLOPE = 0.25  # What one more token adds to a wide batch, as a share of a lone token.
+# A typical CPU's cost by width, in lone tokens. The first few tokens each add the most.
+_TYPICAL = {1: 1.0, 2: 1.55, 3: 2.05, 4: 2.4, 8: 4.0, 12: 5.4, 16: 5.3, 64: 16.0, 512: 128.0}
 
 
 class BatchCostModel:
@@ -67,19 +69,21 @@ class BatchCostModel:
         return float(np.interp(width, widths, [self._samples[w][0] for w in widths]))
 
     def _optimistic(self, width: int) -> float:
-        """A straight line, as flat as any measure or a typical CPU suggests.
+        """A typical CPU's curve, flattened as far as any measure suggests.
 
         It starts at the nearest narrower width whose cost is known, or else at a lone token.
         """
         costs = {known: min(samples) for known, samples in self._samples.items()} or {1: 1.0}
-        lone = costs.pop(1, None) or min(
-            cost / (1 + (known - 1) * _TYPICAL_SLOPE) for known, cost in costs.items()
-        )
-        slopes = [max(0, cost - lone) / (known - 1) for known, cost in costs.items()]
-        slope = min([lone * _TYPICAL_SLOPE, *slopes])
-        if narrower := [w for w in costs if w < width and len(self._samples[w]) >= _TRIES]:
-            return costs[max(narrower)] + slope * (width - max(narrower))
-        return lone + slope * width if width > 1 else lone
+        lone = costs.pop(1, None) or min(cost / _typical(known) for known, cost in costs.items())
+        scales = [max(0, cost - lone) / (_typical(known) - 1) for known, cost in costs.items()]
+        narrower = [w for w in costs if w < width and len(self._samples[w]) >= _TRIES]
+        start = max(narrower, default=1)
+        return costs.get(start, lone) + min([lone, *scales]) * (_typical(width) - _typical(start))
+
+
+@cache
+def _typical(width: int) -> float:
+    return float(np.interp(width, list(_TYPICAL), list(_TYPICAL.values())))
 
 
 def _past_tile(width: int) -> int:
@@ -92,4 +96,4 @@ def _counts(width: int, most: int) -> list[int]:
 
 def nominal() -> BatchCostModel:
     """A typical CPU's curve, for when timing must not decide anything."""
-    return BatchCostModel({1: 1.0, 2: 1.55, 3: 2.05, 4: 2.4, 8: 4.0, 12: 5.4, 16: 5.3, 64: 16.0})
+    return BatchCostModel(_TYPICAL)

@@ -203,6 +203,14 @@ def test_a_width_is_not_tried_when_a_narrower_one_already_costs_too_much():
     assert costs.affordable([0.3] * 7, 1, 1) == 0
 
 
+@pytest.mark.parametrize(("curve", "drafts"), [(CPU, False), (GPU, True)])
+def test_a_new_worker_tries_a_doubtful_draft_only_if_its_prompt_was_cheap_to_read(curve, drafts):
+    costs = BatchCostModel()
+    for width in (64, 1):
+        costs.observe(width, curve[width])
+    assert bool(costs.affordable([0.45, 0.4, 0.35], 1, 1)) == drafts
+
+
 def test_misses_lower_the_chances_in_their_own_reply_before_the_model_has_learnt(
     vocabulary, monkeypatch
 ):
