@@ -33,8 +33,9 @@ GPU_BUILD := $(if $(FLAG_$(GPU)),.venv/llama-$(LLAMA_VERSION)-$(GPU))
 run: .venv/installed
 	@$(BIN)/loopl run -- "$$LOOPL_PROMPT"
 
+# A file's tests stay in one process, because they share a loaded model or a server.
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
